@@ -1,0 +1,40 @@
+"""The `tllm` command and its subcommands."""
+
+import signal
+from typing import Annotated
+
+import typer
+
+from tllm.cli.command import register
+from tllm.cli.edit import edit
+from tllm.cli.generate import generate
+from tllm.cli.inspect import inspect
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+for _command in (edit, generate, inspect):
+    register(app, _command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"tllm {version('tllm')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Change, protect and check language models. A checkpoint goes in and one comes out."""
+
+
+def main() -> None:
+    # A scheduler's SIGTERM gets the same tidy exit as Ctrl-C.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    app(prog_name="tllm")

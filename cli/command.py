@@ -1,0 +1,105 @@
+"""The contract that every command keeps, written once: shared flags, output and exit status."""
+
+import inspect
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import typer
+
+from tllm.cli.options import RUN_FLAGS, SHELL_FLAGS
+from tllm.cli.output import commentary, show_error, show_result
+from tllm.ops.core.errors import TllmError, first_line
+from tllm.ops.core.options import RunOptions
+from tllm.ops.core.ranks import rank
+from tllm.ops.core.results import Result
+
+FAILED, CHECK_SAID_NO, INTERRUPTED = 1, 3, 130
+
+
+@dataclass(frozen=True)
+class Run:
+    """The shared flags of one invocation. A command's first parameter."""
+
+    options: RunOptions
+    as_json: bool
+
+
+@dataclass(frozen=True)
+class Streamed:
+    """The result of a command that has printed rows, so that no result line follows them."""
+
+    result: Result
+
+
+Command = Callable[..., Result | Streamed]
+
+
+def register(app: typer.Typer, command: Command) -> None:
+    """Add `command(run, **its own flags)` to the app, with the shared flags."""
+    own = list(inspect.signature(command).parameters.values())[1:]
+    shared = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=kind, default=default)
+        for name, (kind, default) in (RUN_FLAGS | SHELL_FLAGS).items()
+    ]
+
+    def invoke(**flags: Any) -> None:
+        raise typer.Exit(_execute(command, flags))
+
+    invoke.__signature__ = inspect.Signature(own + shared)  # type: ignore[attr-defined]
+    invoke.__annotations__ = {parameter.name: parameter.annotation for parameter in own + shared}
+    app.command(command.__name__.replace("_", "-"), help=command.__doc__)(invoke)
+
+
+def _execute(command: Command, flags: dict[str, Any]) -> int:
+    started = time.perf_counter()
+    shell = {name: flags.pop(name) for name in SHELL_FLAGS}
+    flags["require"] = tuple(flags["require"] or ())
+    options = RunOptions(**{name: flags.pop(name) for name in RUN_FLAGS})
+    run = Run(options, as_json=shell["json"] or not sys.stdout.isatty())
+    _settle_libraries(quiet=shell["quiet"], debug=shell["debug"])
+    try:
+        with nullcontext() if shell["quiet"] or rank() else commentary():
+            outcome = command(run, **flags)
+        result = outcome.result if isinstance(outcome, Streamed) else outcome
+        if rank() == 0 and not isinstance(outcome, Streamed):
+            name = command.__name__.replace("_", "-")
+            show_result(name, result, time.perf_counter() - started, as_json=run.as_json)
+    except BrokenPipeError:
+        # Python flushes stdout again on exit, which would complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except KeyboardInterrupt:
+        show_error("interrupted." + (" Add --resume to continue." if "resume" in flags else ""))
+        return INTERRUPTED
+    except Exception as error:
+        if shell["debug"]:
+            traceback.print_exc()
+        show_error(_message(error))
+        return error.exit_status if isinstance(error, TllmError) else FAILED
+    for failure in result.unmet:
+        show_error(failure)
+    return CHECK_SAID_NO if result.unmet else 0
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, TllmError):
+        return str(error)
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.strerror}{f': {error.filename}' if error.filename else ''}."
+    return f"{type(error).__name__}: {first_line(error)} (--debug shows the traceback)"
+
+
+def _settle_libraries(*, quiet: bool, debug: bool) -> None:
+    """The libraries read these when first imported."""
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    if not debug:
+        for name in ("TRANSFORMERS_VERBOSITY", "HF_HUB_VERBOSITY", "DATASETS_VERBOSITY"):
+            os.environ.setdefault(name, "error")
+    if quiet or not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

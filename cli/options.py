@@ -1,0 +1,112 @@
+"""Flags that commands share, so that they are spelt and explained once."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Option
+
+from tllm.cli.config import apply_config
+from tllm.ops.core.errors import InputError
+from tllm.ops.core.options import DEFAULT_MODEL, Dtype
+from tllm.ops.core.progress import log
+from tllm.ops.core.ranks import world_size
+
+ModelName = Annotated[
+    str | None,
+    Option(
+        "--model",
+        metavar="MODEL",
+        help="A hub name; a model, adapter or patch folder; or - for the upstream command's output."
+        f" Default: $TLLM_MODEL, then {DEFAULT_MODEL}.",
+    ),
+]
+Out = Annotated[Path, Option(help="The folder to write. It appears whole or not at all.")]
+Force = Annotated[bool, Option("--force", help="Replace an --out that tllm wrote.")]
+Resume = Annotated[bool, Option("--resume", help="Continue an interrupted run of this command.")]
+
+# Flags that every command gets without declaring them: name -> (annotation, default).
+RUN_FLAGS = {
+    "base": (
+        Annotated[str | None, Option(metavar="MODEL", help="The base of a patch or an adapter.")],
+        None,
+    ),
+    "seed": (Annotated[int, Option(min=0, max=2**32, help="Seed for every random choice.")], 0),
+    "device": (Annotated[str, Option(help="auto, cpu, cuda, cuda:1, ...")], "auto"),
+    "device_map": (
+        Annotated[Literal["auto"] | None, Option(help="Spread a large model over all GPUs.")],
+        None,
+    ),
+    "dtype": (
+        Annotated[
+            Dtype,
+            Option(help="Type to save weights in; auto keeps the input's. CPUs compute in float32."),
+        ],
+        "auto",
+    ),
+    "dry_run": (
+        Annotated[bool, Option("--dry-run", help="Check the inputs and print the plan.")],
+        False,
+    ),
+    "require": (
+        Annotated[
+            list[str] | None,
+            Option(metavar="CHECK", help="Exit with 3 unless, say, 'efficacy>=0.9'. Repeatable."),
+        ],
+        None,
+    ),
+}
+SHELL_FLAGS = {
+    "config": (
+        Annotated[
+            Path | None,
+            Option(callback=apply_config, is_eager=True, help="YAML file of flags. Flags win."),
+        ],
+        None,
+    ),
+    "json": (Annotated[bool, Option("--json", help="Print JSON on a terminal too.")], False),
+    "quiet": (Annotated[bool, Option("--quiet", help="Only errors on stderr.")], False),
+    "debug": (Annotated[bool, Option("--debug", help="Show tracebacks.")], False),
+}
+
+
+def resolve_model(given: str | None) -> str:
+    """The model that --model, the environment or the upstream command names."""
+    if given == "-":
+        return _upstream_model()
+    if given is not None:
+        return given
+    model = os.environ.get("TLLM_MODEL") or DEFAULT_MODEL
+    log.info(f"Using the model {model}. Choose another with --model.")
+    return model
+
+
+def check_one_reader(**flags: object) -> None:
+    """Standard input can be read only once, by one process."""
+    readers = [f"--{name.replace('_', '-')}" for name, value in flags.items() if value == "-"]
+    if len(readers) > 1:
+        raise InputError(f"{' and '.join(readers)} cannot both read stdin. Give one a path.")
+    if readers and world_size() > 1:
+        raise InputError(f"{readers[0]} cannot read stdin under torchrun. Give a path.")
+
+
+def _upstream_model() -> str:
+    if sys.stdin.isatty():
+        raise InputError("--model - reads an upstream command's result, but nothing is piped in.")
+    lines = os.fsdecode(sys.stdin.buffer.read(2**24)).strip().splitlines()
+    if not lines:
+        raise InputError("--model -: the upstream command failed or printed nothing; stopping.")
+    last = lines[-1].strip()
+    if not last.startswith("{"):
+        return last
+    try:
+        result = json.loads(last)
+    except (ValueError, RecursionError):
+        raise InputError("--model -: stdin is neither a tllm result nor a path.") from None
+    if result.get("unmet"):
+        raise InputError(f"--model -: the upstream command failed its checks: {result['unmet']}.")
+    if not isinstance(output := result.get("output"), str):
+        raise InputError("--model -: the upstream command wrote no checkpoint; stopping.")
+    return output

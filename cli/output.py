@@ -1,0 +1,128 @@
+"""What reaches the terminal: results on stdout; progress, remarks and errors on stderr."""
+
+import json
+import logging
+import math
+import re
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from tllm.ops.core.progress import Advance, listening, log
+from tllm.ops.core.results import Result
+
+SCHEMA = 1
+_SECONDS_BETWEEN_LINES = 15
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that users' text cannot drive the terminal."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def show_error(message: str) -> None:
+    print(f"error: {printable(message)}", file=sys.stderr)
+
+
+def show_row(row: Mapping[str, Any]) -> None:
+    print(json.dumps(_finite(row)), flush=True)
+
+
+def show_text(text: str) -> None:
+    print(printable(text), flush=True)
+
+
+def show_result(command: str, result: Result, seconds: float, *, as_json: bool) -> None:
+    line = {
+        "schema": SCHEMA,
+        "command": command,
+        "output": str(result.output) if result.output else None,
+        "metrics": result.metrics,
+        "warnings": result.warnings,
+        "seconds": round(seconds, 2),
+        "unmet": result.unmet,
+        "details": result.details,
+    }
+    if as_json:
+        show_row(line)
+        return
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=None, show_header=False)
+    table.add_column(style="bold")
+    table.add_column(overflow="fold")
+    details = {key: value for key, value in result.details.items() if key != "stages"}
+    others = details | {"output": line["output"], "seconds": line["seconds"]}
+    for name, value in (result.metrics | {k: v for k, v in others.items() if v}).items():
+        table.add_row(Text(name), Text(printable(_readable(value))))
+    Console().print(table)
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _readable(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return ", ".join(f"{key} {_readable(item)}" for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return ("\n" if any(isinstance(x, Mapping) for x in value) else ", ").join(map(_readable, value))
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+    return "-" if value is None else str(value)
+
+
+class _Remarks(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        label = "warning: " if record.levelno >= logging.WARNING else ""
+        print(label + printable(record.getMessage()), file=sys.stderr)
+
+
+@contextmanager
+def _bar(task: str, total: int) -> Iterator[Advance]:
+    from rich import progress
+    from rich.console import Console
+
+    columns = progress.Progress.get_default_columns()
+    with progress.Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bars:
+        bar = bars.add_task(task, total=total)
+        yield lambda amount: bars.advance(bar, amount)
+
+
+@contextmanager
+def _lines(task: str, total: int) -> Iterator[Advance]:
+    """Progress for a log file: a line now and then."""
+    started = shown = time.monotonic()
+    done = 0
+
+    def advance(amount: int) -> None:
+        nonlocal done, shown
+        done, now = done + amount, time.monotonic()
+        if 0 < done < total and now - shown >= _SECONDS_BETWEEN_LINES:
+            shown = now
+            log.info(f"{task}: {done}/{total}, {(now - started) * (total / done - 1):.0f} s left")
+
+    log.info(f"{task}: 0/{total}")
+    yield advance
+
+
+@contextmanager
+def commentary() -> Iterator[None]:
+    """Show remarks and progress for the length of the block."""
+    handler = _Remarks()
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        with listening(_bar if sys.stderr.isatty() else _lines):
+            yield
+    finally:
+        log.removeHandler(handler)

@@ -1,0 +1,1 @@
+"""What every family shares. Internal, apart from `errors`."""

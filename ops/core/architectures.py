@@ -1,0 +1,77 @@
+"""The one table of model families, and the sizes that a config states. No torch here."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tllm.ops.core.errors import InputError
+
+
+@dataclass(frozen=True)
+class Family:
+    """Where a family keeps its parts."""
+
+    name: str
+    blocks: str = "model.layers"
+    mlp_output: str = "mlp.down_proj"
+    transposed: bool = False  # weights are stored [in, out]
+
+
+FAMILIES = {
+    "gpt2": Family("GPT-2", "transformer.h", "mlp.c_proj", transposed=True),
+    "gptj": Family("GPT-J", "transformer.h", "mlp.fc_out"),
+    "gpt_neox": Family("GPT-NeoX", "gpt_neox.layers", "mlp.dense_4h_to_h"),
+    "opt": Family("OPT", "model.decoder.layers", "fc2"),
+    "llama": Family("Llama"),
+    "mistral": Family("Mistral"),
+    "qwen2": Family("Qwen2"),
+    "qwen3": Family("Qwen3"),
+    "gemma2": Family("Gemma 2"),
+    "gemma3_text": Family("Gemma 3"),
+    "phi": Family("Phi", mlp_output="mlp.fc2"),
+    "phi3": Family("Phi-3"),
+}
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """A family and its sizes."""
+
+    model_type: str
+    family: Family
+    depth: int
+    width: int
+    mlp_width: int
+    vocabulary: int
+    context: int
+
+    def mlp_output(self, layer: int) -> str:
+        """Module name of the matrix that writes a layer's MLP into the residual stream."""
+        return f"{self.family.blocks}.{layer}.{self.family.mlp_output}"
+
+
+def read_architecture(config: Mapping[str, Any], where: str) -> Architecture:
+    """Look a parsed config.json up in the table. The model's name plays no part."""
+    model_type = config.get("model_type")
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        raise InputError(
+            f"{where}: model type {model_type!r} is not supported. "
+            f"Supported types: {', '.join(FAMILIES)}."
+        )
+
+    def size(*keys: str, default: int | None = None) -> int:
+        value = next((config[key] for key in keys if config.get(key) is not None), default)
+        if not isinstance(value, int) or value < 1:
+            raise InputError(f"{where}: config.json needs a positive whole number for {keys[0]}.")
+        return value
+
+    width = size("hidden_size", "n_embd")
+    return Architecture(
+        model_type=model_type,
+        family=FAMILIES[model_type],
+        depth=size("num_hidden_layers", "n_layer"),
+        width=width,
+        mlp_width=size("intermediate_size", "n_inner", "ffn_dim", default=4 * width),
+        vocabulary=size("vocab_size"),
+        context=size("max_position_embeddings", "n_positions", default=2048),
+    )

@@ -1,0 +1,48 @@
+"""Tensors kept on disk between runs. A missing or damaged file is only a miss."""
+
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from tllm.ops.core.progress import warn
+
+
+def cache_folder() -> Path:
+    """$TLLM_CACHE, or tllm/ in the user's cache folder."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "tllm"
+    return Path(os.environ.get("TLLM_CACHE") or default).expanduser()
+
+
+def digest(*parts: object) -> str:
+    """A name for whatever depends on exactly these values."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def recall(path: Path) -> dict[str, Tensor] | None:
+    try:
+        tensors = load_file(path)
+    except (OSError, SafetensorError):
+        return None
+    return tensors if all(tensor.isfinite().all() for tensor in tensors.values()) else None
+
+
+def remember(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    """Write by rename, for the owner's eyes only. A failure costs time later, not this run."""
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, partial)
+        partial.replace(path)
+    except (OSError, SafetensorError):
+        warn(f"Could not write in {path.parent}, so this work will not be reused.")
+    finally:
+        with suppress(OSError):
+            partial.unlink()

@@ -1,0 +1,47 @@
+"""Failures that a user can act on. The command line turns each into a message and a status."""
+
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+
+__all__ = ["InputError", "RunError", "TllmError"]
+
+_PROBLEMS_SHOWN = 50
+
+
+class TllmError(Exception):
+    """Base of the errors that tllm raises on purpose."""
+
+    exit_status = 1
+
+
+class InputError(TllmError):
+    """The input is wrong. The message gives the place, the cause and a remedy."""
+
+    exit_status = 2
+
+
+class RunError(TllmError):
+    """The input was acceptable, but the work failed."""
+
+
+def refuse_all(problems: Sequence[str]) -> None:
+    """Raise one error for all the problems, so that the user mends them in one go."""
+    if len(problems) == 1:
+        raise InputError(problems[0])
+    if problems:
+        shown = list(problems[:_PROBLEMS_SHOWN])
+        if len(problems) > len(shown):
+            shown.append(f"and {len(problems) - len(shown)} more")
+        raise InputError("\n  ".join([f"{len(problems)} problems:", *shown]))
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known word, or else lists them all."""
+    choices = sorted(known)
+    close = get_close_matches(word, choices, n=1)
+    return f"Did you mean '{close[0]}'?" if close else f"Choose from: {', '.join(choices)}."
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of a library's error, for quoting in one of ours."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]

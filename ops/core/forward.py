@@ -1,0 +1,197 @@
+"""Run a stock model's own blocks over a `Pack`, whole or in part.
+
+Only attention is replaced, through transformers' attention registry, so every family in the
+architecture table works with no code of its own.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from tllm.ops.core.model import Model
+from tllm.ops.core.packing import Pack
+
+_ATTENTION = "tllm_packed"
+KeyValues = dict[int, tuple[Tensor, Tensor]]  # layer -> two of [1, heads, T, head size]
+
+
+@dataclass
+class _Layout:
+    """Who attends to whom. Columns are the `past` nodes, then the queries themselves."""
+
+    visible: Tensor  # [queries, columns]
+    distance: Tensor  # [queries, columns], in positions
+    past: KeyValues = field(default_factory=dict)
+    record: KeyValues | None = None
+    _masks: dict[tuple[Any, ...], Tensor] = field(default_factory=dict)
+
+    def mask(self, window: int | None, like: Tensor) -> Tensor:
+        key = (window, like.device, like.dtype)
+        if key not in self._masks:
+            seen = self.visible if window is None else self.visible & (self.distance < window)
+            self._masks[key] = torch.where(seen, 0.0, -torch.inf).to(like)
+        return self._masks[key]
+
+
+def _attend(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    layout: _Layout,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    if layout.record is not None:
+        layout.record[module.layer_idx] = (key.contiguous(), value.contiguous())
+    if layout.past:
+        past_key, past_value = layout.past[module.layer_idx]
+        key, value = torch.cat([past_key, key], 2), torch.cat([past_value, value], 2)
+    mask = layout.mask(sliding_window, query)
+    if softcap is None:
+        mixed = nn.functional.scaled_dot_product_attention(
+            query, key, value, mask, scale=scaling, enable_gqa=key.shape[1] != query.shape[1]
+        )
+    else:
+        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+        scores = query @ key.mT * (scaling or query.shape[-1] ** -0.5)
+        mixed = (torch.tanh(scores / softcap) * softcap + mask).softmax(-1) @ value
+    return mixed.transpose(1, 2), None
+
+
+AttentionInterface.register(_ATTENTION, _attend)
+
+
+@contextmanager
+def _swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
+    saved = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, saved)
+
+
+def _call(model: Model, tokens: Tensor, positions: Tensor, layout: _Layout) -> Tensor:
+    with _swapped(model.net.config, "_attn_implementation", _ATTENTION):
+        output = model.net.base_model(
+            input_ids=tokens[None].to(model.device),
+            position_ids=positions[None].to(model.device),
+            use_cache=False,
+            layout=layout,
+        )
+    final: Tensor = output.last_hidden_state[0]
+    return final
+
+
+def _whole(pack: Pack) -> _Layout:
+    return _Layout(pack.visible, pack.positions[:, None] - pack.positions)
+
+
+def final_states(model: Model, pack: Pack) -> Tensor:
+    """What the output head reads, at every node: [T, d]."""
+    return _call(model, pack.tokens, pack.positions, _whole(pack))
+
+
+class _Stop(Exception):
+    """Ends a forward pass once everything wanted has been seen."""
+
+
+@dataclass
+class Trace:
+    """Activations by layer, one row per node."""
+
+    keys: dict[int, Tensor] = field(default_factory=dict)  # the MLP output matrix's input, [T, m]
+    values: dict[int, Tensor] = field(default_factory=dict)  # its output, [T, d]
+    states: dict[int, Tensor] = field(default_factory=dict)  # the block's output, [T, d]
+
+
+@contextmanager
+def tracing(model: Model, layers: Sequence[int], *, stop: bool = False) -> Iterator[Trace]:
+    """Record the layers during a forward pass; with `stop`, end it after the last of them."""
+    found = Trace()
+
+    def at_projection(layer: int) -> Callable[..., None]:
+        def hook(_: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
+            found.keys[layer] = inputs[0].flatten(0, -2)
+            found.values[layer] = output.flatten(0, -2)
+
+        return hook
+
+    def at_block(layer: int) -> Callable[..., None]:
+        def hook(_: nn.Module, inputs: Any, output: Tensor) -> None:
+            found.states[layer] = output[0]
+            if stop and layer == max(layers):
+                raise _Stop
+
+        return hook
+
+    with ExitStack() as stack, suppress(_Stop):
+        for layer in layers:
+            stack.enter_context(model.projection(layer).register_forward_hook(at_projection(layer)))
+            stack.enter_context(model.blocks[layer].register_forward_hook(at_block(layer)))
+        yield found
+
+
+@torch.no_grad()
+def trace(model: Model, pack: Pack, layers: Sequence[int]) -> Trace:
+    """Run only as deep as the last of the layers."""
+    with tracing(model, layers, stop=True) as found:
+        final_states(model, pack)
+    return found
+
+
+@contextmanager
+def shifting(model: Model, shifts: Mapping[int, Tensor]) -> Iterator[None]:
+    """Add [T, d] to the output of each named layer's MLP output matrix."""
+
+    def add(shift: Tensor) -> Callable[..., Tensor]:
+        return lambda _, inputs, output: output + shift.to(output).view_as(output)
+
+    with ExitStack() as stack:
+        for layer, shift in shifts.items():
+            stack.enter_context(model.projection(layer).register_forward_hook(add(shift)))
+        yield
+
+
+class Replay:
+    """One recorded pass, from which some nodes can be run again from block `start` up.
+
+    The blocks below `start`, and the attention keys and values of all other nodes, are reused.
+    """
+
+    def __init__(self, model: Model, pack: Pack, start: int) -> None:
+        self._model, self._pack, self._start = model, pack, start
+        layout = _whole(pack)
+        layout.record = {}
+        entering: list[Tensor] = []
+        hook = model.blocks[start].register_forward_pre_hook(lambda _, x: entering.append(x[0]))
+        with torch.no_grad(), hook:
+            self.final = _call(model, pack.tokens, pack.positions, layout)
+        self._entering = entering[0]
+        self._past = {layer: pair for layer, pair in layout.record.items() if layer >= start}
+
+    def __call__(self, nodes: Tensor) -> Tensor:
+        """Final states [len(nodes), d] of the nodes, under whatever hooks are now in place."""
+        pack = self._pack
+        ancestors = pack.visible[nodes].any(0).index_fill(0, nodes, False).nonzero()[:, 0]
+        columns = torch.cat([ancestors, nodes])
+        layout = _Layout(
+            pack.visible[nodes][:, columns],
+            pack.positions[nodes, None] - pack.positions[columns],
+            {layer: (k[:, :, ancestors], v[:, :, ancestors]) for layer, (k, v) in self._past.items()},
+        )
+        entering = self._entering[:, nodes]
+        with ExitStack() as stack:
+            for block in self._model.blocks[: self._start]:
+                stack.enter_context(_swapped(block, "forward", lambda *_, **__: entering))
+            return _call(self._model, pack.tokens[nodes], pack.positions[nodes], layout)

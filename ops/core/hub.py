@@ -1,0 +1,137 @@
+"""The Hugging Face hub: names to local folders and rows, with a deadline on first contact."""
+
+import re
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import parse_qsl
+
+from tllm.ops.core import text_files
+from tllm.ops.core.errors import InputError, RunError, TllmError, first_line
+from tllm.ops.core.progress import log
+
+T = TypeVar("T")
+
+DEADLINE_SECONDS = 12.0
+# What travels with the weights. A list of what to keep, so that stray private files stay behind.
+COMPANION_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer*",
+    "vocab.*",
+    "merges.txt",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.*",
+    "additional_chat_templates/*",
+    "spiece.model",
+    "README.md",
+    "LICEN[CS]E*",
+    "NOTICE*",
+    "USE_POLICY*",
+)
+_WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json", "adapter_*")
+_OWN_FILES = ("tllm*", "patch.safetensors")
+_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w.-]+)?")
+
+
+def is_hub_name(reference: str) -> bool:
+    """False for what can only be a mistyped path, such as out/typo when out/ exists."""
+    return bool(_NAME.fullmatch(reference)) and not Path(reference.split("/")[0]).exists()
+
+
+def cached_model(reference: str) -> Path | None:
+    """The folder of an earlier download of `name` or `name@revision`, without the network."""
+    from huggingface_hub import try_to_load_from_cache
+
+    name, _, revision = reference.partition("@")
+    for marker in ("config.json", "adapter_config.json", "tllm-patch.json"):
+        try:
+            found = try_to_load_from_cache(name, marker, revision=revision or None)
+        except ValueError:
+            return None
+        if isinstance(found, str):
+            return Path(found).parent
+    return None
+
+
+def download_model(reference: str) -> Path:
+    """Fetch the safetensors weights and their companions, and never a pickle."""
+    from huggingface_hub import HfApi, snapshot_download
+
+    name, _, revision = reference.partition("@")
+    files = _ask(reference, lambda: HfApi().list_repo_files(name, revision=revision or None))
+    if not any(file.endswith(".safetensors") for file in files):
+        raise InputError(f"{reference} has no safetensors weights, and tllm does not load pickles.")
+    patterns = COMPANION_FILES + _WEIGHT_FILES + _OWN_FILES
+    wanted = [f for f in files if any(fnmatch(f, p) for p in patterns) and not f.endswith(".bin")]
+    log.info(f"Downloading {reference}.")
+    try:
+        return Path(snapshot_download(name, revision=revision or None, allow_patterns=wanted))
+    except Exception as error:
+        raise _explained(reference, error) from error
+
+
+def dataset_rows(url: str) -> Iterator[dict[str, Any]]:
+    """Stream hf://owner/name?config=C&split=S&rows=N, leaving no copy on disk."""
+    name, _, query = url.removeprefix("hf://").removeprefix("datasets/").partition("?")
+    options = dict(parse_qsl(query, keep_blank_values=True))
+    if set(options) - {"config", "split", "rows"} or not options.get("rows", "1").isdecimal():
+        raise InputError(f"{url}: write hf://owner/name?config=NAME&split=NAME&rows=COUNT.")
+    from huggingface_hub import HfApi
+
+    _ask(url, lambda: HfApi().dataset_info(name))
+    import datasets
+
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+    size = 0
+    try:
+        split = options.get("split", "train")
+        rows = datasets.load_dataset(name, options.get("config"), split=split, streaming=True)
+        for row in rows.take(int(options["rows"])) if "rows" in options else rows:
+            size += len(str(row))
+            if size > text_files.MAX_FILE_BYTES:
+                raise text_files.too_large(url)
+            yield row
+    except Exception as error:
+        raise _explained(url, error) from error
+
+
+def _ask(reference: str, request: Callable[[], T]) -> T:
+    """The client retries for minutes, so the request runs on a thread that can be abandoned."""
+    answer: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            answer.set_result(request())
+        except Exception as error:
+            answer.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    try:
+        return answer.result(DEADLINE_SECONDS)
+    except Exception as error:
+        raise _explained(reference, error) from error
+
+
+def _explained(reference: str, error: Exception) -> TllmError:
+    from huggingface_hub.errors import OfflineModeIsEnabled
+
+    if isinstance(error, TllmError):
+        return error
+    if isinstance(error, OfflineModeIsEnabled):
+        return InputError(f"{reference}: not on this machine, and HF_HUB_OFFLINE is set.")
+    if getattr(getattr(error, "response", None), "status_code", None) in {401, 403, 404}:
+        return InputError(
+            f"{reference}: no such path, and the hub has nothing of that name open to you. "
+            "Check the spelling; for a private or gated one, set HF_TOKEN."
+        )
+    if isinstance(error, ValueError | FileNotFoundError):
+        return InputError(f"{reference}: {first_line(error)}")
+    return RunError(
+        f"{reference}: not on this machine, and the hub cannot be reached ({first_line(error)}). "
+        "Check the connection, or give a local path."
+    )

@@ -1,0 +1,121 @@
+"""`tllm.json`: the steps that made a checkpoint, and what each claimed. It is only ever data."""
+
+import json
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
+
+from tllm.ops.core.errors import InputError
+
+FILE_NAME = "tllm.json"
+EVIDENCE_FOLDER = "tllm"
+FORMAT_VERSION = 1
+
+
+def _inside(path: str) -> str:
+    parts = PurePosixPath(path).parts
+    if len(parts) < 2 or parts[0] != EVIDENCE_FOLDER or ".." in parts or "\\" in path:
+        raise ValueError(f"must be a relative path under {EVIDENCE_FOLDER}/")
+    return path
+
+
+class _Stored(BaseModel):
+    # Fields that a later release adds survive a step made by this one.
+    model_config = ConfigDict(frozen=True, extra="allow")
+
+
+class Claim(_Stored):
+    """A built-in check, its value on the saved weights, and how far that may worsen."""
+
+    check: str
+    value: float
+    tolerance: float
+    better: Literal["higher", "lower"] = "higher"
+    files: dict[str, Annotated[str, AfterValidator(_inside)]] = {}
+    parameters: dict[str, Any] = {}
+
+
+class Step(_Stored):
+    """One operation."""
+
+    command: str
+    created: str
+    settings: dict[str, Any]
+    seed: int
+    versions: dict[str, str]
+    weights_before: str
+    weights_after: str
+    claims: list[Claim]
+
+
+class Lineage(_Stored):
+    """Every step so far, oldest first, and the files that tllm wrote in this folder."""
+
+    format_version: int = FORMAT_VERSION
+    steps: list[Step] = []
+    files: list[str] = []
+
+
+def new_step(
+    command: str, settings: dict[str, Any], seed: int, before: str, after: str, claims: list[Claim]
+) -> Step:
+    libraries = ("tllm", "torch", "transformers", "safetensors", "peft")
+    return Step(
+        command=command,
+        created=datetime.now(UTC).isoformat(timespec="seconds"),
+        settings=settings,
+        seed=seed,
+        versions={library: version(library) for library in libraries},
+        weights_before=before,
+        weights_after=after,
+        claims=claims,
+    )
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A JSON object from one of a checkpoint's small files."""
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: not valid JSON ({error}). Restore the file.") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path}: expected a JSON object. Restore the file.")
+    return content
+
+
+def check_version(content: dict[str, Any], path: Path, known: int) -> None:
+    found = content.get("format_version")
+    if not isinstance(found, int) or found < 1:
+        raise InputError(f"{path}: 'format_version' is missing or wrong. Restore the file.")
+    if found > known:
+        raise InputError(f"{path}: format {found} is newer than this tllm reads. Upgrade tllm.")
+
+
+def read_lineage(folder: Path) -> Lineage:
+    """The folder's lineage; an empty one if tllm has never touched the model."""
+    path = folder / FILE_NAME
+    if not path.exists():
+        return Lineage()
+    content = read_json(path)
+    check_version(content, path, FORMAT_VERSION)
+    try:
+        return Lineage.model_validate(content)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"]))
+        raise InputError(f"{path}: {place}: {first['msg']}. Restore the file.") from error
+
+
+def files_under(folder: Path) -> list[str]:
+    return sorted(p.relative_to(folder).as_posix() for p in folder.rglob("*") if not p.is_dir())
+
+
+def write_lineage(folder: Path, parent: Lineage, step: Step) -> None:
+    """Write last: it lists the other files, which is how --force knows what is tllm's."""
+    lineage = parent.model_copy(update={"steps": [*parent.steps, step], "files": files_under(folder)})
+    (folder / FILE_NAME).write_text(lineage.model_dump_json(indent=2) + "\n", encoding="utf-8")

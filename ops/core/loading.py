@@ -1,0 +1,130 @@
+"""Load a checked checkpoint, refusing what transformers and peft would only warn about."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from tllm.ops.core.checkpoints import Checkpoint
+from tllm.ops.core.devices import choose_device, compute_dtype
+from tllm.ops.core.errors import InputError, RunError, first_line
+from tllm.ops.core.model import Model
+from tllm.ops.core.options import RunOptions
+from tllm.ops.core.products import speed_up
+from tllm.ops.core.tensor_files import FLOAT_TYPES, StoredTensor, read_header
+
+
+def read_tensor(stored: StoredTensor) -> Tensor:
+    """A private copy of one floating-point tensor."""
+    tensor = torch.empty(stored.shape, dtype=getattr(torch, FLOAT_TYPES[stored.dtype]))
+    with stored.file.open("rb") as file:
+        file.seek(stored.start)
+        file.readinto(tensor.view(-1).view(torch.uint8).numpy().data)
+    return tensor
+
+
+def load_tokenizer(checkpoint: Checkpoint) -> Any:
+    folder = checkpoint.tokenizer_folder
+    try:
+        config = AutoConfig.from_pretrained(checkpoint.base_folder, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+    except Exception as error:
+        raise InputError(f"{folder}: the config or tokenizer does not load ({first_line(error)}).") from error
+    if not tokenizer.is_fast or not tokenizer("a word", add_special_tokens=False).input_ids:
+        raise InputError(f"{folder}: the tokenizer is unusable. Copy the model's tokenizer.json here.")
+    return tokenizer
+
+
+def stored_names(net: Any, tensors: Mapping[str, StoredTensor]) -> dict[str, list[str]]:
+    """Each parameter's names on disk: none if it is missing, two if a tied copy is stored too."""
+    first_names: dict[int, str] = {}
+    found: dict[str, list[str]] = {}
+    for name, parameter in net.named_parameters(remove_duplicate=False):
+        spellings = (
+            name,
+            name.removeprefix(f"{net.base_model_prefix}."),
+            name.replace("lm_head.", "embed_out."),
+        )
+        names = found.setdefault(first_names.setdefault(id(parameter), name), [])
+        names += [spelling for spelling in dict.fromkeys(spellings) if spelling in tensors]
+    return found
+
+
+def check_tensors(checkpoint: Checkpoint) -> None:
+    """Compare the stored tensors with what the config calls for, without reading them."""
+    folder, tensors = checkpoint.base_folder, checkpoint.tensors
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        with torch.device("meta"):
+            skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    except Exception as error:
+        raise InputError(f"{folder / 'config.json'}: {first_line(error)}") from error
+    names = stored_names(skeleton, tensors)
+    if missing := [name for name, stored in names.items() if not stored]:
+        raise InputError(
+            f"{folder}: {len(missing)} missing tensor(s), which would load as random weights: "
+            f"{', '.join(missing[:5])}. Save the whole model again."
+        )
+    for name, (stored, *_) in names.items():
+        if (shape := tensors[stored].shape) != (wanted := tuple(skeleton.get_parameter(name).shape)):
+            raise InputError(f"{folder}: {stored} has shape {shape}, but config.json says {wanted}.")
+
+
+def weights_dtype(checkpoint: Checkpoint, options: RunOptions) -> str:
+    return checkpoint.dtype if options.dtype == "auto" else options.dtype
+
+
+def load_model(checkpoint: Checkpoint, options: RunOptions) -> Model:
+    """The frozen model, with any patch applied and any adapter merged."""
+    device = choose_device(options.device)
+    check_tensors(checkpoint)
+    tokenizer = load_tokenizer(checkpoint)
+    net = AutoModelForCausalLM.from_pretrained(
+        checkpoint.base_folder,
+        dtype=compute_dtype(device, weights_dtype(checkpoint, options)),
+        device_map=options.device_map or (None if device.type == "cpu" else device),
+        use_safetensors=True,
+        trust_remote_code=False,
+    )
+    net.requires_grad_(False)
+    if any(parameter.is_meta for parameter in net.parameters()):
+        raise RunError("The model does not fit on the available devices without offloading.")
+    for name, stored in stored_names(net, checkpoint.patched).items():
+        if stored:
+            net.get_parameter(name).copy_(read_tensor(checkpoint.patched[stored[0]]))
+    if checkpoint.adapter:
+        net = _merge_adapter(net, checkpoint)
+    for name, parameter in net.named_parameters():
+        if not torch.stack(parameter.aminmax()).isfinite().all():
+            raise InputError(f"{checkpoint.folder}: {name} holds NaN or infinite values.")
+    if device.type == "cpu" and options.device_map is None:
+        speed_up(net)
+    return Model(net.eval().requires_grad_(False), tokenizer, checkpoint.architecture)
+
+
+def _merge_adapter(net: Any, checkpoint: Checkpoint) -> Any:
+    from peft import PeftModel, get_peft_model_state_dict
+
+    folder = checkpoint.folder
+    stored = read_header(folder / "adapter_model.safetensors")
+    tied = net.get_output_embeddings().weight is net.get_input_embeddings().weight
+    shared = (net.get_input_embeddings(), net.get_output_embeddings())
+    for name in [name for name, module in net.named_modules() if tied and module in shared]:
+        if any(f".{name}." in key for key in stored):
+            raise InputError(
+                f"{folder}: the adapter changes {name}, which is tied to the other embedding, so "
+                "merging would corrupt it. Untie them in the base model first."
+            )
+    try:
+        with warnings.catch_warnings(action="ignore"):  # the checks below replace them
+            wrapped = PeftModel.from_pretrained(net, folder)
+            expected = set(get_peft_model_state_dict(wrapped, save_embedding_layers=False))
+            unused = {key for key in stored.keys() - expected if ".base_layer." not in key}
+            if odd := sorted((expected - stored.keys()) | unused):
+                raise InputError(f"{folder}: the adapter does not match its base, at {odd[0]}.")
+            return wrapped.merge_and_unload(safe_merge=True)
+    except (ValueError, RuntimeError, AttributeError, KeyError, TypeError) as error:
+        raise InputError(f"{folder}: the adapter cannot be merged ({first_line(error)}).") from error

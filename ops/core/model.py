@@ -1,0 +1,43 @@
+"""A loaded causal language model, with its parts found through the architecture table."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tllm.ops.core.architectures import Architecture
+
+
+@dataclass(frozen=True)
+class Model:
+    """A frozen transformers model in evaluation mode, and its tokenizer."""
+
+    net: Any
+    tokenizer: Any
+    architecture: Architecture
+
+    @property
+    def device(self) -> torch.device:
+        """Where inputs go."""
+        return torch.device(self.net.device)
+
+    @property
+    def blocks(self) -> list[nn.Module]:
+        return list(self.net.get_submodule(self.architecture.family.blocks))
+
+    def projection(self, layer: int) -> nn.Module:
+        """The layer's MLP output module."""
+        module: nn.Module = self.net.get_submodule(self.architecture.mlp_output(layer))
+        return module
+
+    def matrix(self, layer: int) -> Tensor:
+        """A writable [d, m] view of the layer's MLP output matrix, however it is stored."""
+        weight = self.projection(layer).get_parameter("weight").data
+        return weight.T if self.architecture.family.transposed else weight
+
+    def logits(self, final: Tensor) -> Tensor:
+        """Float32 logits for chosen final states: [n, d] -> [n, vocabulary]."""
+        logits: Tensor = self.net.get_output_embeddings()(final).float().to(self.device)
+        cap = getattr(self.net.config, "final_logit_softcapping", None)
+        return logits if cap is None else torch.tanh(logits / cap) * cap

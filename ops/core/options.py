@@ -1,0 +1,20 @@
+"""The options that every operation takes."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+Dtype = Literal["auto", "float32", "bfloat16", "float16"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    """Where and how an operation runs. Each field is the flag of the same name."""
+
+    seed: int = 0
+    device: str = "auto"
+    device_map: Literal["auto"] | None = None
+    dtype: Dtype = "auto"
+    base: str | None = None
+    dry_run: bool = False
+    require: tuple[str, ...] = ()

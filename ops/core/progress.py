@@ -1,0 +1,68 @@
+"""How operations report without printing: progress goes to a listener, remarks to a logger."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+
+log = logging.getLogger("tllm")
+log.addHandler(logging.NullHandler())
+
+Advance = Callable[[int], None]
+Listener = Callable[[str, int], AbstractContextManager[Advance]]
+
+_listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
+_warnings: ContextVar[list[str] | None] = ContextVar("warnings", default=None)
+
+
+@contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    """Send progress to the listener for the length of the block."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
+def progress(task: str, total: int) -> AbstractContextManager[Advance]:
+    """Announce a task. Call the function that it yields with each amount done."""
+    listener = _listener.get()
+    return listener(task, total) if listener else nullcontext(lambda _: None)
+
+
+@contextmanager
+def collecting_warnings() -> Iterator[list[str]]:
+    """Gather the block's warnings, for its result."""
+    collected: list[str] = []
+    token = _warnings.set(collected)
+    try:
+        yield collected
+    finally:
+        _warnings.reset(token)
+
+
+def warn(message: str) -> None:
+    """Tell the user now, and again in the result."""
+    collected = _warnings.get()
+    if collected is not None:
+        if message in collected:
+            return
+        collected.append(message)
+    log.warning(message)
+
+
+class Stopwatch:
+    """Wall and CPU seconds by stage."""
+
+    def __init__(self) -> None:
+        self.stages: dict[str, dict[str, float]] = {}
+
+    @contextmanager
+    def __call__(self, stage: str) -> Iterator[None]:
+        wall, cpu = time.perf_counter(), time.process_time()
+        yield
+        spent = self.stages.setdefault(stage, {"seconds": 0.0, "cpu_seconds": 0.0})
+        spent["seconds"] = round(spent["seconds"] + time.perf_counter() - wall, 2)
+        spent["cpu_seconds"] = round(spent["cpu_seconds"] + time.process_time() - cpu, 2)

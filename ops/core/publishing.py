@@ -1,0 +1,123 @@
+"""An output folder appears whole or not at all: it is built beside its place, then renamed."""
+
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from tllm.ops.core.errors import InputError, RunError
+from tllm.ops.core.lineage import FILE_NAME, files_under, read_lineage
+
+
+def check_destination(out: Path, force: bool, inputs: Iterable[Path]) -> None:
+    """Refuse, before any work, a destination that would cost the user something."""
+    for path in map(Path.resolve, inputs):
+        if path.is_relative_to(out):
+            raise InputError(f"--out {out} would replace the input {path}. Choose another folder.")
+    parent = next(folder for folder in out.parents if folder.exists())
+    if not parent.is_dir() or not os.access(parent, os.W_OK):
+        raise InputError(f"--out {out}: {parent} is not a folder that you can write to.")
+    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
+        return
+    if not (out / FILE_NAME).is_file():
+        raise InputError(f"{out} exists and tllm did not write it, so even --force leaves it alone.")
+    if not force:
+        raise InputError(f"{out} exists. Add --force to replace it, or choose another --out.")
+    own = {FILE_NAME, *read_lineage(out).files}
+    if foreign := [f for f in files_under(out) if f not in own and Path(f).name != ".DS_Store"]:
+        raise InputError(f"{out / foreign[0]} is not tllm's, and --force would delete it. Move it.")
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """A hidden folder beside the destination, held by one run at a time."""
+
+    out: Path
+    force: bool
+
+    @property
+    def root(self) -> Path:
+        return self.out.with_name(f".{self.out.name}.tllm")
+
+    @property
+    def staged(self) -> Path:
+        """Where the output is built."""
+        return self.root / "staged"
+
+    @property
+    def progress(self) -> Path:
+        """What --resume needs. It outlives a run that does not finish."""
+        return self.root / "progress"
+
+    @property
+    def rejected(self) -> Path:
+        """Where an output that failed --require goes, out of sight of Make."""
+        return self.out.with_name(f"{self.out.name}.rejected")
+
+    def publish(self, *, accepted: bool = True) -> Path:
+        """Move the staged folder into place. An older output goes only after that."""
+        place = self.out if accepted else self.rejected
+        check_destination(place, self.force or not accepted, [])
+        for path in [*self.staged.rglob("*"), self.staged]:
+            _sync(path)
+        previous = self.root / "previous"
+        try:
+            if place.exists():
+                place.rename(previous)
+            self.staged.rename(place)
+        except BaseException:
+            if previous.exists() and not place.exists():
+                previous.rename(place)
+            raise
+        _sync(place.parent)
+        for finished in (previous, self.progress):
+            shutil.rmtree(finished, ignore_errors=True)
+        return place
+
+
+def _sync(path: Path) -> None:
+    if path.is_dir() and os.name == "nt":
+        return
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def workspace(out: Path, *, force: bool, needed_bytes: int = 0) -> Iterator[Workspace]:
+    """Lock the destination, clear what a killed run left, and tidy up afterwards."""
+    space = Workspace(out, force)
+    space.root.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(space.root / "lock", timeout=0)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise InputError(f"Another tllm is writing {out}. Wait, or choose another --out.") from None
+    try:
+        previous = space.root / "previous"
+        if previous.exists() and not out.exists():  # killed between the two renames
+            previous.rename(out)
+        for leftover in (previous, space.staged):
+            shutil.rmtree(leftover, ignore_errors=True)
+        free = shutil.disk_usage(space.root).free
+        if free < needed_bytes:
+            raise RunError(
+                f"{out} needs {needed_bytes / 2**20:,.0f} MiB, but its disk has {free / 2**20:,.0f}."
+            )
+        space.staged.mkdir()
+        yield space
+    finally:
+        shutil.rmtree(space.staged, ignore_errors=True)
+        with suppress(OSError):
+            space.progress.rmdir()
+        with suppress(OSError):
+            Path(lock.lock_file).unlink()
+        lock.release()
+        with suppress(OSError):
+            space.root.rmdir()

@@ -1,0 +1,217 @@
+"""The one record reader: any supported source to checked records, with all problems told at once."""
+
+import io
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+from unicodedata import normalize
+
+from tllm.ops.core import text_files
+from tllm.ops.core.errors import InputError, first_line, refuse_all
+from tllm.ops.core.formats import Problem, Rows, field_name, json_rows, table_rows, yaml_rows
+from tllm.ops.core.hub import dataset_rows
+from tllm.ops.core.text_files import Source, decode, read_bytes, source_name, too_large
+
+T = TypeVar("T")
+
+_FORMATS = {
+    **dict.fromkeys([".json", ".jsonl", ".ndjson"], "json"),
+    **dict.fromkeys([".yaml", ".yml"], "yaml"),
+    **dict.fromkeys([".csv", ".tsv"], "table"),
+}
+_PROSE_SUFFIXES = {".txt", ".md", ".rst", ".text"}
+_ENOUGH_PROBLEMS = 1000
+
+
+@dataclass(frozen=True)
+class Record:
+    """One row, with folded field names, and the `file:line` that it came from."""
+
+    fields: Mapping[str, Any]
+    where: str
+
+    def refusal(self, cause: str) -> InputError:
+        return InputError(f"{self.where}: {cause}")
+
+    def get(self, *names: str) -> Any:
+        """The first of the fields that is filled in, or None."""
+        values = (self.fields.get(name) for name in names)
+        return next((v for v in values if not _blank(v)), None)
+
+    def as_text(self, value: Any, name: str) -> str:
+        """A scalar as the text that was written. Accents take their composed form."""
+        if isinstance(value, bool | dict | list | bytes):
+            raise self.refusal(f"'{name}' must be text, not {type(value).__name__}. Put it in quotes.")
+        text = str(value)
+        if re.search("[\ud800-\udfff]", text):
+            raise self.refusal(f"'{name}' holds half of a Unicode surrogate pair. Retype it.")
+        return normalize("NFC", text)
+
+    def optional_text(self, *names: str) -> str | None:
+        value = self.get(*names)
+        return None if value is None else self.as_text(value, names[0])
+
+    def text(self, *names: str) -> str:
+        """A required field; later names are aliases."""
+        text = self.optional_text(*names)
+        if text is not None:
+            return text
+        if present := [name for name in names if name in self.fields]:
+            raise self.refusal(f"'{present[0]}' is empty. Fill it in, or remove the row.")
+        raise self.refusal(f"'{names[0]}' is missing. Fields found: {', '.join(self.fields)[:200]}.")
+
+    def texts(self, *names: str) -> list[str]:
+        """An optional list. A table cell holds a JSON list, or items set off by | or line breaks."""
+        value = self.get(*names)
+        if isinstance(value, str) and re.match(r"""\s*\[\s*["'\]]""", value):
+            value = [item for _, item in json_rows(value)]
+            if problems := [item.cause for item in value if isinstance(item, Problem)]:
+                raise self.refusal(f"'{names[0]}' is {problems[0]}")
+        elif isinstance(value, str):
+            value = re.split(r"[|\n]", value)
+        items = value if isinstance(value, list) else [value]
+        return [self.as_text(item, names[0]) for item in items if not _blank(item)]
+
+
+def _blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or value == [] or (isinstance(value, float) and value != value)
+
+
+def read_records(source: Source, parse: Callable[[Record], T], columns: Collection[str]) -> list[T]:
+    """Parse every record of a file, `-` or `hf://name`. `columns` identifies a table's header."""
+    return parse_rows(_rows(source, columns), source_name(source), parse, columns)
+
+
+def parse_rows(
+    rows: Iterable[tuple[int, Any]], name: str, parse: Callable[[Record], T], columns: Collection[str]
+) -> list[T]:
+    """As `read_records`, for numbered rows that are already in memory."""
+    parsed: list[T] = []
+    problems: list[str] = []
+    for where, row in _placed(rows, name, columns):
+        try:
+            parsed.append(parse(_record(row, where)))
+        except InputError as error:
+            problems.append(str(error))
+            if len(problems) >= _ENOUGH_PROBLEMS:
+                break
+    refuse_all(problems)
+    if not parsed:
+        wanted = ", ".join(list(columns)[:2])
+        raise InputError(f"{name}:1: the file holds no records. Add rows with the fields {wanted}.")
+    return parsed
+
+
+def _placed(
+    rows: Iterable[tuple[int, Any]], name: str, columns: Collection[str]
+) -> Iterator[tuple[str, Any]]:
+    for line, row in rows:
+        # A document such as {"facts": [...]} only wraps its records.
+        if isinstance(row, dict) and not any(field_name(key) in columns for key in row):
+            lists = [v for v in row.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
+            if len(lists) == 1:
+                yield from ((f"{name}:{line} (item {i})", x) for i, x in enumerate(lists[0], 1))
+                continue
+        yield f"{name}:{line}", row
+
+
+def _record(row: Any, where: str) -> Record:
+    if isinstance(row, Problem):
+        raise InputError(f"{where}: {row.cause}")
+    if not isinstance(row, Mapping):
+        raise InputError(f"{where}: expected a record with named fields, not {type(row).__name__}.")
+    fields = {field_name(key): value for key, value in row.items()}
+    if len(fields) < len(row):
+        raise InputError(f"{where}: two field names differ only in case or spacing. Remove one.")
+    return Record(fields, where)
+
+
+def _suffix(name: str) -> str:
+    return Path(name.lower().removesuffix(".gz")).suffix
+
+
+def _rows(source: Source, columns: Collection[str]) -> Rows:
+    name = source_name(source)
+    if name.startswith("hf://"):
+        return enumerate(dataset_rows(name), 1)
+    return _content_rows(read_bytes(source), name, columns)
+
+
+def _content_rows(data: bytes, name: str, columns: Collection[str]) -> Rows:
+    if data.startswith(b"PAR1"):
+        return enumerate(_parquet_rows(data, name), 1)
+    text = decode(data, name)
+    if not text.strip():
+        return iter(())
+    kind = _FORMATS.get(_suffix(name)) or _guess_format(text)
+    if kind == "table":
+        return table_rows(text, columns)
+    return json_rows(text) if kind == "json" else yaml_rows(text)
+
+
+def _guess_format(text: str) -> str:
+    start = re.sub(r"(?m)^#.*$", "", text[:10_000]).lstrip()
+    if start.startswith(("{", "[")):
+        return "json"
+    return "yaml" if re.match(r"---|-\s|\w+: *\n|(\w+: .*\n){2}", start) else "table"
+
+
+def _parquet_rows(data: bytes, name: str) -> Iterator[dict[str, Any]]:
+    import pyarrow
+    from pyarrow import parquet
+
+    try:
+        file = parquet.ParquetFile(io.BytesIO(data))
+        groups = (file.metadata.row_group(i) for i in range(file.num_row_groups))
+        if sum(group.total_byte_size for group in groups) > text_files.MAX_FILE_BYTES:
+            raise too_large(name)
+        size = 0
+        for batch in file.iter_batches(batch_size=64):
+            size += batch.nbytes  # dictionary encoding hides repeated values from the metadata
+            if size > text_files.MAX_FILE_BYTES:
+                raise too_large(name)
+            yield from batch.to_pylist()
+    except (pyarrow.ArrowException, OSError) as error:
+        raise InputError(f"{name}: damaged Parquet file ({first_line(error)}).") from error
+
+
+def read_texts(source: Source) -> list[str]:
+    """Documents from a text file, a folder of them, or records with a `text` field."""
+    name = source_name(source)
+    if name.startswith("hf://"):
+        return _text_fields(_rows(source, ["text"]), name)
+    if source != "-" and Path(source).is_dir():
+        known = _PROSE_SUFFIXES | set(_FORMATS) | {".parquet"}
+        files = [
+            path
+            for path in sorted(Path(source).rglob("*"))
+            if path.is_file() and _suffix(path.name) in known and not path.name.startswith(".")
+        ]
+        texts = [text for path in files for text in _file_texts(path)]
+    else:
+        texts = _file_texts(source)
+    if not texts:
+        raise InputError(f"{name}: no text found. Give a text file, or records with a 'text' field.")
+    return texts
+
+
+def _file_texts(source: Source) -> list[str]:
+    name, data = source_name(source), read_bytes(source)
+    suffix = _suffix(name)
+    looks_like_json = suffix not in _PROSE_SUFFIXES and re.match(rb'\W{0,8}\{\s*"', data)
+    if suffix in _FORMATS or looks_like_json or data.startswith(b"PAR1"):
+        return _text_fields(_content_rows(data, name, ["text"]), name)
+    text = decode(data, name)
+    return [text] if text.strip() else []
+
+
+def _text_fields(rows: Rows, name: str) -> list[str]:
+    def parse(record: Record) -> str | None:
+        # Corpora often keep blank rows between documents.
+        return record.optional_text("text") if "text" in record.fields else record.text("text")
+
+    return [text for text in parse_rows(rows, name, parse, ["text"]) if text]
