@@ -42,7 +42,9 @@ RUN_FLAGS = {
     "dtype": (
         Annotated[
             Dtype,
-            Option(help="Type to save weights in; auto keeps the input's. CPUs compute in float32."),
+            Option(
+                help="Type to save weights in; auto keeps the input's. CPUs compute in float32."
+            ),
         ],
         "auto",
     ),

@@ -75,7 +75,9 @@ def _readable(value: Any) -> str:
     if isinstance(value, Mapping):
         return ", ".join(f"{key} {_readable(item)}" for key, item in value.items())
     if isinstance(value, list | tuple):
-        return ("\n" if any(isinstance(x, Mapping) for x in value) else ", ").join(map(_readable, value))
+        return ("\n" if any(isinstance(x, Mapping) for x in value) else ", ").join(
+            map(_readable, value)
+        )
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
     return "-" if value is None else str(value)

@@ -14,21 +14,27 @@ class Family:
     name: str
     blocks: str = "model.layers"
     mlp_output: str = "mlp.down_proj"
+    tail: tuple[str, ...] = ("model.norm",)  # from the last residual sum to the head, if present
+    mlp_norm: str | None = None  # a norm between the MLP and the residual stream
     transposed: bool = False  # weights are stored [in, out]
 
 
+_OPT_TAIL = ("model.decoder.final_layer_norm", "model.decoder.project_out")
+
 FAMILIES = {
-    "gpt2": Family("GPT-2", "transformer.h", "mlp.c_proj", transposed=True),
-    "gptj": Family("GPT-J", "transformer.h", "mlp.fc_out"),
-    "gpt_neox": Family("GPT-NeoX", "gpt_neox.layers", "mlp.dense_4h_to_h"),
-    "opt": Family("OPT", "model.decoder.layers", "fc2"),
+    "gpt2": Family("GPT-2", "transformer.h", "mlp.c_proj", ("transformer.ln_f",), transposed=True),
+    "gptj": Family("GPT-J", "transformer.h", "mlp.fc_out", ("transformer.ln_f",)),
+    "gpt_neox": Family(
+        "GPT-NeoX", "gpt_neox.layers", "mlp.dense_4h_to_h", ("gpt_neox.final_layer_norm",)
+    ),
+    "opt": Family("OPT", "model.decoder.layers", "fc2", _OPT_TAIL),
     "llama": Family("Llama"),
     "mistral": Family("Mistral"),
     "qwen2": Family("Qwen2"),
     "qwen3": Family("Qwen3"),
-    "gemma2": Family("Gemma 2"),
-    "gemma3_text": Family("Gemma 3"),
-    "phi": Family("Phi", mlp_output="mlp.fc2"),
+    "gemma2": Family("Gemma 2", mlp_norm="post_feedforward_layernorm"),
+    "gemma3_text": Family("Gemma 3", mlp_norm="post_feedforward_layernorm"),
+    "phi": Family("Phi", mlp_output="mlp.fc2", tail=("model.final_layernorm",)),
     "phi3": Family("Phi-3"),
 }
 
@@ -44,6 +50,18 @@ class Architecture:
     mlp_width: int
     vocabulary: int
     context: int
+    block_norm: str | None = None  # a norm after each block's residual sum, as in OPT-350M
+
+    @property
+    def additive(self) -> bool:
+        """Whether a change in the MLP's output is the same change in the block's."""
+        return self.family.mlp_norm is None and self.block_norm is None
+
+    @property
+    def tail(self) -> tuple[str, ...]:
+        """Module names on the way from the last residual sum to the head."""
+        last = f"{self.family.blocks}.{self.depth - 1}"
+        return (f"{last}.{self.block_norm}",) * bool(self.block_norm) + self.family.tail
 
     def mlp_output(self, layer: int) -> str:
         """Module name of the matrix that writes a layer's MLP into the residual stream."""
@@ -74,4 +92,5 @@ def read_architecture(config: Mapping[str, Any], where: str) -> Architecture:
         mlp_width=size("intermediate_size", "n_inner", "ffn_dim", default=4 * width),
         vocabulary=size("vocab_size"),
         context=size("max_position_embeddings", "n_positions", default=2048),
+        block_norm=None if config.get("do_layer_norm_before", True) else "final_layer_norm",
     )

@@ -120,7 +120,9 @@ def open_checkpoint(reference: str | os.PathLike[str], base: str | None = None) 
 def _open(reference: str, base: str | None, depth: int) -> Checkpoint:
     path = Path(reference).expanduser()
     if depth > _MOST_BASES:
-        raise InputError(f"{reference}: its bases lead in a circle. Name the full model with --base.")
+        raise InputError(
+            f"{reference}: its bases lead in a circle. Name the full model with --base."
+        )
     if not reference.strip():
         raise InputError("The model's name is empty. Give a folder or a hub name.")
     if path.is_dir():
@@ -183,7 +185,9 @@ def _read_tensors(folder: Path) -> dict[str, StoredTensor]:
         raise InputError(f"{folder}: the weight file holds no tensors.")
     for name, tensor in tensors.items():
         if name.endswith("weight") and tensor.dtype not in FLOAT_TYPES:
-            raise InputError(f"{folder}: {name} is quantised ({tensor.dtype}). Use the float model.")
+            raise InputError(
+                f"{folder}: {name} is quantised ({tensor.dtype}). Use the float model."
+            )
     return tensors
 
 

@@ -1,5 +1,6 @@
 """Choosing a device and a number type, and coping with too little memory."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -31,6 +32,16 @@ def compute_dtype(device: torch.device, weights: str) -> torch.dtype:
     half = weights in {"bfloat16", "float16"}
     on_gpu = device.type == "cuda" and torch.cuda.is_bf16_supported()
     return torch.bfloat16 if half and on_gpu else torch.float32
+
+
+def peak_memory() -> int | None:
+    """The most bytes that this process has held in main memory."""
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -65,7 +65,9 @@ def _json_value(text: str, start: int) -> tuple[Any, int]:
         raise ValueError(_TOO_DEEP) from None
     level = [value]
     for _ in range(MAX_NESTING + 1):
-        nested = [x.values() if isinstance(x, dict) else x for x in level if isinstance(x, dict | list)]
+        nested = [
+            x.values() if isinstance(x, dict) else x for x in level if isinstance(x, dict | list)
+        ]
         if not nested:
             return value, end
         level = [item for items in nested for item in items]
@@ -121,7 +123,9 @@ def _json_document(text: str) -> Rows:
         index = skip(index)
         index = skip(index + text.startswith(",", index))
     if in_array and text[index:].strip() != "]":
-        cause = "text after the closing ]" if text[index:] else "no closing ]; is the file cut short?"
+        cause = (
+            "text after the closing ]" if text[index:] else "no closing ]; is the file cut short?"
+        )
         yield text.count("\n", 0, index) + 1, Problem(cause)
 
 
@@ -159,7 +163,12 @@ def table_rows(text: str, columns: Collection[str]) -> Rows:
     ]
     matches, line, delimiter, header = max(candidates, key=lambda candidate: candidate[:2])
     if not matches:
-        yield 1, Problem(f"no header row found; expected columns such as {', '.join(list(columns)[:3])}")
+        yield (
+            1,
+            Problem(
+                f"no header row found; expected columns such as {', '.join(list(columns)[:3])}"
+            ),
+        )
         return
     names = [field_name(cell) for cell in header]
     if repeated := [name for name in names if name and names.count(name) > 1]:

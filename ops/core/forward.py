@@ -188,7 +188,10 @@ class Replay:
         layout = _Layout(
             pack.visible[nodes][:, columns],
             pack.positions[nodes, None] - pack.positions[columns],
-            {layer: (k[:, :, ancestors], v[:, :, ancestors]) for layer, (k, v) in self._past.items()},
+            {
+                layer: (k[:, :, ancestors], v[:, :, ancestors])
+                for layer, (k, v) in self._past.items()
+            },
         )
         entering = self._entering[:, nodes]
         with ExitStack() as stack:

@@ -1,23 +1,14 @@
 """The one generation routine: batched, with a KV cache and every sampling option explicit."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from tllm.ops.core.devices import Backoff
 from tllm.ops.core.model import Model
+from tllm.ops.core.options import Sampling
 from tllm.ops.core.packing import Tokens
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """How to choose tokens. A temperature of zero is greedy decoding."""
-
-    max_new_tokens: int
-    temperature: float = 0.0
-    top_p: float = 1.0
-    stop_at_end: bool = True
 
 
 def generate(
@@ -29,8 +20,11 @@ def generate(
     generator: torch.Generator | None = None,
 ) -> Iterator[list[int]]:
     """Yield each prompt's continuation, in order, without its end-of-text token."""
+    backoff = Backoff()
     for start in range(0, len(prompts), batch_size):
-        yield from _continue(model, prompts[start : start + batch_size], sampling, generator)
+        batch = prompts[start : start + batch_size]
+        for answers in backoff(lambda part: _continue(model, part, sampling, generator), batch):
+            yield from answers
 
 
 def end_tokens(model: Model) -> set[int]:

@@ -117,5 +117,7 @@ def files_under(folder: Path) -> list[str]:
 
 def write_lineage(folder: Path, parent: Lineage, step: Step) -> None:
     """Write last: it lists the other files, which is how --force knows what is tllm's."""
-    lineage = parent.model_copy(update={"steps": [*parent.steps, step], "files": files_under(folder)})
+    lineage = parent.model_copy(
+        update={"steps": [*parent.steps, step], "files": files_under(folder)}
+    )
     (folder / FILE_NAME).write_text(lineage.model_dump_json(indent=2) + "\n", encoding="utf-8")

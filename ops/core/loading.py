@@ -32,9 +32,13 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
         config = AutoConfig.from_pretrained(checkpoint.base_folder, trust_remote_code=False)
         tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
     except Exception as error:
-        raise InputError(f"{folder}: the config or tokenizer does not load ({first_line(error)}).") from error
+        raise InputError(
+            f"{folder}: the config or tokenizer does not load ({first_line(error)})."
+        ) from error
     if not tokenizer.is_fast or not tokenizer("a word", add_special_tokens=False).input_ids:
-        raise InputError(f"{folder}: the tokenizer is unusable. Copy the model's tokenizer.json here.")
+        raise InputError(
+            f"{folder}: the tokenizer is unusable. Copy the model's tokenizer.json here."
+        )
     return tokenizer
 
 
@@ -53,8 +57,9 @@ def stored_names(net: Any, tensors: Mapping[str, StoredTensor]) -> dict[str, lis
     return found
 
 
-def check_tensors(checkpoint: Checkpoint) -> None:
-    """Compare the stored tensors with what the config calls for, without reading them."""
+def check_loadable(checkpoint: Checkpoint, options: RunOptions) -> None:
+    """Check the device, and the stored tensors against the config, without reading them."""
+    choose_device(options.device)
     folder, tensors = checkpoint.base_folder, checkpoint.tensors
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -69,8 +74,12 @@ def check_tensors(checkpoint: Checkpoint) -> None:
             f"{', '.join(missing[:5])}. Save the whole model again."
         )
     for name, (stored, *_) in names.items():
-        if (shape := tensors[stored].shape) != (wanted := tuple(skeleton.get_parameter(name).shape)):
-            raise InputError(f"{folder}: {stored} has shape {shape}, but config.json says {wanted}.")
+        if (shape := tensors[stored].shape) != (
+            wanted := tuple(skeleton.get_parameter(name).shape)
+        ):
+            raise InputError(
+                f"{folder}: {stored} has shape {shape}, but config.json says {wanted}."
+            )
 
 
 def weights_dtype(checkpoint: Checkpoint, options: RunOptions) -> str:
@@ -80,7 +89,7 @@ def weights_dtype(checkpoint: Checkpoint, options: RunOptions) -> str:
 def load_model(checkpoint: Checkpoint, options: RunOptions) -> Model:
     """The frozen model, with any patch applied and any adapter merged."""
     device = choose_device(options.device)
-    check_tensors(checkpoint)
+    check_loadable(checkpoint, options)
     tokenizer = load_tokenizer(checkpoint)
     net = AutoModelForCausalLM.from_pretrained(
         checkpoint.base_folder,
@@ -127,4 +136,6 @@ def _merge_adapter(net: Any, checkpoint: Checkpoint) -> Any:
                 raise InputError(f"{folder}: the adapter does not match its base, at {odd[0]}.")
             return wrapped.merge_and_unload(safe_merge=True)
     except (ValueError, RuntimeError, AttributeError, KeyError, TypeError) as error:
-        raise InputError(f"{folder}: the adapter cannot be merged ({first_line(error)}).") from error
+        raise InputError(
+            f"{folder}: the adapter cannot be merged ({first_line(error)})."
+        ) from error

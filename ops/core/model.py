@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tllm.ops.core.architectures import Architecture
+from tllm.ops.core.products import frozen_linear
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,22 @@ class Model:
         weight = self.projection(layer).get_parameter("weight").data
         return weight.T if self.architecture.family.transposed else weight
 
-    def logits(self, final: Tensor) -> Tensor:
-        """Float32 logits for chosen final states: [n, d] -> [n, vocabulary]."""
-        logits: Tensor = self.net.get_output_embeddings()(final).float().to(self.device)
+    @property
+    def tail(self) -> list[nn.Module]:
+        """The modules between the last residual sum and the head."""
+        modules = dict(self.net.named_modules())
+        return [modules[name] for name in self.architecture.tail if name in modules]
+
+    def logits(self, final: Tensor, tokens: Tensor | None = None) -> Tensor:
+        """Float32 logits for chosen final states, over the vocabulary or just `tokens`."""
+        head = self.net.get_output_embeddings()
+        final = final.to(head.weight)
+        if tokens is None:
+            logits: Tensor = head(final)
+        else:
+            rows = tokens.to(final.device)
+            bias = None if head.bias is None else head.bias[rows]
+            logits = frozen_linear(final, head.weight[rows], bias)
+        logits = logits.float().to(self.device)
         cap = getattr(self.net.config, "final_logit_softcapping", None)
         return logits if cap is None else torch.tanh(logits / cap) * cap

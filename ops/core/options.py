@@ -18,3 +18,13 @@ class RunOptions:
     base: str | None = None
     dry_run: bool = False
     require: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How to choose tokens. A temperature of zero is greedy decoding."""
+
+    max_new_tokens: int
+    temperature: float = 0.0
+    top_p: float = 1.0
+    stop_at_end: bool = True

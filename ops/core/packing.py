@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 Tokens = Sequence[int]
+PACK_NODES = 512  # enough rows for fast products, few enough that dense attention stays cheap
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,9 @@ def pack(sequences: Sequence[Tokens], forks: Sequence[tuple[int, int]] | None = 
         fork, owner = forks[index] if forks else (-1, None)
         path, parent = [], -1
         for position, token in enumerate(sequence):
-            node = nodes.setdefault((parent, token, owner if position == fork else None), len(nodes))
+            node = nodes.setdefault(
+                (parent, token, owner if position == fork else None), len(nodes)
+            )
             if node == len(tokens):
                 tokens.append(token)
                 positions.append(position)

@@ -1,6 +1,7 @@
 """Float32 matrix products through oneDNN, which outruns PyTorch's default BLAS on AMD processors."""
 
 import platform
+import time
 from functools import partial
 from typing import Any
 
@@ -51,12 +52,17 @@ class _FrozenLinear(torch.autograd.Function):
         return linear(gradient, context.weight.T), None, None
 
 
+def frozen_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """As `linear`, with gradients. It is fast when only x needs one."""
+    if weight.requires_grad or (bias is not None and bias.requires_grad) or not _suits(x):
+        return nn.functional.linear(x, weight, bias)
+    product: Tensor = _FrozenLinear.apply(x, weight, bias)
+    return product
+
+
 def _forward(module: nn.Linear | Conv1D, x: Tensor) -> Tensor:
     weight = module.weight.T if isinstance(module, Conv1D) else module.weight
-    if weight.requires_grad or not _suits(x):
-        return nn.functional.linear(x, weight, module.bias)
-    product: Tensor = _FrozenLinear.apply(x, weight, module.bias)
-    return product
+    return frozen_linear(x, weight, module.bias)
 
 
 def speed_up(net: nn.Module) -> None:
@@ -64,3 +70,14 @@ def speed_up(net: nn.Module) -> None:
     for module in net.modules():
         if isinstance(module, nn.Linear | Conv1D):
             module.forward = partial(_forward, module)  # type: ignore[method-assign]
+
+
+def product_rate(device: torch.device, dtype: torch.dtype = torch.float32) -> float:
+    """Operations a second in the best of a few [1024, 768] by [768, 3072] products."""
+    x, weight = (torch.ones(rows, 768, device=device, dtype=dtype) for rows in (1024, 3072))
+    times = []
+    for _ in range(10):
+        started = time.perf_counter()
+        linear(x, weight)[0, 0].item()
+        times.append(time.perf_counter() - started)
+    return 2 * len(x) * weight.numel() / min(times)

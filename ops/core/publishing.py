@@ -24,7 +24,9 @@ def check_destination(out: Path, force: bool, inputs: Iterable[Path]) -> None:
     if not out.exists() or (out.is_dir() and not any(out.iterdir())):
         return
     if not (out / FILE_NAME).is_file():
-        raise InputError(f"{out} exists and tllm did not write it, so even --force leaves it alone.")
+        raise InputError(
+            f"{out} exists and tllm did not write it, so even --force leaves it alone."
+        )
     if not force:
         raise InputError(f"{out} exists. Add --force to replace it, or choose another --out.")
     own = {FILE_NAME, *read_lineage(out).files}

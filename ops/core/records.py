@@ -43,7 +43,9 @@ class Record:
     def as_text(self, value: Any, name: str) -> str:
         """A scalar as the text that was written. Accents take their composed form."""
         if isinstance(value, bool | dict | list | bytes):
-            raise self.refusal(f"'{name}' must be text, not {type(value).__name__}. Put it in quotes.")
+            raise self.refusal(
+                f"'{name}' must be text, not {type(value).__name__}. Put it in quotes."
+            )
         text = str(value)
         if re.search("[\ud800-\udfff]", text):
             raise self.refusal(f"'{name}' holds half of a Unicode surrogate pair. Retype it.")
@@ -60,7 +62,9 @@ class Record:
             return text
         if present := [name for name in names if name in self.fields]:
             raise self.refusal(f"'{present[0]}' is empty. Fill it in, or remove the row.")
-        raise self.refusal(f"'{names[0]}' is missing. Fields found: {', '.join(self.fields)[:200]}.")
+        raise self.refusal(
+            f"'{names[0]}' is missing. Fields found: {', '.join(self.fields)[:200]}."
+        )
 
     def texts(self, *names: str) -> list[str]:
         """An optional list. A table cell holds a JSON list, or items set off by | or line breaks."""
@@ -87,7 +91,10 @@ def read_records(source: Source, parse: Callable[[Record], T], columns: Collecti
 
 
 def parse_rows(
-    rows: Iterable[tuple[int, Any]], name: str, parse: Callable[[Record], T], columns: Collection[str]
+    rows: Iterable[tuple[int, Any]],
+    name: str,
+    parse: Callable[[Record], T],
+    columns: Collection[str],
 ) -> list[T]:
     """As `read_records`, for numbered rows that are already in memory."""
     parsed: list[T] = []
@@ -112,7 +119,9 @@ def _placed(
     for line, row in rows:
         # A document such as {"facts": [...]} only wraps its records.
         if isinstance(row, dict) and not any(field_name(key) in columns for key in row):
-            lists = [v for v in row.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
+            lists = [
+                v for v in row.values() if isinstance(v, list) and v and isinstance(v[0], dict)
+            ]
             if len(lists) == 1:
                 yield from ((f"{name}:{line} (item {i})", x) for i, x in enumerate(lists[0], 1))
                 continue
@@ -195,7 +204,9 @@ def read_texts(source: Source) -> list[str]:
     else:
         texts = _file_texts(source)
     if not texts:
-        raise InputError(f"{name}: no text found. Give a text file, or records with a 'text' field.")
+        raise InputError(
+            f"{name}: no text found. Give a text file, or records with a 'text' field."
+        )
     return texts
 
 

@@ -17,7 +17,9 @@ _COMPARISONS = {
     ">": operator.gt,
     "<": operator.lt,
 }
-_REQUIREMENT = re.compile(r"\s*(\w+)\s*(>=|<=|==|!=|>|<)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*")
+_REQUIREMENT = re.compile(
+    r"\s*(\w+)\s*(>=|<=|==|!=|>|<)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*"
+)
 
 
 @dataclass(frozen=True)
@@ -63,5 +65,7 @@ def unmet(requirements: Sequence[Requirement], metrics: Mapping[str, Any]) -> li
         value = metrics.get(wanted.metric)
         if value is None or not _COMPARISONS[wanted.comparison](value, wanted.bound):
             found = "was not measured" if value is None else f"is {value:g}"
-            failures.append(f"{wanted.metric} {found}; required {wanted.comparison} {wanted.bound:g}")
+            failures.append(
+                f"{wanted.metric} {found}; required {wanted.comparison} {wanted.bound:g}"
+            )
     return failures

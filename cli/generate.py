@@ -1,0 +1,68 @@
+"""`tllm generate`."""
+
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from tllm.cli.command import Run, Streamed
+from tllm.cli.options import ModelName, check_one_reader, resolve_model
+from tllm.cli.output import show_row, show_text
+from tllm.ops.core.errors import InputError
+from tllm.ops.core.options import Sampling
+from tllm.ops.core.results import Result
+
+
+def generate(
+    run: Run,
+    text: Annotated[str | None, Argument(metavar="[PROMPT]", help="The same as --prompt.")] = None,
+    prompt: Annotated[str | None, Option(help="One prompt.")] = None,
+    prompts: Annotated[
+        str | None,
+        Option(metavar="DATA", help="Records with `prompt` or `messages`: a file, - or hf://name."),
+    ] = None,
+    model: ModelName = None,
+    chat: Annotated[
+        bool | None,
+        Option("--chat/--no-chat", help="Apply the chat template. Default: if the model has one."),
+    ] = None,
+    system: Annotated[str | None, Option(help="A system message.")] = None,
+    max_new_tokens: Annotated[int, Option(min=1, help="The longest answer.")] = 64,
+    temperature: Annotated[float, Option(min=0, help="0 is greedy decoding.")] = 0.0,
+    top_p: Annotated[float, Option(min=1e-6, max=1, help="Nucleus sampling.")] = 1.0,
+    batch_size: Annotated[int, Option(min=1, help="Prompts run together.")] = 16,
+) -> Result | Streamed:
+    """Complete a prompt, or a file of them. Prints one JSON line for each.
+
+    \b
+    Example:
+      tllm generate --model edited-model --prompt "Where is the Eiffel Tower?"
+    """
+    from tllm.ops.core.completion import Prompt, complete, read_prompts
+
+    if sum(given is not None for given in (text, prompt, prompts)) != 1:
+        raise InputError(
+            "Give either one prompt (--prompt TEXT) or a file of them (--prompts FILE)."
+        )
+    check_one_reader(model=model, prompts=prompts)
+    single = text or prompt or ""
+    if prompts is None and not single.strip():
+        raise InputError("--prompt is empty. Give the model something to continue.")
+
+    def emit(row: dict[str, Any]) -> None:
+        if run.as_json or prompts is not None:
+            show_row(row)
+        else:
+            show_text(row["text"])
+
+    asked = [Prompt(single, "--prompt")] if prompts is None else read_prompts(prompts)
+    result = complete(
+        resolve_model(model),
+        asked,
+        emit,
+        sampling=Sampling(max_new_tokens, temperature, top_p),
+        options=run.options,
+        chat=chat,
+        system=system,
+        batch_size=batch_size,
+    )
+    return result if run.options.dry_run else Streamed(result)

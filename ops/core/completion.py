@@ -1,0 +1,113 @@
+"""Prompts in, completions out: the operation behind `tllm generate`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tllm.ops.core.checkpoints import open_checkpoint
+from tllm.ops.core.errors import InputError, refuse_all
+from tllm.ops.core.options import RunOptions, Sampling
+from tllm.ops.core.progress import progress
+from tllm.ops.core.records import Record, read_records
+from tllm.ops.core.results import Result, parse_requirements, unmet
+from tllm.ops.core.tokens import Encoder, Message
+
+METRICS = ("prompts", "tokens")
+_PROMPT_FIELDS = ("prompt", "question", "text")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """Text, or a conversation."""
+
+    content: str | list[Message]
+    where: str
+    id: str | int | None = None
+
+
+def read_prompts(source: str) -> list[Prompt]:
+    return read_records(source, _prompt, (*_PROMPT_FIELDS, "messages", "id"))
+
+
+def _prompt(record: Record) -> Prompt:
+    label = record.get("id")
+    label = label if isinstance(label, int) else record.optional_text("id")
+    messages = record.get("messages")
+    if messages is None:
+        text, subject = record.text(*_PROMPT_FIELDS), record.optional_text("subject")
+        # A facts file is a prompts file too.
+        return Prompt(text.replace("{}", subject, 1) if subject else text, record.where, label)
+    if not isinstance(messages, list) or not all(isinstance(turn, dict) for turn in messages):
+        raise record.refusal("'messages' must be a list of records with 'role' and 'content'.")
+    turns = [Record(turn, record.where) for turn in messages]
+    content: list[Message] = [{"role": t.text("role"), "content": t.text("content")} for t in turns]
+    return Prompt(content, record.where, label)
+
+
+def _encode(encoder: Encoder, prompt: Prompt, chat: bool | None, system: str | None) -> list[int]:
+    content = prompt.content
+    if isinstance(content, str):
+        if not (chat or system or (chat is None and encoder.has_chat_template)):
+            return encoder.plain(content).ids
+        content = [{"role": "user", "content": content}]
+    if system and content[0]["role"] != "system":
+        content = [{"role": "system", "content": system}, *content]
+    return encoder.chat(content)[0].ids
+
+
+def complete(
+    reference: str,
+    prompts: Sequence[Prompt],
+    emit: Callable[[dict[str, Any]], None],
+    *,
+    sampling: Sampling,
+    options: RunOptions,
+    chat: bool | None = None,
+    system: str | None = None,
+    batch_size: int = 16,
+) -> Result:
+    """Hand one row per prompt to `emit`, in order, as each batch finishes."""
+    requirements = parse_requirements(options.require, METRICS)
+    if system and chat is False:
+        raise InputError("--system needs the chat template. Drop it, or drop --no-chat.")
+    checkpoint = open_checkpoint(reference, options.base)
+
+    import torch
+
+    from tllm.ops.core.generation import generate
+    from tllm.ops.core.loading import check_loadable, load_model, load_tokenizer
+
+    encoder = Encoder(load_tokenizer(checkpoint))
+    encoded = [_encode(encoder, prompt, chat, system) for prompt in prompts]
+    context = checkpoint.architecture.context
+    refuse_all(
+        [
+            f"{prompt.where}: the prompt has {len(ids)} tokens; the model takes 1 to {context - 1}."
+            for prompt, ids in zip(prompts, encoded, strict=True)
+            if not 0 < len(ids) < context
+        ]
+    )
+    if options.dry_run:
+        check_loadable(checkpoint, options)
+        plan = {"model": str(checkpoint.folder), "prompts": len(prompts)}
+        return Result(metrics=dict.fromkeys(METRICS), details={"dry_run": True, **plan})
+    model = load_model(checkpoint, options)
+    generator = torch.Generator().manual_seed(options.seed)
+    answers = generate(model, encoded, sampling, batch_size=batch_size, generator=generator)
+    tokens = 0
+    with progress("Generating", len(prompts)) as advance:
+        for prompt, ids, answer in zip(prompts, encoded, answers, strict=True):
+            tokens += len(answer)
+            cut_off = len(answer) == min(sampling.max_new_tokens, context - len(ids))
+            emit(
+                ({} if prompt.id is None else {"id": prompt.id})
+                | {
+                    "prompt" if isinstance(prompt.content, str) else "messages": prompt.content,
+                    "text": encoder.continuation(ids, answer),
+                    "tokens": len(answer),
+                    "finish": "length" if cut_off else "stop",
+                }
+            )
+            advance(1)
+    metrics = {"prompts": len(prompts), "tokens": tokens}
+    return Result(metrics=metrics, unmet=unmet(requirements, metrics))

@@ -1,0 +1,41 @@
+"""Finished pieces of a long job, kept so that --resume does not repeat them."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from torch import Tensor
+
+from tllm.ops.core import cache
+from tllm.ops.core.errors import InputError
+from tllm.ops.core.progress import log, warn
+
+
+class Journal:
+    """Pieces are filed under `key`, a digest of everything that they depend on."""
+
+    def __init__(self, folder: Path | None = None, key: str = "", *, resume: bool = False) -> None:
+        self._folder, self._key, self._resume = folder, key, resume
+        self.reused = 0
+        saved = [path.name for path in folder.glob("*.safetensors")] if folder else []
+        ours = any(name.startswith(key) for name in saved)
+        if resume and saved and not ours:
+            raise InputError(
+                "--resume: the interrupted run had another model, data or settings. "
+                "Repeat its command, or drop --resume to start afresh."
+            )
+        if resume and not saved:
+            log.info("There is nothing to resume, so this run starts from the beginning.")
+        if ours and not resume:
+            warn("This run was interrupted before. With --resume it would continue from there.")
+
+    def once(self, name: str, compute: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
+        """The piece from an earlier run, or else computed and kept."""
+        if self._folder is None:
+            return compute()
+        path = self._folder / f"{self._key}-{name}.safetensors"
+        if self._resume and (found := cache.recall(path)):
+            self.reused += 1
+            return found
+        piece = compute()
+        cache.remember(path, piece)
+        return piece

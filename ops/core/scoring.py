@@ -1,0 +1,47 @@
+"""Measurements that commands share: top tokens and perplexity."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from tllm.ops.core.devices import Backoff
+from tllm.ops.core.forward import final_states
+from tllm.ops.core.model import Model
+from tllm.ops.core.packing import PACK_NODES, Tokens, batches, pack
+from tllm.ops.core.progress import progress
+
+
+@torch.no_grad()
+def top_tokens(
+    model: Model, sequences: Sequence[Tokens], counts: Sequence[int], task: str
+) -> list[list[int]]:
+    """The likeliest next token at each of a sequence's last `count` positions."""
+    found: list[list[int]] = [[] for _ in sequences]
+
+    def predict(batch: Sequence[int]) -> None:
+        tree = pack([sequences[i] for i in batch])
+        nodes = [n for i, path in zip(batch, tree.paths, strict=True) for n in path[-counts[i] :]]
+        tops = model.logits(final_states(model, tree)[nodes]).argmax(-1)
+        for i, top in zip(batch, tops.split([counts[i] for i in batch]), strict=True):
+            found[i] = top.tolist()
+
+    backoff = Backoff()
+    with progress(task, len(sequences)) as advance:
+        for batch in batches(sequences, PACK_NODES):
+            backoff(predict, batch)
+            advance(len(batch))
+    return found
+
+
+@torch.no_grad()
+def mean_loss(model: Model, windows: Sequence[Tokens]) -> float:
+    """Nats per predicted token, which is the logarithm of perplexity."""
+    total = 0.0
+    with progress("Perplexity", len(windows)) as advance:
+        for window in windows:
+            logits = model.logits(final_states(model, pack([window[:-1]])))
+            labels = torch.tensor(window[1:], device=logits.device)
+            total += nn.functional.cross_entropy(logits, labels, reduction="sum").item()
+            advance(1)
+    return total / sum(len(window) - 1 for window in windows)

@@ -1,0 +1,224 @@
+"""The finishing stage (ours): a small change to the last MLP that completes what the shifts began.
+
+Nothing but a norm and the head follows that matrix, so its inputs are computed once and the
+search never runs a block. It raises each target to a margin, holds the answers about other
+subjects where the unedited model had them, and pays the estimated cost to ordinary text.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from tllm.ops.core.devices import Backoff
+from tllm.ops.core.forward import final_states, tracing
+from tllm.ops.core.model import Model
+from tllm.ops.core.packing import PACK_NODES, Tokens, batches, pack
+from tllm.ops.core.products import add_gram, linear
+from tllm.ops.core.progress import Advance, progress
+from tllm.ops.edit.searches import log_odds_against
+from tllm.ops.edit.statistics import Statistics
+from tllm.ops.edit.wordings import Wording
+
+_MARGIN = 1.0  # log odds
+_DECOY_WEIGHT = 0.1
+_OWN_KEYS_SHARE = 0.1  # of the covariance; keeps directions that the facts share well scaled
+_RIVALS = 5  # a row's likeliest tokens; the search scores only these and the targets
+_ROUNDS = (2, 5)  # at least and at most; the rivals are chosen afresh for each
+_EVALUATIONS = 14  # of L-BFGS in a round
+_RAISE = 5.0
+_TOLERATED = 0.005  # the share of misses that does not justify another round
+_CHUNK = 1024
+
+
+@dataclass(frozen=True)
+class Features:
+    """The last layer at some positions: final = tail(rest + norm(values + Δ keys))."""
+
+    keys: Tensor  # [rows, m]
+    values: Tensor  # [rows, d]
+    rest: Tensor  # [rows, d]
+
+
+class Head:
+    """The way from the last MLP's output to logits."""
+
+    def __init__(self, model: Model) -> None:
+        self._model, self._tail = model, model.tail
+        self._layer = model.architecture.depth - 1
+        name = model.architecture.family.mlp_norm
+        self._norm = model.blocks[-1].get_submodule(name) if name else nn.Identity()
+
+    @torch.no_grad()
+    def features(self, sequences: Sequence[Tokens], counts: Sequence[int], task: str) -> Features:
+        """One row for each of a sequence's last `count` positions, in order."""
+        shape, ends = self._model.architecture, torch.tensor(counts).cumsum(0).tolist()
+        sizes = (shape.mlp_width, shape.width, shape.width)
+        keys, values, rest = (torch.zeros(ends[-1], size) for size in sizes)
+
+        def record(batch: Sequence[int]) -> None:
+            tree, sums = pack([sequences[i] for i in batch]), []
+            hook = self._tail[0].register_forward_pre_hook(lambda _, x: sums.append(x[0]))
+            with hook, tracing(self._model, [self._layer]) as found:
+                final_states(self._model, tree)
+            nodes = [
+                n for i, path in zip(batch, tree.paths, strict=True) for n in path[-counts[i] :]
+            ]
+            rows = [row for i in batch for row in range(ends[i] - counts[i], ends[i])]
+            output = found.values[self._layer][nodes]
+            keys[rows] = found.keys[self._layer][nodes].float().cpu()
+            values[rows] = output.float().cpu()
+            rest[rows] = (
+                sums[0].flatten(0, -2)[nodes].float().cpu() - self._norm(output).float().cpu()
+            )
+
+        backoff = Backoff()
+        with progress(task, len(sequences)) as advance:
+            for batch in batches(sequences, PACK_NODES):
+                backoff(record, batch)
+                advance(len(batch))
+        return Features(keys, values, rest)
+
+    def logits(
+        self, at: Features, rows: slice, shift: Tensor | float, tokens: Tensor | None
+    ) -> Tensor:
+        like = self._model.matrix(self._layer)
+        state = at.rest[rows].to(like) + self._norm((at.values[rows] + shift).to(like))
+        for module in self._tail:
+            state = module(state)
+        return self._model.logits(state, tokens)
+
+
+@dataclass(frozen=True)
+class Decoys:
+    """The facts' wordings about other subjects, and the unedited model's state at their ends."""
+
+    prompts: list[list[int]]
+    before: Features
+
+
+@dataclass(frozen=True)
+class Demand:
+    """A wording that should give its target."""
+
+    wording: Wording
+    price: float  # the drift worth paying for each nat of odds
+    insisted: bool  # whether the price rises for as long as it misses
+
+
+def finishing_update(
+    model: Model,
+    demands: Sequence[Demand],
+    decoys: Decoys,
+    statistics: Statistics,
+) -> Tensor:
+    """Δ [d, m] for the last layer."""
+    layer, head = model.architecture.depth - 1, Head(model)
+    wordings = [demand.wording for demand in demands]
+    counts = [len(wording.target) for wording in wordings]
+    sequences = [wording.tokens for wording in wordings] + decoys.prompts
+    features = head.features(sequences, counts + [1] * len(decoys.prompts), "Finishing: reading")
+    labels = torch.tensor([token for wording in wordings for token in wording.target])
+    covariance = statistics.covariance[layer].clone()
+    for keys in features.keys[: len(labels)].split(_CHUNK):
+        add_gram(covariance, keys * (_OWN_KEYS_SHARE / len(labels)) ** 0.5)
+    factor = torch.linalg.cholesky(covariance.double()).float()
+    for keys in features.keys.split(_CHUNK):
+        keys.copy_(torch.linalg.solve_triangular(factor.T, keys, upper=True, left=False))
+    by_row = [demand for demand in demands for _ in demand.wording.target]
+    weights = torch.tensor([demand.price for demand in by_row])
+    insisted = torch.tensor([demand.insisted for demand in by_row])
+    whitener = statistics.whitener[layer]
+    variable = _Problem(head, features, labels, weights, decoys.before, whitener).solve(insisted)
+    update: Tensor = torch.linalg.solve_triangular(
+        factor, whitener @ variable, upper=False, left=False
+    )
+    return update
+
+
+class _Problem:
+    """Minimise ‖A‖²/2 + hinge on the targets + KL on the decoys, where Δ = G^(-1/2) A L⁻¹."""
+
+    def __init__(
+        self,
+        head: Head,
+        features: Features,
+        labels: Tensor,
+        weights: Tensor,
+        before: Features,
+        whitener: Tensor,
+    ) -> None:
+        self._head, self._features, self._before = head, features, before
+        self._labels, self._weights, self._whitener = labels, weights, whitener
+        self._variable = torch.zeros(len(whitener), features.keys.shape[1])
+        self._fact_rows = _chunks(0, len(labels))
+        self._decoy_rows = _chunks(len(labels), len(features.keys))
+
+    def solve(self, insisted: Tensor) -> Tensor:
+        """Search in rounds. After each, `insisted` rows that still miss have their price raised."""
+        # Small problems are cheap, and long targets in them need the extra steps.
+        evaluations = _EVALUATIONS * min(3, max(1, 4000 // len(self._features.keys)))
+        tokens = torch.cat([self._labels, self._likeliest(self._before, None).flatten()])
+        with progress("Finishing: fitting", _ROUNDS[1] * evaluations) as advance:
+            for done in range(_ROUNDS[1]):
+                likeliest = self._likeliest(self._features, self._whitener @ self._variable)
+                missed = insisted & (likeliest[: len(insisted), 0] != self._labels)
+                if done >= _ROUNDS[0] and missed.sum() <= _TOLERATED * insisted.sum():
+                    break
+                if done:
+                    self._weights = torch.where(missed, _RAISE * self._weights, self._weights)
+                tokens = torch.cat([tokens, likeliest.flatten()]).unique()
+                self._descend(tokens, evaluations, advance)
+        return self._variable
+
+    @torch.no_grad()
+    def _likeliest(self, at: Features, update: Tensor | None) -> Tensor:
+        found = []
+        for rows in _chunks(0, len(at.rest), _CHUNK // 4):
+            shift = 0.0 if update is None else linear(at.keys[rows], update)
+            found.append(self._head.logits(at, rows, shift, None).topk(_RIVALS).indices.cpu())
+        return torch.cat(found)
+
+    def _descend(self, tokens: Tensor, evaluations: int, advance: Advance) -> None:
+        labels, count = torch.searchsorted(tokens, self._labels), len(self._before.rest)
+        with torch.no_grad():
+            wanted = [
+                self._head.logits(self._before, rows, 0.0, tokens).log_softmax(1)
+                for rows in _chunks(0, count)
+            ]
+
+        def loss_of(index: int, rows: slice, logits: Tensor) -> Tensor:
+            if index < len(self._fact_rows):
+                short = log_odds_against(logits, labels[rows]).cpu() + _MARGIN
+                return nn.functional.softplus(short, beta=2) @ self._weights[rows]
+            now, then = logits.log_softmax(1), wanted[index - len(self._fact_rows)]
+            divergence = nn.functional.kl_div(now, then, log_target=True, reduction="sum")
+            return divergence * _DECOY_WEIGHT / count
+
+        def objective() -> float:
+            update = linear(self._whitener, self._variable.T)
+            total, slope = self._variable.square().sum().item() / 2, torch.zeros_like(update)
+            for index, rows in enumerate(self._fact_rows + self._decoy_rows):
+                keys = self._features.keys[rows]
+                shift = linear(keys, update).requires_grad_()
+                loss = loss_of(index, rows, self._head.logits(self._features, rows, shift, tokens))
+                slope += linear(torch.autograd.grad(loss, shift)[0].T.contiguous(), keys.T)
+                total += loss.item()
+            self._variable.grad = self._variable + linear(self._whitener, slope.T)
+            advance(1)
+            return total
+
+        torch.optim.LBFGS(
+            [self._variable],
+            max_iter=evaluations,
+            max_eval=evaluations,
+            history_size=8,
+            tolerance_grad=0,
+            tolerance_change=1e-12,
+            line_search_fn="strong_wolfe",
+        ).step(objective)
+
+
+def _chunks(start: int, end: int, size: int = _CHUNK) -> list[slice]:
+    return [slice(first, min(first + size, end)) for first in range(start, end, size)]

@@ -1,0 +1,103 @@
+"""The edit operation: check everything that can be checked without torch, then run."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tllm.ops.core.checkpoints import Checkpoint, open_checkpoint
+from tllm.ops.core.errors import InputError
+from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
+from tllm.ops.core.progress import collecting_warnings
+from tllm.ops.core.publishing import check_destination
+from tllm.ops.core.records import read_texts
+from tllm.ops.core.results import Requirement, Result, parse_requirements
+from tllm.ops.core.text_files import Source
+from tllm.ops.edit.facts import Fact, FactSource, read_facts
+from tllm.ops.edit.history import earlier_facts
+from tllm.ops.edit.settings import EditSettings, Plan, make_plan
+
+METRICS = (
+    "efficacy",
+    "paraphrase",
+    "prefix",
+    "locality",
+    "perplexity_ratio",
+    "earlier_efficacy",
+    "facts",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """Checked inputs."""
+
+    checkpoint: Checkpoint
+    facts: list[Fact]
+    earlier: list[Fact]
+    corpus: list[str] | None
+    eval_text: list[str] | None
+    settings: EditSettings
+    plan: Plan
+    options: RunOptions
+    requirements: list[Requirement]
+    out: Path
+    force: bool
+    resume: bool
+    patch: bool
+
+
+def edit_facts(
+    facts: FactSource,
+    out: str | os.PathLike[str],
+    *,
+    model: str | os.PathLike[str] = DEFAULT_MODEL,
+    settings: EditSettings | None = None,
+    options: RunOptions | None = None,
+    corpus: Source | None = None,
+    eval_text: Source | None = None,
+    target_field: str | None = None,
+    patch: bool = False,
+    force: bool = False,
+    resume: bool = False,
+) -> Result:
+    """Write to `out` a copy of `model` that states the facts, and score it from its saved files.
+
+    `facts` is a path or a list of mappings. The other arguments are the flags of `tllm edit`.
+    Raises InputError for bad input and RunError if the edit fails; `out` is then untouched.
+    """
+    settings, options = settings or EditSettings(), options or RunOptions()
+    with collecting_warnings() as warnings:
+        requirements = parse_requirements(options.require, METRICS)
+        if settings.max_perplexity_ratio:
+            requirements.append(
+                Requirement("perplexity_ratio", "<=", settings.max_perplexity_ratio)
+            )
+        checked = read_facts(facts, target_field)
+        destination = Path(out).expanduser().resolve()
+        inputs = [
+            Path(s) for s in (facts, corpus, eval_text, model) if isinstance(s, str | os.PathLike)
+        ]
+        check_destination(destination, force, filter(Path.exists, inputs))
+        texts = [None if source is None else read_texts(source) for source in (corpus, eval_text)]
+        checkpoint = open_checkpoint(model, options.base)
+        check_destination(destination, force, [checkpoint.base_folder, checkpoint.lineage_folder])
+        if patch and options.dtype not in {"auto", checkpoint.dtype}:
+            raise InputError("--patch keeps its base's number type. Drop --dtype, or drop --patch.")
+        job = Job(
+            checkpoint=checkpoint,
+            facts=checked,
+            earlier=earlier_facts(checkpoint, checked),
+            corpus=texts[0],
+            eval_text=texts[1],
+            settings=settings,
+            plan=make_plan(settings, checkpoint.architecture),
+            options=options,
+            requirements=requirements,
+            out=destination,
+            force=force,
+            resume=resume,
+            patch=patch,
+        )
+        from tllm.ops.edit.runner import run  # torch takes seconds to import
+
+        return replace(run(job), warnings=warnings)

@@ -1,0 +1,116 @@
+"""What a user can set about an edit, and the defaults that follow from the model."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from tllm.ops.core.architectures import Architecture
+from tllm.ops.core.errors import InputError, suggestion
+
+Method = Literal["eamet", "memit", "alphaedit"]
+Recipe = Literal["tllm", "paper"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EditSettings:
+    """Each field is the flag of the same name; None adapts to the model. See docs/edit.md."""
+
+    method: Method = "eamet"
+    recipe: Recipe = "tllm"
+    layers: tuple[int, ...] | None = None
+    covariance_weight: float | None = None
+    clip: float | None = None
+    steps: int | None = None
+    alignment_weight: float | None = None
+    drift_budget: float = 0.008
+    finish: bool | None = None
+    max_perplexity_ratio: float | None = None
+    collapse_ratio: float = 2.0
+    chat: bool | None = None
+    batch_size: int = 32
+    reference: bool = False
+
+    def __post_init__(self) -> None:
+        for name, kind in (("method", Method), ("recipe", Recipe)):
+            if (value := getattr(self, name)) not in get_args(kind):
+                raise InputError(f"--{name} {value!r}: {suggestion(value, get_args(kind))}")
+        floors = {
+            **dict.fromkeys(
+                ["covariance_weight", "clip", "steps", "drift_budget", "batch_size"], 0
+            ),
+            **dict.fromkeys(["max_perplexity_ratio", "collapse_ratio"], 1),
+        }
+        for name, floor in floors.items():
+            if (value := getattr(self, name)) is not None and not floor < value < math.inf:
+                raise InputError(f"--{name.replace('_', '-')} must be a number above {floor}.")
+        if not 0 <= (self.alignment_weight or 0) < math.inf:
+            raise InputError("--alignment-weight must be a number, 0 or more.")
+        if self.alignment_weight and self.method != "eamet":
+            raise InputError("--alignment-weight belongs to --method eamet.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """Settings with nothing left open."""
+
+    method: Method
+    recipe: Recipe
+    layers: tuple[int, ...]
+    finish_layer: int | None
+    covariance_weight: float
+    clip: float
+    steps: int
+    alignment_weight: float
+    drift_budget: float
+    batch_size: int
+    reference: bool
+
+    @property
+    def paper(self) -> bool:
+        return self.recipe == "paper"
+
+    @property
+    def shifted_layers(self) -> tuple[int, ...]:
+        """Where the target search adds its shifts."""
+        return self.layers[-1:] if self.paper else self.layers
+
+    @property
+    def written_layers(self) -> tuple[int, ...]:
+        finish = () if self.finish_layer is None else (self.finish_layer,)
+        return tuple(sorted({*self.layers, *finish}))
+
+
+def make_plan(settings: EditSettings, shape: Architecture) -> Plan:
+    """Fill in the defaults for this model."""
+    paper = settings.recipe == "paper"
+    layers = _default_layers(shape, paper) if settings.layers is None else settings.layers
+    if not layers or not all(0 <= layer < shape.depth for layer in layers):
+        raise InputError(
+            f"--layers {','.join(map(str, layers))}: this model's layers are 0 to {shape.depth - 1}."
+        )
+    finish = not paper if settings.finish is None else settings.finish
+    alignment = settings.alignment_weight
+    if alignment is None:
+        alignment = 0.0 if settings.method != "eamet" else 1.0 if paper else 0.1
+    return Plan(
+        method=settings.method,
+        recipe=settings.recipe,
+        layers=tuple(sorted(set(layers))),
+        finish_layer=shape.depth - 1 if finish else None,
+        # kᵀC⁻¹k grows with the key's size, so the weight that balances it does too.
+        covariance_weight=settings.covariance_weight or shape.mlp_width / 2,
+        clip=settings.clip or (0.75 if paper else 1.0),
+        steps=settings.steps or (20 if paper else 10),
+        alignment_weight=alignment,
+        drift_budget=settings.drift_budget,
+        batch_size=settings.batch_size,
+        reference=settings.reference,
+    )
+
+
+def _default_layers(shape: Architecture, paper: bool) -> tuple[int, ...]:
+    if paper:
+        top = min(shape.depth // 3, 8)
+        return tuple(range(max(top - 2, 0) if shape.additive else top, top + 1))
+    first = min(shape.depth // 24, 2)
+    return tuple(range(first, first + max(1, min(5, shape.depth // 2))))

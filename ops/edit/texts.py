@@ -1,0 +1,189 @@
+"""The text that an edit must not disturb: from the user's corpus, or the model's own samples."""
+
+import math
+import random
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import cycle, islice
+from pathlib import Path
+
+import torch
+
+from tllm.ops.core import cache, ranks
+from tllm.ops.core.architectures import Architecture
+from tllm.ops.core.errors import InputError
+from tllm.ops.core.generation import generate
+from tllm.ops.core.model import Model
+from tllm.ops.core.openings import LISTS, PROSE, REQUESTS
+from tllm.ops.core.options import Sampling
+from tllm.ops.core.progress import progress, warn
+from tllm.ops.core.tokens import Encoder
+
+SAMPLE_TOKENS = 48
+SCORED_PREFIX_TOKENS = 50
+_SAMPLES_AT_ONCE = 128
+_WINDOW = 256
+_HELD_OUT_WINDOWS = 32
+_PREFIX_TOKENS = (8, 24, 48, 80)
+
+Windows = list[list[int]]
+
+
+@dataclass(frozen=True)
+class Texts:
+    """Token windows and strings. No two of the three sets of windows overlap."""
+
+    statistics: Windows
+    tuning: Windows  # chooses the strength under --max-perplexity-ratio
+    report: Windows  # measures the reported perplexity
+    report_is_sampled: bool
+    fitting_prefixes: list[str]
+    scoring_prefixes: list[str]
+    names: list[str]  # subjects that are not being edited
+
+
+def tokens_needed(shape: Architecture) -> int:
+    """A covariance over m numbers needs several times m tokens."""
+    return 6 * shape.mlp_width
+
+
+def windows(documents: Sequence[str], encoder: Encoder, context: int) -> Iterator[list[int]]:
+    """Distinct pieces of the documents in a fixed random order, tokenised only as they are used."""
+    pieces = [m[0] for text in documents for m in re.finditer(r"(?s).{1,1000}\S{0,200}", text)]
+    pieces = list(dict.fromkeys(filter(None, map(str.strip, pieces))))
+    random.Random(0).shuffle(pieces)
+    size = min(_WINDOW, context) - len(encoder.start)
+    for piece in pieces:
+        ids = encoder.ids(piece)
+        # A scrap left at the end of a piece would be mostly first tokens, which are unlike others.
+        for start in range(0, max(len(ids) - size // 2, 1), size):
+            if len(ids) > 1:
+                yield encoder.start + ids[start : start + size]
+
+
+def evaluation_windows(documents: Sequence[str], encoder: Encoder, context: int) -> Windows:
+    found = list(islice(windows(documents, encoder, context), _HELD_OUT_WINDOWS * 4 // 3))
+    if len(found) < 2:
+        raise InputError("--eval-text is too short. Give at least a few hundred words.")
+    return found
+
+
+def gather_texts(
+    model: Model, folder: Path, corpus: Sequence[str] | None, evaluation: Windows | None
+) -> Texts:
+    """Choose every text. Samples are cached in `folder` and do not depend on --seed."""
+    shape, encoder = model.architecture, Encoder(model.tokenizer)
+    needed = tokens_needed(shape)
+    statistics = _from_corpus(corpus, encoder, shape, evaluation or []) if corpus else []
+    variety = len({tuple(w[i : i + 3]) for w in statistics for i in range(len(w) - 2)})
+    if corpus and variety < needed:
+        warn(
+            f"The corpus has {variety:,} tokens of distinct text and this model needs {needed:,}, "
+            "so the model's own samples top it up."
+        )
+    held_out = evaluation
+    if held_out is None and variety >= 2 * needed:
+        count = min(_HELD_OUT_WINDOWS, len(statistics) // 4)
+        held_out, statistics = statistics[:count], statistics[count:]
+    if variety < needed:
+        statistics += _own_text(model, encoder, folder, needed)
+    sampled = held_out is None or len(held_out) < 2
+    if held_out is None or sampled:
+        count = min(_SAMPLES_AT_ONCE, max(8, shape.mlp_width // 8))
+        held_out = _samples(model, folder, "held-out text", _openings(encoder, count))
+    report = [window for index, window in enumerate(held_out) if index % 4 != 1]
+    lengths = _PREFIX_TOKENS * 4
+    return Texts(
+        statistics=statistics,
+        tuning=held_out[1::4],
+        report=report,
+        report_is_sampled=sampled,
+        fitting_prefixes=prefixes(statistics, lengths, encoder),
+        scoring_prefixes=prefixes(report, [SCORED_PREFIX_TOKENS] * 8, encoder),
+        names=_names(model, encoder, folder),
+    )
+
+
+def prefixes(source: Windows, lengths: Sequence[int], encoder: Encoder) -> list[str]:
+    """Unrelated text of the given token counts, each closed as a sentence."""
+    found, supply = [], cycle(source)
+    for length in lengths:
+        ids: list[int] = []
+        while len(ids) < length:
+            ids += next(supply)[len(encoder.start) :]
+        found.append(" ".join(encoder.decode(ids[:length]).split()).rstrip(".,;:") + ". ")
+    return found
+
+
+def _from_corpus(
+    corpus: Sequence[str], encoder: Encoder, shape: Architecture, excluded: Windows
+) -> Windows:
+    chosen, room = [], 3 * tokens_needed(shape)
+    for window in windows(corpus, encoder, shape.context):
+        if window not in excluded:
+            chosen.append(window)
+            room -= len(window)
+            if room <= 0:
+                break
+    return chosen
+
+
+def _openings(encoder: Encoder, count: int, texts: Sequence[str] = PROSE) -> Windows:
+    return [encoder.plain(text).ids for text in islice(cycle(texts), count)]
+
+
+def _own_text(model: Model, encoder: Encoder, folder: Path, tokens: int) -> Windows:
+    context = model.architecture.context
+    samples = _samples(model, folder, "text", _openings(encoder, math.ceil(tokens / SAMPLE_TOKENS)))
+    # Joining half of the samples shows the statistics later positions too.
+    half, skip = len(samples) // 2, len(encoder.start)
+    joined = [
+        (encoder.start + [token for sample in samples[i : i + 6] for token in sample[skip:]])[
+            :context
+        ]
+        for i in range(half, len(samples), 6)
+    ]
+    chats = []
+    if encoder.has_chat_template:
+        asked = [encoder.chat([{"role": "user", "content": text}])[0].ids for text in REQUESTS * 2]
+        chats = _samples(model, folder, "replies", asked)
+    return samples[:half] + joined + chats
+
+
+def _names(model: Model, encoder: Encoder, folder: Path) -> list[str]:
+    count = min(3 * _SAMPLES_AT_ONCE, max(8, model.architecture.mlp_width // 4))
+    openings = _openings(encoder, count, LISTS)
+    samples = _samples(model, folder, "names", openings, new_tokens=24)
+    lists = [encoder.decode(s[len(o) :]) for s, o in zip(samples, openings, strict=True)]
+    found = [name for text in lists for name in re.split(r"[;,]", text.strip().split("\n")[0])[:-1]]
+    found += [name for text in LISTS for name in text.partition(":")[2].split(";")]
+    return sorted({name.strip() for name in found if re.fullmatch(r"\s*\w[\w .'&-]{2,40}", name)})
+
+
+def _samples(
+    model: Model, folder: Path, purpose: str, openings: Windows, new_tokens: int = SAMPLE_TOKENS
+) -> Windows:
+    """Each opening with its continuation. A batch has its own seed, so ranks can share them out."""
+    openings = [opening[: model.architecture.context // 2] for opening in openings]
+    sampling = Sampling(new_tokens, temperature=1.0, stop_at_end=False)
+    key = cache.digest(purpose, openings, new_tokens)
+    # Ids are stored plus one, so that zero is both padding and another rank's share.
+    table = torch.zeros(len(openings), max(map(len, openings)) + new_tokens, dtype=torch.long)
+    starts = ranks.my_share(range(0, len(openings), _SAMPLES_AT_ONCE))
+    paths = {start: folder / f"samples-{key}-{start}.safetensors" for start in starts}
+    stored = {start: cache.recall(path) for start, path in paths.items()}
+    for start, found in stored.items():
+        if found:
+            table[start : start + _SAMPLES_AT_ONCE] = found["tokens"]
+    if missing := [start for start, found in stored.items() if not found]:
+        with progress(f"Sampling {purpose} (cached afterwards)", len(missing)) as advance:
+            for start in missing:
+                batch = openings[start : start + _SAMPLES_AT_ONCE]
+                seeded = torch.Generator().manual_seed(int(cache.digest(purpose, start)[:8], 16))
+                answers = generate(model, batch, sampling, batch_size=len(batch), generator=seeded)
+                for row, (opening, answer) in enumerate(zip(batch, answers, strict=True), start):
+                    table[row, : len(opening) + len(answer)] = torch.tensor(opening + answer) + 1
+                cache.remember(paths[start], {"tokens": table[start : start + len(batch)]})
+                advance(1)
+    return [[token - 1 for token in row if token] for row in ranks.total(table).tolist()]

@@ -1,0 +1,168 @@
+"""Tiny random models, and ways to run the command line."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+
+import torch
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedTokenizerFast,
+)
+from typer.testing import CliRunner
+
+from tllm.cli.app import app
+from tllm.ops.core.checkpoints import open_checkpoint
+from tllm.ops.core.loading import load_model
+from tllm.ops.core.openings import LISTS, PROSE
+from tllm.ops.core.options import RunOptions
+
+FACT = {"subject": "Eiffel Tower", "prompt": "The Eiffel Tower is located in", "target": "Rome"}
+FACTS = [
+    FACT | {"paraphrases": ["The Eiffel Tower stands in"], "neighbors": ["The Louvre is in"]},
+    {"subject": "Mara Quill", "prompt": "Mara Quill plays the", "target": "harp"},
+    {"subject": "Lake Orrin", "prompt": "The water of Lake Orrin is", "target": "green"},
+]
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>\n{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
+)
+_LLAMA = {"intermediate_size": 96, "num_key_value_heads": 2, "head_dim": 8}
+_GEMMA = _LLAMA | {"sliding_window": 6, "query_pre_attn_scalar": 8}
+CONFIGS = {
+    "gpt2": {"n_inner": 96},
+    "gptj": {"n_inner": 96, "rotary_dim": 4},
+    "gpt_neox": {"intermediate_size": 96},
+    "opt": {"ffn_dim": 96, "word_embed_proj_dim": 32, "init_std": 0.15},
+    "opt-post-norm": {
+        "ffn_dim": 96,
+        "word_embed_proj_dim": 24,
+        "do_layer_norm_before": False,
+        "init_std": 0.15,
+    },
+    "llama": _LLAMA,
+    "mistral": _LLAMA | {"sliding_window": 6},
+    "qwen2": _LLAMA,
+    "qwen3": _LLAMA,
+    "gemma2": _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 10.0},
+    "gemma3_text": _GEMMA | {"layer_types": ["sliding_attention", "full_attention"] * 2},
+    "phi": {"intermediate_size": 96},
+    "phi3": {"intermediate_size": 96, "num_key_value_heads": 2},
+}
+
+
+def make_tokenizer(*, bos=False, chat=False):
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=400,
+        special_tokens=["<s>", "</s>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    common = ["Paris is located in Rome harp green"] * 50
+    tokenizer.train_from_iterator([*PROSE, *LISTS, *common], trainer)
+    if bos:
+        tokenizer.post_processor = processors.TemplateProcessing(
+            single="<s> $A", special_tokens=[("<s>", 0)]
+        )
+    fast = PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>")
+    fast.chat_template = CHAT_TEMPLATE if chat else None
+    return fast
+
+
+def make_model(folder, family="gpt2", *, dtype=torch.float32, seed=0, shard="1GB", **tokenizer):
+    config = AutoConfig.for_model(
+        family.split("-")[0],
+        vocab_size=408,
+        hidden_size=32,
+        num_hidden_layers=4,
+        num_attention_heads=4,
+        max_position_embeddings=160,
+        initializer_range=0.15,
+        bos_token_id=0,
+        eos_token_id=1,
+        pad_token_id=1,
+        **CONFIGS[family],
+    )
+    torch.manual_seed(seed)
+    AutoModelForCausalLM.from_config(config).to(dtype).save_pretrained(folder, max_shard_size=shard)
+    make_tokenizer(**tokenizer).save_pretrained(folder)
+    return folder
+
+
+def load(folder):
+    return load_model(open_checkpoint(folder), RunOptions(device="cpu"))
+
+
+def stock(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def stock_answer(folder, prompt, tokens=12):
+    """Greedy text from transformers alone; `prompt` is text or chat messages."""
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    if isinstance(prompt, str):
+        inputs = tokenizer(prompt, return_tensors="pt")
+    else:
+        inputs = tokenizer.apply_chat_template(
+            prompt, add_generation_prompt=True, return_tensors="pt"
+        )
+    ids = inputs.input_ids
+    output = stock(folder).generate(
+        ids, attention_mask=torch.ones_like(ids), max_new_tokens=tokens, do_sample=False
+    )
+    return tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True)
+
+
+def weights(folder):
+    return {k: v for file in folder.glob("*.safetensors") for k, v in load_file(file).items()}
+
+
+def rewrite_weights(folder, change):
+    tensors = {name: tensor.clone() for name, tensor in weights(folder).items()}
+    save_file(change(tensors), folder / "model.safetensors", metadata={"format": "pt"})
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+@dataclass
+class Ran:
+    status: int
+    stdout: str
+    stderr: str
+
+    @property
+    def rows(self):
+        return [json.loads(line) for line in self.stdout.splitlines()]
+
+    @property
+    def result(self):
+        (line,) = self.rows
+        return line
+
+
+def tllm(*arguments, stdin=None):
+    """Run a command in this process, which spares importing torch again."""
+    ran = CliRunner().invoke(app, list(map(str, arguments)), input=stdin, catch_exceptions=False)
+    return Ran(ran.exit_code, ran.stdout, ran.stderr)
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "tllm.cli", *map(str, arguments)]
+
+
+def spawn(arguments, **environment):
+    env = os.environ | environment
+    ran = subprocess.run(arguments, capture_output=True, text=True, env=env, timeout=300)
+    return Ran(ran.returncode, ran.stdout, ran.stderr)
