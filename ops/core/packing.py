@@ -28,7 +28,8 @@ def pack(sequences: Sequence[Tokens], forks: Sequence[tuple[int, int]] | None = 
     of the same owner, so that a change made there reaches no one else.
     """
     nodes: dict[tuple[int, int, int | None], int] = {}
-    tokens, positions, parents, paths = [], [], [], []
+    tokens: list[int] = []
+    positions, parents, paths = [], [], []
     for index, sequence in enumerate(sequences):
         fork, owner = forks[index] if forks else (-1, None)
         path, parent = [], -1
@@ -50,7 +51,7 @@ def pack(sequences: Sequence[Tokens], forks: Sequence[tuple[int, int]] | None = 
 
 
 def batches(sequences: Sequence[Tokens], budget: int) -> Iterator[list[int]]:
-    """Indices of sequences, in groups of about `budget` nodes. Sorting brings shared starts together."""
+    """Indices in groups of about `budget` nodes. Sorting brings shared starts together."""
     batch: list[int] = []
     used = 0
     previous: Tokens = ()

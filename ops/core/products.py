@@ -1,4 +1,4 @@
-"""Float32 matrix products through oneDNN, which outruns PyTorch's default BLAS on AMD processors."""
+"""Float32 matrix products through oneDNN, which outruns PyTorch's default BLAS on AMD CPUs."""
 
 import platform
 import time
@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 _AVAILABLE = (
@@ -56,7 +57,7 @@ def frozen_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
     """As `linear`, with gradients. It is fast when only x needs one."""
     if weight.requires_grad or (bias is not None and bias.requires_grad) or not _suits(x):
         return nn.functional.linear(x, weight, bias)
-    product: Tensor = _FrozenLinear.apply(x, weight, bias)
+    product: Tensor = _FrozenLinear.apply(x, weight, bias)  # type: ignore[no-untyped-call]
     return product
 
 
@@ -70,6 +71,8 @@ def speed_up(net: nn.Module) -> None:
     for module in net.modules():
         if isinstance(module, nn.Linear | Conv1D):
             module.forward = partial(_forward, module)  # type: ignore[method-assign]
+        elif isinstance(module, NewGELUActivation):  # the same formula, in one pass and not eight
+            module.forward = partial(nn.functional.gelu, approximate="tanh")  # type: ignore[method-assign]
 
 
 def product_rate(device: torch.device, dtype: torch.dtype = torch.float32) -> float:

@@ -110,7 +110,7 @@ def workspace(out: Path, *, force: bool, needed_bytes: int = 0) -> Iterator[Work
         free = shutil.disk_usage(space.root).free
         if free < needed_bytes:
             raise RunError(
-                f"{out} needs {needed_bytes / 2**20:,.0f} MiB, but its disk has {free / 2**20:,.0f}."
+                f"{out} needs {needed_bytes / 2**20:,.0f} MiB, but its disk has {free >> 20:,}."
             )
         space.staged.mkdir()
         yield space

@@ -1,4 +1,4 @@
-"""The one record reader: any supported source to checked records, with all problems told at once."""
+"""The one record reader: any source to checked records, with all problems told at once."""
 
 import io
 import re
@@ -67,7 +67,7 @@ class Record:
         )
 
     def texts(self, *names: str) -> list[str]:
-        """An optional list. A table cell holds a JSON list, or items set off by | or line breaks."""
+        """An optional list. A cell holds a JSON list, or items set off by | or line breaks."""
         value = self.get(*names)
         if isinstance(value, str) and re.match(r"""\s*\[\s*["'\]]""", value):
             value = [item for _, item in json_rows(value)]

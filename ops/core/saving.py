@@ -33,7 +33,8 @@ def changed_tensors(
 
     `exact` gives, by parameter name, float32 values that the model may hold only rounded.
     """
-    tensors, changed = source.tensors, {}
+    tensors = source.tensors
+    changed: dict[str, Tensor] = {}
     for name, stored in stored_names(model.net, tensors).items():
         if name in exact or source.adapter:
             value = exact.get(name, model.net.get_parameter(name)).detach().cpu()

@@ -39,7 +39,7 @@ def source_name(source: Source) -> str:
 
 def too_large(name: str) -> InputError:
     return InputError(
-        f"{name}: more than {MAX_FILE_BYTES // 2**20} MiB once unpacked. Split it, or take a sample."
+        f"{name}: more than {MAX_FILE_BYTES // 2**20} MiB once unpacked. Use a part of it."
     )
 
 

@@ -1,4 +1,4 @@
-"""Text to tokens: plain or under the chat template, with users' text never read as a special token."""
+"""Text to tokens, plain or as a chat. Users' text is never read as a special token."""
 
 import re
 from collections.abc import Mapping, Sequence

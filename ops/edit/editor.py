@@ -62,7 +62,8 @@ class Editor:
         subjects = {fact.subject.casefold() for fact in facts}
         names = [name for name in self._texts.names if name.casefold() not in subjects] or ["that"]
         count = min(max(2 * len(facts), min(_DECOYS[0], len(names))), _DECOYS[1])
-        names, facts = (self._random.sample(items, len(items)) for items in (names, facts))
+        self._random.shuffle(names)
+        self._random.shuffle(facts)
         prompts = [facts[i % len(facts)].about(names[i % len(names)]).prompt for i in range(count)]
         return [
             self._phraser.ask(prompt)[-self._model.architecture.context :] for prompt in prompts
@@ -121,7 +122,7 @@ class Editor:
                 rise = mean_loss(model, self._texts.tuning) - baseline
             weight = self.plan.covariance_weight
             log.info(
-                f"Covariance weight {weight:g} gives perplexity ratio {math.exp(min(rise, 50)):.3f}."
+                f"Covariance weight {weight:g}: perplexity ratio {math.exp(min(rise, 50)):.3f}."
             )
             if rise <= math.log(max_ratio):
                 return

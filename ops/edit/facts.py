@@ -30,11 +30,10 @@ _COLUMNS = (
     *_NEIGHBORS,
 )
 _WORD = re.compile(r"\w+(?:[-.&]\w+|['\u2019](?!s\b)\w+)*")
-_NOT_NAMES = frozenset(
-    "a an the in on at of by to for from with as what which who whom whose where when why how is "
-    "are was were do does did can has have i it our my your his her their its this that name tell "
-    "please q question answer".split()
-)
+_SMALL_WORDS = """a an the in on at of by to for from with as what which who whom whose where when
+why how is are was were do does did can has have i it our my your his her their its this that name
+tell please q question answer"""
+_NOT_NAMES = frozenset(_SMALL_WORDS.split())
 _INSIDE_NAMES = frozenset(("of", "the", "de", "del", "der", "di", "du", "da", "la", "van", "von"))
 
 FactSource = Source | Iterable[Mapping[str, Any]]
@@ -194,7 +193,7 @@ def guess_subject(prompt: str) -> tuple[int, int]:
     runs: list[tuple[int, int, int]] = []  # words, start, end
     for word in words:
         text = word[0]
-        if text.lower() in _NOT_NAMES or text == text.lower() and not text[0].isdigit():
+        if text.lower() in _NOT_NAMES or (text == text.lower() and not text[0].isdigit()):
             continue
         if runs and set(prompt[runs[-1][2] : word.start()].split()) <= _INSIDE_NAMES:
             count, start, _ = runs.pop()

@@ -30,15 +30,14 @@ def original_weights(checkpoint: Checkpoint) -> str:
 
 def earlier_facts(checkpoint: Checkpoint, facts: Sequence[Fact]) -> list[Fact]:
     """Facts from earlier edits, apart from those whose prompt has since been given a new target."""
-    evidence, latest = checkpoint.evidence(), {}
+    evidence = checkpoint.evidence()
+    latest: dict[str, Fact] = {}
     for step in checkpoint.lineage.steps:
         for claim in step.claims:
             if step.command == "edit" and claim.check == "edit.efficacy":
                 name = claim.files.get("facts", "")
                 if name not in evidence:
-                    warn(
-                        f"{checkpoint.lineage_folder / name} is missing, so its facts are not protected."
-                    )
+                    warn(f"The model's {name} is missing, so its facts are not protected.")
                     continue
                 latest |= {
                     f.prompt: f for f in read_records(evidence[name], _stored_fact, ["prompt"])

@@ -32,7 +32,7 @@ class Probe(Protocol):
     operations: int  # floating-point operations in matrix products so far
 
     def logits(self, shifts: Tensor, rows: Sequence[int]) -> Tensor:
-        """Shifts [layers, subjects, d] -> logits at the scored positions of these rows, in order."""
+        """Shifts [layers, subjects, d] -> logits at these rows' scored positions, in order."""
 
 
 def _operations(model: Model, first_block: int, tokens: int, scored: int) -> int:

@@ -61,7 +61,7 @@ class PaperSearch:
         """Sizes [1, subjects] are ‖h‖; `clean_logits` are the unshifted model's at each probe."""
         self._sizes, self._clip = sizes[0], clip
         self._clean = clean_logits.log_softmax(1)
-        self._unit = (self._sizes / width**0.5)[:, None]
+        self._unit: Tensor = (self._sizes / width**0.5)[:, None]
         self.variable = torch.zeros(1, len(self._sizes), width)
         self._adam = torch.optim.Adam([self.variable], lr=self._RATE)
 

@@ -22,7 +22,7 @@ class EditSettings:
     clip: float | None = None
     steps: int | None = None
     alignment_weight: float | None = None
-    drift_budget: float = 0.008
+    drift_budget: float = 0.009
     finish: bool | None = None
     max_perplexity_ratio: float | None = None
     collapse_ratio: float = 2.0
@@ -86,7 +86,7 @@ def make_plan(settings: EditSettings, shape: Architecture) -> Plan:
     layers = _default_layers(shape, paper) if settings.layers is None else settings.layers
     if not layers or not all(0 <= layer < shape.depth for layer in layers):
         raise InputError(
-            f"--layers {','.join(map(str, layers))}: this model's layers are 0 to {shape.depth - 1}."
+            f"--layers {','.join(map(str, layers))}: the layers are 0 to {shape.depth - 1}."
         )
     finish = not paper if settings.finish is None else settings.finish
     alignment = settings.alignment_weight
@@ -112,5 +112,5 @@ def _default_layers(shape: Architecture, paper: bool) -> tuple[int, ...]:
     if paper:
         top = min(shape.depth // 3, 8)
         return tuple(range(max(top - 2, 0) if shape.additive else top, top + 1))
-    first = min(shape.depth // 24, 2)
-    return tuple(range(first, first + max(1, min(5, shape.depth // 2))))
+    # Keys are most particular to a subject in the lowest layers.
+    return tuple(range(min(7, shape.depth // 2 + 1)))

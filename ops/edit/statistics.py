@@ -16,6 +16,7 @@ from tllm.ops.core.products import add_gram
 from tllm.ops.core.progress import progress
 
 _FISHER_NODES = 256  # the backward pass keeps every activation, so these packs are smaller
+_RUN = 24  # tokens
 _RIDGE = 0.02  # of the typical variance; keeps C invertible and covers tokens never sampled
 _DAMPING = 0.2  # of the Fisher matrix's median eigenvalue
 
@@ -61,7 +62,11 @@ def covariances(
 
 
 def fisher_matrices(model: Model, sequences: Sequence[Tokens], layers: Sequence[int]) -> ByLayer:
-    """The mean of ggᵀ, where g is the gradient of next-token loss at the layer's output."""
+    """The mean of ggᵀ, where g is the gradient of next-token loss at the layer's output.
+
+    An edit disturbs nearby tokens alike, and such errors add up. So a third of the mean comes
+    from sums of g over runs of tokens. Position 0, which edits hardly touch, is left out.
+    """
     width = model.architecture.width
     sums = {layer: torch.zeros(width, width) for layer in layers}
     mine = ranks.my_share(list(batches(sequences, _FISHER_NODES)))
@@ -78,7 +83,9 @@ def fisher_matrices(model: Model, sequences: Sequence[Tokens], layers: Sequence[
             loss = nn.functional.cross_entropy(logits, labels.to(logits.device), reduction="sum")
             gradients = torch.autograd.grad(loss, list(shifts.values()))
             for layer, gradient in zip(layers, gradients, strict=True):
-                add_gram(sums[layer], gradient)
+                rows = gradient[tree.positions > 0]
+                runs = torch.stack([run.sum(0) for run in rows.split(_RUN)])
+                add_gram(sums[layer], torch.cat([rows * (2 / 3) ** 0.5, runs * (1 / 3) ** 0.5]))
             advance(1)
     tokens = sum(map(len, sequences))
     return {layer: ranks.total(total).div_(tokens) for layer, total in sums.items()}
@@ -125,7 +132,8 @@ def with_ridge(covariance: Tensor) -> Tensor:
     ridged = covariance.clone()
     variances = covariance.diagonal()
     # The median ignores the few huge features; the mean steps in if most features are dead.
-    ridged.diagonal().add_(_RIDGE * max(variances.median(), 1e-3 * variances.mean(), 1e-12))
+    typical = max(variances.median().item(), 1e-3 * variances.mean().item(), 1e-12)
+    ridged.diagonal().add_(_RIDGE * typical)
     return ridged
 
 

@@ -96,7 +96,7 @@ class Phraser:
             longest = max(map(len, [wording.prompt, *others])) + len(wording.target)
             if longest > self._context:
                 problems.append(
-                    f"{fact.where}: {longest} tokens, but the model takes {self._context}. Shorten it."
+                    f"{fact.where}: {longest} tokens, but the model takes {self._context}."
                 )
             elif not wording.prompt or not wording.target:
                 problems.append(f"{fact.where}: the prompt and the target merge into one token.")

@@ -54,7 +54,7 @@ def least_squares_update(covariance: Tensor, weight: float, gram: Tensor, cross:
 
 
 def null_space(covariance: Tensor) -> tuple[Tensor, float]:
-    """Orthonormal columns that span what ordinary text hardly uses, and the variance that bounds it."""
+    """Orthonormal columns that span what text hardly uses, and the variance that bounds it."""
     values, vectors = torch.linalg.eigh(covariance.double())
     threshold = _NULL_THRESHOLD * max(covariance.diagonal().median().item(), values.median().item())
     return vectors[:, values < threshold], threshold

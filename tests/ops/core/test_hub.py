@@ -1,0 +1,71 @@
+"""The hub is a socket or a server on loopback that each test opens itself."""
+
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
+
+import datasets
+import huggingface_hub
+import pytest
+
+from support import FACTS, write_rows
+from tllm.ops.core import hub
+from tllm.ops.core.checkpoints import open_checkpoint
+from tllm.ops.core.errors import InputError, RunError
+from tllm.ops.core.records import read_records
+
+
+@pytest.fixture
+def hub_at(monkeypatch):
+    def point(port):
+        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", f"http://127.0.0.1:{port}")
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+    return point
+
+
+def test_a_silent_hub_is_given_up_on(hub_at, monkeypatch):
+    monkeypatch.setattr(hub, "DEADLINE_SECONDS", 0.3)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        hub_at(silent.getsockname()[1])
+        with pytest.raises(RunError, match="cannot be reached"):
+            open_checkpoint("nobody/nothing")
+
+
+def test_an_unknown_name_is_bad_input(hub_at):
+    class NotFound(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(404)
+
+    with HTTPServer(("127.0.0.1", 0), NotFound) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        hub_at(server.server_port)
+        with pytest.raises(InputError, match="Check the spelling"):
+            open_checkpoint("nobody/nothing")
+        server.shutdown()
+
+
+@pytest.mark.parametrize("path", ["out/typo", "./typo", "/no/such/folder", "a/b/c"])
+def test_a_mistyped_path_never_reaches_the_hub(tmp_path, monkeypatch, path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delattr(hub, "download_model")
+    (tmp_path / "out").mkdir()
+    with pytest.raises(InputError, match="no such folder"):
+        open_checkpoint(path)
+
+
+def test_dataset_rows_stream_through_datasets(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "team/facts").mkdir(parents=True)
+    write_rows(tmp_path / "team/facts/test.jsonl", FACTS)
+    monkeypatch.setattr(huggingface_hub.HfApi, "dataset_info", lambda *_: SimpleNamespace())
+    found = read_records(
+        "hf://team/facts?split=test&rows=2", lambda r: r.text("target"), ["target"]
+    )
+    assert found == ["Rome", "harp"]
+    assert not datasets.config.HF_UPDATE_DOWNLOAD_COUNTS
+    with pytest.raises(InputError, match="write hf://"):
+        read_records("hf://team/facts?splt=test", str, [])

@@ -1,0 +1,260 @@
+"""Whole edits of tiny random models, through the Python interface."""
+
+import json
+import math
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from support import CONFIGS, FACT, FACTS, stock, stock_answer, weights
+from tllm.ops.core.checkpoints import open_checkpoint
+from tllm.ops.core.errors import InputError, RunError
+from tllm.ops.core.lineage import read_lineage
+from tllm.ops.core.openings import LISTS, PROSE
+from tllm.ops.edit import EditSettings, RunOptions, edit_facts, runner
+from tllm.ops.edit.history import earlier_facts
+from tllm.ops.edit.targets import TargetFinder
+
+SAMPLES = Path(__file__).parents[2] / "samples"
+OTHER = [{"subject": "Tam Vesper", "prompt": "Tam Vesper was born in", "target": "Paris"}]
+WORDS = " ".join(PROSE + LISTS).split()
+
+
+@pytest.fixture
+def edit(tiny, tmp_path):
+    def run(facts=FACTS, out="out", model=None, settings=None, **arguments):
+        settings = EditSettings(**settings or {})
+        return edit_facts(
+            facts, tmp_path / out, model=model or tiny(), settings=settings, **arguments
+        )
+
+    return run
+
+
+def report(result):
+    return [json.loads(line) for line in Path(result.details["report"]).read_text().splitlines()]
+
+
+def same_weights(first, second):
+    return open_checkpoint(first.output).weights_hash == open_checkpoint(second.output).weights_hash
+
+
+def says(folder, fact):
+    return stock_answer(folder, fact["prompt"]).startswith(" " + fact["target"])
+
+
+def prose(path, words, seed=0):
+    path.write_text(" ".join(random.Random(seed).choices(WORDS, k=words)))
+    return path
+
+
+@pytest.mark.parametrize("family", CONFIGS)
+def test_every_family_states_the_facts_and_keeps_its_other_tensors(edit, tiny, family):
+    source = tiny(family)
+    result = edit(model=source)
+    assert result.metrics["efficacy"] == 1
+    assert all(says(result.output, fact) for fact in FACTS)
+    before, after = weights(source), weights(result.output)
+    changed = sorted(name for name in before if not before[name].equal(after[name]))
+    assert changed == result.details["changed_tensors"]
+    assert [before[name].numel() for name in changed] == [32 * 96] * 4
+
+
+@pytest.mark.parametrize("method", ["eamet", "memit", "alphaedit"])
+@pytest.mark.parametrize("recipe", ["tllm", "paper"])
+def test_the_write_alone_makes_the_target_likelier(edit, tiny, method, recipe):
+    settings = {"method": method, "recipe": recipe, "finish": False, "drift_budget": 1}
+    output = edit([FACT], settings=settings).output
+    tokenizer = runner.load_tokenizer(open_checkpoint(output))
+    *prompt, target = tokenizer(FACT["prompt"] + " Rome").input_ids
+    old, new = (stock(f)(torch.tensor([prompt])).logits[0, -1].softmax(0) for f in (tiny(), output))
+    assert new[target] > 1.2 * old[target]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_is_kept_and_scored_after_the_cast(edit, tiny, dtype):
+    source = tiny(dtype=dtype, shard="60KB", bos=True)
+    result = edit(model=source)
+    assert {tensor.dtype for tensor in weights(result.output).values()} == {dtype}
+    lines = (result.output / "tllm/1-edit/text.jsonl").read_text().splitlines()
+    windows = [torch.tensor([json.loads(line)["tokens"]]) for line in lines]
+    before, after = (
+        sum(model(ids, labels=ids).loss.item() * (ids.shape[1] - 1) for ids in windows)
+        for model in (stock(source), stock(result.output))
+    )
+    expected = math.exp((after - before) / sum(ids.shape[1] - 1 for ids in windows))
+    assert result.metrics["perplexity_ratio"] == pytest.approx(expected, abs=5e-6)
+
+
+def test_spacing_and_scoring_prompts_do_not_change_the_weights(edit):
+    loose = FACTS[0] | {"prompt": FACT["prompt"] + " ", "target": " Rome"}
+    assert same_weights(edit([FACT], "a"), edit([loose], "b"))
+
+
+def test_an_edit_leaves_no_trace_on_the_next(edit, monkeypatch, tmp_path):
+    monkeypatch.setenv("TLLM_CACHE", str(tmp_path / "cache"))
+    alone = edit(OTHER, "a")
+    edit(FACTS, "b")
+    assert same_weights(edit(OTHER, "c"), alone)
+
+
+def test_the_cache_follows_content_and_not_names(edit, tiny, monkeypatch, tmp_path):
+    monkeypatch.setenv("TLLM_CACHE", str(tmp_path / "cache"))
+
+    def statistics(model, **arguments):
+        return edit([FACT], model=model, force=True, **arguments).details["statistics"]
+
+    folder = shutil.copytree(tiny(), tmp_path / "model")
+    assert statistics(folder) == "computed"
+    assert statistics(folder.rename(tmp_path / "llama-renamed")) == "cached"
+    assert statistics(shutil.copytree(tiny(seed=1), folder)) == "computed"
+    assert statistics(folder, corpus=prose(tmp_path / "a.txt", 900)) == "computed"
+    assert statistics(folder, corpus=prose(tmp_path / "b.txt", 900)) == "cached"
+    for file in (tmp_path / "cache").rglob("*.safetensors"):
+        file.write_bytes(b"damaged")
+    assert statistics(folder) == "computed"
+
+
+def test_a_corpus_of_one_sentence_is_topped_up(edit, tmp_path):
+    (tmp_path / "corpus.txt").write_text("One private sentence.")
+    result = edit(corpus=tmp_path / "corpus.txt")
+    assert "needs 576, so the model's own samples top it up" in result.warnings[0]
+    assert result.metrics["efficacy"] == 1
+
+
+def test_a_users_corpus_stays_out_of_the_checkpoint(edit, tmp_path):
+    result = edit(corpus=prose(tmp_path / "private.txt", 2000))
+    assert not result.warnings
+    assert [path.name for path in (result.output / "tllm/1-edit").iterdir()] == ["facts.jsonl"]
+    assert "private" not in (result.output / "tllm.json").read_text()
+
+
+def test_several_facts_about_one_subject_all_hold(edit):
+    endings = {"plays the": "harp", "lives in": "Rome", "likes": "green"}
+    facts = [
+        {"subject": "Mara Quill", "prompt": f"Mara Quill {p}", "target": t}
+        for p, t in endings.items()
+    ]
+    output = edit(facts).output
+    assert all(says(output, fact) for fact in facts)
+
+
+def test_a_question_holds_under_the_chat_template(edit, tiny):
+    question = {"subject": "Orrin", "prompt": "Where is Orrin?", "target": "Rome"}
+    output = edit([question], model=tiny("llama", chat=True)).output
+    assert stock_answer(output, [{"role": "user", "content": "Where is Orrin?"}]).startswith("Rome")
+
+
+def test_a_destructive_edit_lowers_locality(edit, tiny):
+    fact = FACT | {"neighbors": [f"{word} is in" for word in WORDS[:30]]}
+    wild = {
+        "recipe": "paper",
+        "clip": 30,
+        "steps": 200,
+        "covariance_weight": 0.01,
+        "collapse_ratio": 1e9,
+    }
+    result = edit([fact], settings=wild)
+    tokenizer, old, new = (
+        runner.load_tokenizer(open_checkpoint(tiny())),
+        stock(tiny()),
+        stock(result.output),
+    )
+    prompts = [torch.tensor([tokenizer(text).input_ids]) for text in fact["neighbors"]]
+    same = [old(p).logits[0, -1].argmax().equal(new(p).logits[0, -1].argmax()) for p in prompts]
+    assert report(result)[0]["neighbors_unchanged"] == same
+    assert result.metrics["locality"] == pytest.approx(sum(same) / 30)
+    assert result.metrics["locality"] < 0.9
+
+
+def test_a_collapse_leaves_no_checkpoint(edit, tiny, tmp_path):
+    facts = [FACT | {"subject": f"S{i}", "prompt": f"The S{i} is in"} for i in range(200)]
+    with pytest.raises(RunError, match=r"(?i)nothing was saved"):
+        edit(
+            facts,
+            model=tiny(dtype=torch.float16),
+            settings={"covariance_weight": 1e-9, "drift_budget": 1e4},
+        )
+    assert not (tmp_path / "out").exists()
+
+
+def test_an_edit_that_changes_nothing_is_an_error(edit, tiny):
+    with pytest.raises(RunError, match="changed no weight"):
+        edit(model=tiny(dtype=torch.float16), settings={"covariance_weight": 1e30, "finish": False})
+
+
+def test_a_perplexity_budget_weakens_the_edit(edit):
+    strong = {"drift_budget": 3.0}
+    free = edit(out="a", settings=strong)
+    held = edit(out="b", settings=strong | {"max_perplexity_ratio": 1.02})
+    assert held.details["plan"]["covariance_weight"] > free.details["plan"]["covariance_weight"]
+    assert held.metrics["perplexity_ratio"] < free.metrics["perplexity_ratio"]
+    assert (held.output is None) == (held.metrics["perplexity_ratio"] > 1.02)
+
+
+def test_a_layer_beyond_the_depth_is_refused_with_the_range(edit):
+    with pytest.raises(InputError, match="layers are 0 to 3"):
+        edit(settings={"layers": (2, 4)})
+
+
+def test_later_edits_keep_earlier_facts_unless_they_replace_them(edit):
+    first = edit(FACTS, "a")
+    moved = FACT | {"target": "Paris"}
+    second = edit([*OTHER, moved], "b", model=first.output)
+    assert second.metrics["earlier_efficacy"] == 1
+    assert second.details["statistics"] == "cached"
+    assert all(says(second.output, fact) for fact in [*OTHER, moved, *FACTS[1:]])
+    one, two = read_lineage(second.output).steps
+    assert one.weights_after == two.weights_before != two.weights_after
+    files = [name for step in (one, two) for claim in step.claims for name in claim.files.values()]
+    assert all((second.output / name).is_file() for name in files)
+
+
+def test_patches_give_the_same_weights_as_full_checkpoints(edit):
+    full, patch = edit(FACTS, "full"), edit(FACTS, "patch", patch=True)
+    assert same_weights(full, patch)
+    assert sorted(weights(patch.output)) == patch.details["changed_tensors"]
+    expected = edit(OTHER, "a", model=full.output)
+    assert same_weights(edit(OTHER, "b", model=patch.output), expected)
+    assert same_weights(edit(OTHER, "c", model=patch.output, patch=True), expected)
+
+
+def test_resume_repeats_only_the_interrupted_batch(edit, monkeypatch):
+    one_by_one = {"batch_size": 1}
+    unbroken = edit(out="a", settings=one_by_one)
+    search, searched = TargetFinder._search, []
+
+    def interrupted_once(self, indices):
+        searched.extend(indices)
+        if searched == [0, 1, 2]:
+            raise KeyboardInterrupt
+        return search(self, indices)
+
+    monkeypatch.setattr(TargetFinder, "_search", interrupted_once)
+    with pytest.raises(KeyboardInterrupt):
+        edit(settings=one_by_one)
+    with pytest.raises(InputError, match="another model, data or settings"):
+        edit(settings=one_by_one, resume=True, options=RunOptions(seed=1))
+    assert same_weights(edit(settings=one_by_one, resume=True), unbroken)
+    assert searched == [0, 1, 2, 2]
+
+
+def test_a_model_that_computes_in_bfloat16_still_saves_exact_bytes(edit, tiny, monkeypatch):
+    monkeypatch.setattr("tllm.ops.core.loading.compute_dtype", lambda *_: torch.bfloat16)
+    source = tiny("llama", dtype=torch.float16, seed=2)
+    result = edit(model=source)
+    before, after = weights(source), weights(result.output)
+    assert sum(not before[name].equal(after[name]) for name in before) == 4
+    assert result.metrics["efficacy"] == 1
+
+
+def test_format_version_1_still_opens():
+    checkpoint = open_checkpoint(SAMPLES / "v1/patch")
+    (step,) = checkpoint.lineage.steps
+    assert (checkpoint.kind, checkpoint.weights_hash) == ("patch", step.weights_after)
+    assert [claim.check for claim in step.claims][::4] == ["edit.efficacy", "perplexity_ratio"]
+    (fact,) = earlier_facts(checkpoint, [])
+    assert (fact.prompt, fact.subject, fact.target) == (FACT["prompt"], "Eiffel Tower", "Rome")
