@@ -44,8 +44,7 @@ def _defaults(context: typer.Context, path: Path) -> dict[str, object]:
         elif value not in ("", "null", "~"):
             defaults[str(flag.name)] = items if flag.multiple else ",".join(items)
             try:
-                for item in items if flag.multiple else [",".join(items)]:
-                    flag.type.convert(item, flag, context)
+                flag.process_value(context, defaults[str(flag.name)])
             except typer.BadParameter as error:
                 problems.append(f"{path}: '{key}': {error.message}")
     refuse_all(problems)

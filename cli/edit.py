@@ -48,8 +48,8 @@ def edit(
         float, Option(help="Save nothing if perplexity grows by more than this.")
     ] = _DEFAULTS.collapse_ratio,
     drift_budget: Annotated[
-        float, Option(help="More makes facts generalise further and costs more perplexity.")
-    ] = _DEFAULTS.drift_budget,
+        float | None, Option(help="More makes facts generalise further and costs more perplexity.")
+    ] = None,
     layers: Annotated[str | None, Option(help="Layers to edit, such as 3,4 or 1-5.")] = None,
     covariance_weight: Annotated[
         float | None, Option(help="How much ordinary text outweighs one fact.")

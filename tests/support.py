@@ -34,7 +34,7 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
 )
 _LLAMA = {"intermediate_size": 96, "num_key_value_heads": 2, "head_dim": 8}
-_GEMMA = _LLAMA | {"sliding_window": 6, "query_pre_attn_scalar": 8}
+_GEMMA = _LLAMA | {"sliding_window": 6, "query_pre_attn_scalar": 8, "tie_word_embeddings": False}
 CONFIGS = {
     "gpt2": {"n_inner": 96},
     "gptj": {"n_inner": 96, "rotary_dim": 4},

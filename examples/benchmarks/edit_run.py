@@ -52,14 +52,6 @@ def edit(model: str, rows: list[Row], out: Path, flags: list[str]) -> dict[str, 
     return result | {"cpu_seconds": cpu_seconds() - started}
 
 
-def timed_edit(model: str, rows: list[Row], out: Path, flags: list[str]) -> dict[str, Any]:
-    """Figures are for cached statistics, so a first run is noted and then repeated."""
-    first = edit(model, rows, out, flags)
-    if first["details"]["statistics"] == "cached":
-        return first
-    return edit(model, rows, out, flags) | {"first_run_seconds": first["seconds"]}
-
-
 def further_scores(
     base: str, out: Path, rows: list[Row], text: str, rounds: bool
 ) -> dict[str, Any]:
@@ -99,14 +91,15 @@ def main(data: Path, target: Path) -> None:
                 result = edit(parent, part, folder / f"round-{index}", [*flags, "--patch"])
                 parent = result["output"]
         else:
-            result = timed_edit(model, rows, folder / "out", flags)
+            result = edit(model, rows, folder / "out", flags)
         details = result["details"]
         metrics = result["metrics"] | same_subject(Path(details["report"]))
         metrics |= further_scores(model, Path(result["output"]), rows, text, variant == "rounds")
     record = {
         "run": target.stem,
         "metrics": metrics,
-        **{key: result.get(key) for key in ("seconds", "cpu_seconds", "first_run_seconds")},
+        "statistics": details["statistics"],
+        **{key: result[key] for key in ("seconds", "cpu_seconds")},
         **{key: details[key] for key in ("plan", "stages", "peak_memory_bytes", "target_flops")},
         "product_flops_per_second": max(product_rate(torch.device("cpu")) for _ in range(5)),
     }

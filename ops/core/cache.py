@@ -6,6 +6,7 @@ import os
 import uuid
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -46,3 +47,21 @@ def remember(path: Path, tensors: Mapping[str, Tensor]) -> None:
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+@dataclass(frozen=True)
+class Store:
+    """One model's entries. It may borrow an ancestor's, but never writes among them."""
+
+    own: Path
+    borrowed: Path
+
+    def exists(self) -> bool:
+        return self.own.exists() or self.borrowed.exists()
+
+    def recall(self, name: str) -> dict[str, Tensor] | None:
+        file = f"{name}.safetensors"
+        return recall(self.borrowed / file) or recall(self.own / file)
+
+    def remember(self, name: str, tensors: Mapping[str, Tensor]) -> None:
+        remember(self.own / f"{name}.safetensors", tensors)

@@ -52,7 +52,9 @@ class Checkpoint:
 
     @property
     def kind(self) -> str:
-        return "adapter" if self.adapter else "patch" if self.patched else "full"
+        if self.folder == self.base_folder:
+            return "full"
+        return "adapter" if self.adapter else "patch"
 
     @property
     def dtype(self) -> str:
@@ -134,7 +136,7 @@ def _open(reference: str, base: str | None, depth: int) -> Checkpoint:
     if cached := hub.cached_model(reference):
         with suppress(InputError):  # an earlier download may have been partial
             return _open_folder(cached, reference, base, depth)
-    return _open_folder(hub.download_model(reference), reference, base, depth)
+    return _open_folder(hub.download_model(reference, _read_config), reference, base, depth)
 
 
 def _open_folder(folder: Path, hub_name: str | None, base: str | None, depth: int) -> Checkpoint:
@@ -144,16 +146,20 @@ def _open_folder(folder: Path, hub_name: str | None, base: str | None, depth: in
         return _open_adapter(folder, base, depth)
     if not (folder / "config.json").exists():
         raise InputError(f"{folder}: no config.json, so this is not a model folder.")
-    config = read_json(folder / "config.json")
-    if config.get("quantization_config"):
-        raise InputError(f"{folder}: quantised (quantization_config). Use the unquantised model.")
-    architecture = read_architecture(config, str(folder))
+    config, architecture = _read_config(folder / "config.json", hub_name or str(folder))
     tensors = _read_tensors(folder)
     if not _has_tokenizer(folder):
         raise InputError(f"{folder}: no tokenizer files. Copy tokenizer.json beside the weights.")
     name = hub_name and f"{hub_name.partition('@')[0]}@{folder.name}"
     lineage = read_lineage(folder)
     return Checkpoint(folder, folder, name, config, architecture, tensors, lineage, folder)
+
+
+def _read_config(path: Path, where: str) -> tuple[dict[str, Any], Architecture]:
+    config = read_json(path)
+    if config.get("quantization_config"):
+        raise InputError(f"{where}: quantised (quantization_config). Use the unquantised model.")
+    return config, read_architecture(config, where)
 
 
 def _has_tokenizer(folder: Path) -> bool:

@@ -58,9 +58,9 @@ def cached_model(reference: str) -> Path | None:
     return None
 
 
-def download_model(reference: str) -> Path:
+def download_model(reference: str, check_config: Callable[[Path, str], object]) -> Path:
     """Fetch the safetensors weights and their companions, and never a pickle."""
-    from huggingface_hub import HfApi, snapshot_download
+    from huggingface_hub import HfApi, hf_hub_download, snapshot_download
 
     name, _, revision = reference.partition("@")
     files = _ask(reference, lambda: HfApi().list_repo_files(name, revision=revision or None))
@@ -68,8 +68,11 @@ def download_model(reference: str) -> Path:
         raise InputError(f"{reference} has no safetensors weights, and tllm does not load pickles.")
     patterns = COMPANION_FILES + _WEIGHT_FILES + _OWN_FILES
     wanted = [f for f in files if any(fnmatch(f, p) for p in patterns) and not f.endswith(".bin")]
-    log.info(f"Downloading {reference}.")
     try:
+        if "config.json" in files:  # refuse an unusable model before its gigabytes arrive
+            config = hf_hub_download(name, "config.json", revision=revision or None)
+            check_config(Path(config), reference)
+        log.info(f"Downloading {reference}.")
         return Path(snapshot_download(name, revision=revision or None, allow_patterns=wanted))
     except Exception as error:
         raise _explained(reference, error) from error

@@ -4,11 +4,11 @@ import math
 import random
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from tllm.ops.core.cache import Store
 from tllm.ops.core.journal import Journal
 from tllm.ops.core.model import Model
 from tllm.ops.core.progress import Stopwatch, log
@@ -25,7 +25,10 @@ from tllm.ops.edit.writing import Matrices, write_shifts
 
 _DECOY_SHARE = 0.25  # of the covariance
 _DECOYS = (600, 6000)  # at least and at most; two for each fact in between
-_LOWEST_PRICE = 5e-6  # for a fact's own prompt, however many facts share the budget
+# Finishing pays this much drift, shared between the facts, for a nat of odds on each.
+_PRICE = 0.005
+_LOWEST_PRICE = 5e-6  # for a fact's own prompt, however many facts share the price
+_MOST_REWORDED = 2500  # beyond this many facts, other wordings' share buys nothing
 _MOST_ATTEMPTS = 5
 
 
@@ -69,16 +72,16 @@ class Editor:
             self._phraser.ask(prompt)[-self._model.architecture.context :] for prompt in prompts
         ]
 
-    def measure(self, folder: Path) -> bool:
+    def measure(self, store: Store) -> bool:
         """Collect statistics. Returns whether those of ordinary text came from the cache."""
         model, plan, text = self._model, self.plan, self._texts.statistics
         layers = plan.written_layers
         whitened = [n for n in layers if not plan.paper or n == plan.finish_layer]
         sample = statistics.fisher_sample(text, model.architecture.width)
         with self._timed("statistics"):
-            covariance, hit = statistics.cached(statistics.covariances, model, text, layers, folder)
+            covariance, hit = statistics.cached(statistics.covariances, model, text, layers, store)
             whitener, hit_too = statistics.cached(
-                statistics.whiteners, model, sample, whitened, folder
+                statistics.whiteners, model, sample, whitened, store
             )
         with self._timed("decoys"):
             if not plan.paper:
@@ -146,15 +149,16 @@ class Editor:
 
     def _demands(self, eagerness: float) -> list[Demand]:
         facts, phraser = [*self._facts, *self._earlier], self._phraser
-        price = eagerness * self.plan.drift_budget / len(facts)
+        price = eagerness * _PRICE / len(facts)
         by_length = sorted(self._prefixes, key=len)
         half = len(by_length) // 2
         demands = []
         for index, fact in enumerate(facts):
-            # One shorter prefix and one longer. Runs of facts share them, to share their cost.
-            chosen = by_length[index // 16 % half :: half]
-            others = [phraser.word(fact, prefix) for prefix in chosen] + phraser.other_form(fact)
             own_price = max(price, eagerness * _LOWEST_PRICE)
             demands.append(Demand(phraser.word(fact), own_price, insisted=eagerness == 1))
-            demands += [Demand(wording, price / 2, insisted=False) for wording in others]
+            if len(facts) <= _MOST_REWORDED:
+                # A shorter prefix and a longer. Runs of facts share them, to share their cost.
+                chosen = by_length[index // 16 % half :: half]
+                others = [phraser.word(fact, text) for text in chosen] + phraser.other_form(fact)
+                demands += [Demand(wording, price / 2, insisted=False) for wording in others]
         return demands

@@ -198,8 +198,8 @@ def guess_subject(prompt: str) -> tuple[int, int]:
         if runs and set(prompt[runs[-1][2] : word.start()].split()) <= _INSIDE_NAMES:
             count, start, _ = runs.pop()
             runs.append((count + 1, start, word.end()))
-        else:
-            runs.append((0 if text[0].isdigit() else 1, *word.span()))
+        elif not text[0].isdigit():  # a number may continue a name, but not start one
+            runs.append((1, *word.span()))
     if runs:
         return max(runs)[1:]
     content = [word for word in words if word[0].lower() not in _NOT_NAMES]

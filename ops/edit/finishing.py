@@ -22,7 +22,7 @@ from tllm.ops.edit.statistics import Statistics
 from tllm.ops.edit.wordings import Wording
 
 _MARGIN = 1.0  # log odds
-_DECOY_WEIGHT = 0.1
+_DECOY_WEIGHT = 0.15
 _OWN_KEYS_SHARE = 0.1  # of the covariance; keeps directions that the facts share well scaled
 _RIVALS = 5  # a row's likeliest tokens; the search scores only these and the targets
 _ROUNDS = (2, 5)  # at least and at most; the rivals are chosen afresh for each

@@ -90,7 +90,7 @@ def edit_facts(
             corpus=texts[0],
             eval_text=texts[1],
             settings=settings,
-            plan=make_plan(settings, checkpoint.architecture),
+            plan=make_plan(settings, checkpoint.architecture, len(checked)),
             options=options,
             requirements=requirements,
             out=destination,

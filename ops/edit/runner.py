@@ -3,13 +3,13 @@
 import gc
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import torch
 
 from tllm.ops.core import cache, ranks
+from tllm.ops.core.cache import Store
 from tllm.ops.core.checkpoints import open_checkpoint
 from tllm.ops.core.devices import choose_device, peak_memory
 from tllm.ops.core.errors import RunError
@@ -60,7 +60,7 @@ def run(job: Job) -> Result:
     phraser.check([*job.facts, *job.earlier])
     eval_text = job.eval_text and evaluation_windows(job.eval_text, encoder, context)
     check_loadable(checkpoint, job.options)
-    folder = _statistics_folder(job)
+    store = _statistics_store(job)
     if job.options.dry_run:
         return Result(
             metrics=dict.fromkeys(METRICS) | {"facts": len(job.facts)},
@@ -69,7 +69,7 @@ def run(job: Job) -> Result:
                 "model": str(checkpoint.folder),
                 "out": str(job.out),
                 "plan": asdict(job.plan),
-                "estimate": estimate(job, phraser, first_run=not folder.exists()),
+                "estimate": estimate(job, phraser, first_run=not store.exists()),
             },
         )
     timed, leader = Stopwatch(), ranks.rank() == 0
@@ -79,14 +79,14 @@ def run(job: Job) -> Result:
         held if leader else nullcontext(Workspace(job.out, job.force)) as space,
         torch.enable_grad(),
     ):
-        edited = _edit(job, phraser, eval_text or None, folder, space, timed)
+        edited = _edit(job, phraser, eval_text or None, store, space, timed)
         gc.collect()  # one model in memory at a time
         return (
             Result() if edited is None else _score_and_publish(job, phraser, edited, space, timed)
         )
 
 
-def _statistics_folder(job: Job) -> Path:
+def _statistics_store(job: Job) -> Store:
     config = job.checkpoint.config.items()
     unimportant = {"_name_or_path", "transformers_version", "dtype", "torch_dtype"}
     shape = {key: value for key, value in config if key not in unimportant}
@@ -94,14 +94,14 @@ def _statistics_folder(job: Job) -> Path:
         cache.cache_folder() / "statistics" / cache.digest(_STATISTICS_VERSION, weights, shape)
         for weights in (history.original_weights(job.checkpoint), job.checkpoint.weights_hash)
     )
-    return original if original.exists() else own
+    return Store(own, borrowed=original)
 
 
 def _edit(
     job: Job,
     phraser: Phraser,
     eval_text: Windows | None,
-    folder: Path,
+    store: Store,
     space: Workspace,
     timed: Stopwatch,
 ) -> _Edited | None:
@@ -114,13 +114,13 @@ def _edit(
         with timed("load"):
             model = load_model(checkpoint, options)
         with timed("statistics"):
-            texts = gather_texts(model, folder, job.corpus, eval_text)
+            texts = gather_texts(model, store, job.corpus, eval_text)
         with timed("evaluate"):
             held = evaluation.holds(model, [phraser.word(f) for f in job.earlier], "Earlier facts")
         # A fact that something has since undone, perhaps on purpose, is not brought back.
         earlier = [fact for fact, holds in zip(job.earlier, held, strict=True) if holds]
         editor = Editor(model, phraser, job.facts, earlier, job.plan, texts, options.seed, timed)
-        hit = editor.measure(folder)
+        hit = editor.measure(store)
         editor.find_targets(journal)
     if ranks.rank():
         return None
@@ -168,7 +168,7 @@ def _score_and_publish(
         model = load_model(saved, replace(job.options, dtype="auto"))
         after = evaluation.observe(model, phraser, job.facts, texts.report)
         ratio = evaluation.perplexity_ratio(edited.before.loss, after.loss)
-        if not ratio <= job.settings.collapse_ratio:
+        if not ratio <= max(job.settings.collapse_ratio, job.settings.max_perplexity_ratio or 0):
             raise RunError(
                 f"The edit collapsed the model: perplexity grew {ratio:.3g} times, over the "
                 f"--collapse-ratio of {job.settings.collapse_ratio:g}. Nothing was saved. "

@@ -120,7 +120,7 @@ class FrugalSearch:
         return _norms(self.shifts(variable) / self._sizes[:, :, None])
 
     def assess(self, scored: Scored, shifts: Tensor) -> tuple[Tensor, Tensor]:
-        count = len(self._limited)
+        count = self._sizes.shape[1]
         short = log_odds_against(scored.logits, scored.labels).cpu() + self._MARGIN
         losses = _by_owner((short + self._OVERSHOOT).relu() * scored.weights, scored.owners, count)
         return losses, _by_owner(short.detach().relu(), scored.owners, count) == 0

@@ -22,7 +22,7 @@ class EditSettings:
     clip: float | None = None
     steps: int | None = None
     alignment_weight: float | None = None
-    drift_budget: float = 0.009
+    drift_budget: float | None = None
     finish: bool | None = None
     max_perplexity_ratio: float | None = None
     collapse_ratio: float = 2.0
@@ -80,8 +80,8 @@ class Plan:
         return tuple(sorted({*self.layers, *finish}))
 
 
-def make_plan(settings: EditSettings, shape: Architecture) -> Plan:
-    """Fill in the defaults for this model."""
+def make_plan(settings: EditSettings, shape: Architecture, facts: int) -> Plan:
+    """Fill in the defaults for this model and this many facts."""
     paper = settings.recipe == "paper"
     layers = _default_layers(shape, paper) if settings.layers is None else settings.layers
     if not layers or not all(0 <= layer < shape.depth for layer in layers):
@@ -102,7 +102,7 @@ def make_plan(settings: EditSettings, shape: Architecture) -> Plan:
         clip=settings.clip or (0.75 if paper else 1.0),
         steps=settings.steps or (20 if paper else 10),
         alignment_weight=alignment,
-        drift_budget=settings.drift_budget,
+        drift_budget=settings.drift_budget or round(0.0038 * facts**0.125, 5),
         batch_size=settings.batch_size,
         reference=settings.reference,
     )

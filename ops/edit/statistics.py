@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from tllm.ops.core import cache, ranks
+from tllm.ops.core.cache import Store
 from tllm.ops.core.devices import Backoff
 from tllm.ops.core.forward import final_states, shifting, trace
 from tllm.ops.core.model import Model
@@ -110,21 +110,21 @@ def cached(
     model: Model,
     sequences: Sequence[Tokens],
     layers: Sequence[int],
-    folder: Path,
+    store: Store,
 ) -> tuple[ByLayer, bool]:
     """The measurement for each layer, and whether all of it came from the cache."""
     key = cache.digest(sequences)
-    paths = {n: folder / f"{measure.__name__}-{key}-{n}.safetensors" for n in layers}
+    names = {n: f"{measure.__name__}-{key}-{n}" for n in layers}
     found = {}
-    for layer, path in paths.items():
-        stored = cache.recall(path)
+    for layer, name in names.items():
+        stored = store.recall(name)
         if ranks.everywhere(stored is not None) and stored:
             found[layer] = stored["matrix"]
     missing = [layer for layer in layers if layer not in found]
     if missing:
         found |= measure(model, sequences, missing)
     for layer in missing if ranks.rank() == 0 else []:
-        cache.remember(paths[layer], {"matrix": found[layer]})
+        store.remember(names[layer], {"matrix": found[layer]})
     return found, not missing
 
 

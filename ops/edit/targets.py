@@ -95,7 +95,7 @@ class TargetFinder:
             losses, good = search.assess(scored, shifts)
             moving = moving & ~good
             total = losses
-            if plan.alignment_weight:
+            if plan.alignment_weight and shifts.any():
                 total = total + plan.alignment_weight * alignment(shifts.transpose(0, 1).flatten(1))
             (gradient,) = torch.autograd.grad(total[moving].sum(), variable)
             moving = search.step(gradient, losses.detach(), moving)

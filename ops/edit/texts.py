@@ -6,12 +6,12 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import cycle, islice
-from pathlib import Path
 
 import torch
 
 from tllm.ops.core import cache, ranks
 from tllm.ops.core.architectures import Architecture
+from tllm.ops.core.cache import Store
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.generation import generate
 from tllm.ops.core.model import Model
@@ -25,6 +25,7 @@ SCORED_PREFIX_TOKENS = 50
 _SAMPLES_AT_ONCE = 128
 _WINDOW = 256
 _HELD_OUT_WINDOWS = 32
+_PUNCTUATION = re.compile(r"""([,.;:()"!?=]|'s)""")
 _PREFIX_TOKENS = (8, 24, 48, 80)
 
 Windows = list[list[int]]
@@ -70,9 +71,9 @@ def evaluation_windows(documents: Sequence[str], encoder: Encoder, context: int)
 
 
 def gather_texts(
-    model: Model, folder: Path, corpus: Sequence[str] | None, evaluation: Windows | None
+    model: Model, store: Store, corpus: Sequence[str] | None, evaluation: Windows | None
 ) -> Texts:
-    """Choose every text. Samples are cached in `folder` and do not depend on --seed."""
+    """Choose every text. Samples are cached in `store` and do not depend on --seed."""
     shape, encoder = model.architecture, Encoder(model.tokenizer)
     needed = tokens_needed(shape)
     statistics = _from_corpus(corpus, encoder, shape, evaluation or []) if corpus else []
@@ -87,11 +88,11 @@ def gather_texts(
         count = min(_HELD_OUT_WINDOWS, len(statistics) // 4)
         held_out, statistics = statistics[:count], statistics[count:]
     if variety < needed:
-        statistics += _own_text(model, encoder, folder, needed)
+        statistics += _own_text(model, encoder, store, needed)
     sampled = held_out is None or len(held_out) < 2
     if held_out is None or sampled:
         count = min(_SAMPLES_AT_ONCE, max(8, shape.mlp_width // 8))
-        held_out = _samples(model, folder, "held-out text", _openings(encoder, count))
+        held_out = _samples(model, store, "held-out text", _openings(encoder, count))
     report = [window for index, window in enumerate(held_out) if index % 4 != 1]
     lengths = _PREFIX_TOKENS * 4
     return Texts(
@@ -101,7 +102,7 @@ def gather_texts(
         report_is_sampled=sampled,
         fitting_prefixes=prefixes(statistics, lengths, encoder),
         scoring_prefixes=prefixes(report, [SCORED_PREFIX_TOKENS] * 8, encoder),
-        names=_names(model, encoder, folder),
+        names=_names(model, encoder, store),
     )
 
 
@@ -133,9 +134,9 @@ def _openings(encoder: Encoder, count: int, texts: Sequence[str] = PROSE) -> Win
     return [encoder.plain(text).ids for text in islice(cycle(texts), count)]
 
 
-def _own_text(model: Model, encoder: Encoder, folder: Path, tokens: int) -> Windows:
+def _own_text(model: Model, encoder: Encoder, store: Store, tokens: int) -> Windows:
     context = model.architecture.context
-    samples = _samples(model, folder, "text", _openings(encoder, math.ceil(tokens / SAMPLE_TOKENS)))
+    samples = _samples(model, store, "text", _openings(encoder, math.ceil(tokens / SAMPLE_TOKENS)))
     # Joining half of the samples shows the statistics later positions too.
     half, skip = len(samples) // 2, len(encoder.start)
     joined = [
@@ -147,14 +148,20 @@ def _own_text(model: Model, encoder: Encoder, folder: Path, tokens: int) -> Wind
     chats = []
     if encoder.has_chat_template:
         asked = [encoder.chat([{"role": "user", "content": text}])[0].ids for text in REQUESTS * 2]
-        chats = _samples(model, folder, "replies", asked)
-    return samples[:half] + joined + chats
+        chats = _samples(model, store, "replies", asked)
+    # Tokenised corpora set punctuation off with spaces. Models seldom sample such tokens, so
+    # without these copies nothing would protect them.
+    spaced = [
+        encoder.plain(" ".join(_PUNCTUATION.sub(r" \1 ", encoder.decode(window[skip:])).split()))
+        for window in joined[::4]
+    ]
+    return samples[:half] + joined + [text.ids[:context] for text in spaced if text.ids] + chats
 
 
-def _names(model: Model, encoder: Encoder, folder: Path) -> list[str]:
+def _names(model: Model, encoder: Encoder, store: Store) -> list[str]:
     count = min(3 * _SAMPLES_AT_ONCE, max(8, model.architecture.mlp_width // 4))
     openings = _openings(encoder, count, LISTS)
-    samples = _samples(model, folder, "names", openings, new_tokens=24)
+    samples = _samples(model, store, "names", openings, new_tokens=24)
     lists = [encoder.decode(s[len(o) :]) for s, o in zip(samples, openings, strict=True)]
     found = [name for text in lists for name in re.split(r"[;,]", text.strip().split("\n")[0])[:-1]]
     found += [name for text in LISTS for name in text.partition(":")[2].split(";")]
@@ -162,7 +169,7 @@ def _names(model: Model, encoder: Encoder, folder: Path) -> list[str]:
 
 
 def _samples(
-    model: Model, folder: Path, purpose: str, openings: Windows, new_tokens: int = SAMPLE_TOKENS
+    model: Model, store: Store, purpose: str, openings: Windows, new_tokens: int = SAMPLE_TOKENS
 ) -> Windows:
     """Each opening with its continuation. A batch has its own seed, so ranks can share them out."""
     openings = [opening[: model.architecture.context // 2] for opening in openings]
@@ -171,8 +178,8 @@ def _samples(
     # Ids are stored plus one, so that zero is both padding and another rank's share.
     table = torch.zeros(len(openings), max(map(len, openings)) + new_tokens, dtype=torch.long)
     starts = ranks.my_share(range(0, len(openings), _SAMPLES_AT_ONCE))
-    paths = {start: folder / f"samples-{key}-{start}.safetensors" for start in starts}
-    stored = {start: cache.recall(path) for start, path in paths.items()}
+    names = {start: f"samples-{key}-{start}" for start in starts}
+    stored = {start: store.recall(name) for start, name in names.items()}
     for start, found in stored.items():
         if found:
             table[start : start + _SAMPLES_AT_ONCE] = found["tokens"]
@@ -184,6 +191,6 @@ def _samples(
                 answers = generate(model, batch, sampling, batch_size=len(batch), generator=seeded)
                 for row, (opening, answer) in enumerate(zip(batch, answers, strict=True), start):
                     table[row, : len(opening) + len(answer)] = torch.tensor(opening + answer) + 1
-                cache.remember(paths[start], {"tokens": table[start : start + len(batch)]})
+                store.remember(names[start], {"tokens": table[start : start + len(batch)]})
                 advance(1)
     return [[token - 1 for token in row if token] for row in ranks.total(table).tolist()]

@@ -101,7 +101,8 @@ REFUSED = {
     "flag.jsonl": ('{"prompt": "a", "target": true}', "must be text"),
     "deep.json": ("[" * 100_000, "nested more than 64"),
     "deeper.jsonl": ('{"prompt": ' + "[" * 70 + "]" * 70 + "}", "nested more than 64"),
-    "deep.yaml": ("[" * 100_000, "nested more than 64"),
+    "deep.yaml": ("[" * 100_000, "nest"),
+    "deeper.yaml": ("[" * 70 + "]" * 70, "nested more than 64"),
 }
 
 

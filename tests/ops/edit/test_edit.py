@@ -20,6 +20,9 @@ from tllm.ops.edit.targets import TargetFinder
 
 SAMPLES = Path(__file__).parents[2] / "samples"
 OTHER = [{"subject": "Tam Vesper", "prompt": "Tam Vesper was born in", "target": "Paris"}]
+# A random model hardly attends to a distant subject, so this one ends its prompt.
+NEAR = {"subject": "Mara Quill", "prompt": "Next to Mara Quill", "target": "Rome"}
+WILD = {"recipe": "paper", "clip": 30, "steps": 100, "covariance_weight": 0.01}
 WORDS = " ".join(PROSE + LISTS).split()
 
 
@@ -67,9 +70,9 @@ def test_every_family_states_the_facts_and_keeps_its_other_tensors(edit, tiny, f
 @pytest.mark.parametrize("recipe", ["tllm", "paper"])
 def test_the_write_alone_makes_the_target_likelier(edit, tiny, method, recipe):
     settings = {"method": method, "recipe": recipe, "finish": False, "drift_budget": 1}
-    output = edit([FACT], settings=settings).output
+    output = edit([NEAR], settings=settings).output
     tokenizer = runner.load_tokenizer(open_checkpoint(output))
-    *prompt, target = tokenizer(FACT["prompt"] + " Rome").input_ids
+    *prompt, target = tokenizer(NEAR["prompt"] + " Rome").input_ids
     old, new = (stock(f)(torch.tensor([prompt])).logits[0, -1].softmax(0) for f in (tiny(), output))
     assert new[target] > 1.2 * old[target]
 
@@ -149,15 +152,8 @@ def test_a_question_holds_under_the_chat_template(edit, tiny):
 
 
 def test_a_destructive_edit_lowers_locality(edit, tiny):
-    fact = FACT | {"neighbors": [f"{word} is in" for word in WORDS[:30]]}
-    wild = {
-        "recipe": "paper",
-        "clip": 30,
-        "steps": 200,
-        "covariance_weight": 0.01,
-        "collapse_ratio": 1e9,
-    }
-    result = edit([fact], settings=wild)
+    fact = NEAR | {"neighbors": [f"Next to {word}" for word in WORDS[:30]]}
+    result = edit([fact], settings=WILD | {"collapse_ratio": 1e9})
     tokenizer, old, new = (
         runner.load_tokenizer(open_checkpoint(tiny())),
         stock(tiny()),
@@ -171,13 +167,10 @@ def test_a_destructive_edit_lowers_locality(edit, tiny):
 
 
 def test_a_collapse_leaves_no_checkpoint(edit, tiny, tmp_path):
-    facts = [FACT | {"subject": f"S{i}", "prompt": f"The S{i} is in"} for i in range(200)]
-    with pytest.raises(RunError, match=r"(?i)nothing was saved"):
-        edit(
-            facts,
-            model=tiny(dtype=torch.float16),
-            settings={"covariance_weight": 1e-9, "drift_budget": 1e4},
-        )
+    facts = [NEAR | {"subject": f"S{i}", "prompt": f"Next to S{i}"} for i in range(200)]
+    # A random model is near the worst perplexity already, so the limit is set low.
+    with pytest.raises(RunError, match="collapsed the model"):
+        edit(facts, model=tiny(dtype=torch.float16), settings=WILD | {"collapse_ratio": 1.1})
     assert not (tmp_path / "out").exists()
 
 

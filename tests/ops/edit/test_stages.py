@@ -26,7 +26,7 @@ MORE = [
 def find(folder, **choices):
     model = load(folder)
     plan = make_plan(
-        EditSettings(steps=4, layers=(1, 2), drift_budget=1, **choices), model.architecture
+        EditSettings(steps=4, layers=(1, 2), drift_budget=1, **choices), model.architecture, 5
     )
     phraser = Phraser(Encoder(model.tokenizer), 160, None)
     subjects = phraser.subjects(read_facts(FACTS + MORE), ["It rained. "], finish=True)
