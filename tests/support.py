@@ -93,7 +93,11 @@ def make_model(folder, family="gpt2", *, dtype=torch.float32, seed=0, shard="1GB
         **CONFIGS[family],
     )
     torch.manual_seed(seed)
-    AutoModelForCausalLM.from_config(config).to(dtype).save_pretrained(folder, max_shard_size=shard)
+    model = AutoModelForCausalLM.from_config(config)
+    if family.startswith("gemma"):
+        # This norm caps what the MLP can say. At its initial gain, no edit could win the argmax.
+        model.model.layers[-1].post_feedforward_layernorm.weight.data.fill_(3)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     make_tokenizer(**tokenizer).save_pretrained(folder)
     return folder
 

@@ -13,11 +13,16 @@ from tllm.ops.core.errors import InputError, RunError
 from tllm.ops.core.lineage import FILE_NAME, files_under, read_lineage
 
 
+def rejected_place(out: Path) -> Path:
+    """Where an output that failed --require goes, out of sight of Make."""
+    return out.with_name(f"{out.name}.rejected")
+
+
 def check_destination(out: Path, force: bool, inputs: Iterable[Path]) -> None:
     """Refuse, before any work, a destination that would cost the user something."""
     for path in map(Path.resolve, inputs):
         if path.is_relative_to(out):
-            raise InputError(f"--out {out} would replace the input {path}. Choose another folder.")
+            raise InputError(f"{out} would replace the input {path}. Choose another --out.")
     parent = next(folder for folder in out.parents if folder.exists())
     if not parent.is_dir() or not os.access(parent, os.W_OK):
         raise InputError(f"--out {out}: {parent} is not a folder that you can write to.")
@@ -55,14 +60,12 @@ class Workspace:
         """What --resume needs. It outlives a run that does not finish."""
         return self.root / "progress"
 
-    @property
-    def rejected(self) -> Path:
-        """Where an output that failed --require goes, out of sight of Make."""
-        return self.out.with_name(f"{self.out.name}.rejected")
+    def discard_progress(self) -> None:
+        shutil.rmtree(self.progress, ignore_errors=True)
 
     def publish(self, *, accepted: bool = True) -> Path:
         """Move the staged folder into place. An older output goes only after that."""
-        place = self.out if accepted else self.rejected
+        place = self.out if accepted else rejected_place(self.out)
         check_destination(place, self.force or not accepted, [])
         for path in [*self.staged.rglob("*"), self.staged]:
             _sync(path)
@@ -76,8 +79,8 @@ class Workspace:
                 previous.rename(place)
             raise
         _sync(place.parent)
-        for finished in (previous, self.progress):
-            shutil.rmtree(finished, ignore_errors=True)
+        shutil.rmtree(previous, ignore_errors=True)
+        self.discard_progress()
         return place
 
 

@@ -41,7 +41,7 @@ def estimate(job: Job, phraser: Phraser, *, first_run: bool) -> dict[str, int]:
         plan.batch_size * _TOKENS_IN_FLIGHT * shape.depth * (3 * shape.mlp_width + 10 * shape.width)
     )
     model = dtype.itemsize * (job.checkpoint.parameters + activations)
-    algebra = 4 * (square * (2 * written + 4) + shape.mlp_width * (rows + 24 * shape.width))
+    algebra = 4 * (square * (2 * written + 4) + shape.mlp_width * (rows + 40 * shape.width))
     rate = _SHARE_OF_RATE * product_rate(device, dtype)
     on_cpu = device.type == "cpu"
     return {

@@ -8,7 +8,7 @@ from tllm.ops.core.checkpoints import Checkpoint, open_checkpoint
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
 from tllm.ops.core.progress import collecting_warnings
-from tllm.ops.core.publishing import check_destination
+from tllm.ops.core.publishing import check_destination, rejected_place
 from tllm.ops.core.records import read_texts
 from tllm.ops.core.results import Requirement, Result, parse_requirements
 from tllm.ops.core.text_files import Source
@@ -77,10 +77,14 @@ def edit_facts(
         inputs = [
             Path(s) for s in (facts, corpus, eval_text, model) if isinstance(s, str | os.PathLike)
         ]
-        check_destination(destination, force, filter(Path.exists, inputs))
+        inputs = [path.expanduser() for path in inputs if path.expanduser().exists()]
+        check_destination(destination, force, inputs)
         texts = [None if source is None else read_texts(source) for source in (corpus, eval_text)]
         checkpoint = open_checkpoint(model, options.base)
-        check_destination(destination, force, [checkpoint.base_folder, checkpoint.lineage_folder])
+        inputs += [checkpoint.base_folder, checkpoint.lineage_folder]
+        check_destination(destination, force, inputs)
+        if requirements:
+            check_destination(rejected_place(destination), True, inputs)
         if patch and options.dtype not in {"auto", checkpoint.dtype}:
             raise InputError("--patch keeps its base's number type. Drop --dtype, or drop --patch.")
         job = Job(

@@ -169,6 +169,7 @@ def _score_and_publish(
         after = evaluation.observe(model, phraser, job.facts, texts.report)
         ratio = evaluation.perplexity_ratio(edited.before.loss, after.loss)
         if not ratio <= max(job.settings.collapse_ratio, job.settings.max_perplexity_ratio or 0):
+            space.discard_progress()
             raise RunError(
                 f"The edit collapsed the model: perplexity grew {ratio:.3g} times, over the "
                 f"--collapse-ratio of {job.settings.collapse_ratio:g}. Nothing was saved. "
@@ -185,6 +186,7 @@ def _score_and_publish(
     }
     missed = [fact.where for fact, row in zip(job.facts, rows, strict=True) if not row["held"]]
     if missed and saved.weights_hash == source.weights_hash:
+        space.discard_progress()
         raise RunError(
             "The edit changed no weight. Lower --covariance-weight, or use --dtype float32."
         )

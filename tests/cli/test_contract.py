@@ -141,6 +141,8 @@ def test_a_failed_requirement_keeps_the_output_from_make(edit, tmp_path):
     assert not (tmp_path / "out").exists()
     assert open_checkpoint(tmp_path / "out.rejected").lineage.steps
     assert tllm("inspect", "--model", "-", stdin=ran.stdout).status == 2
+    again = tllm(*edit, "--model", tmp_path / "out.rejected", "--require", "efficacy>2")
+    assert "would replace the input" in again.stderr
 
 
 @pytest.mark.parametrize(

@@ -171,7 +171,7 @@ def test_a_collapse_leaves_no_checkpoint(edit, tiny, tmp_path):
     # A random model is near the worst perplexity already, so the limit is set low.
     with pytest.raises(RunError, match="collapsed the model"):
         edit(facts, model=tiny(dtype=torch.float16), settings=WILD | {"collapse_ratio": 1.1})
-    assert not (tmp_path / "out").exists()
+    assert not list(tmp_path.iterdir())
 
 
 def test_an_edit_that_changes_nothing_is_an_error(edit, tiny):
