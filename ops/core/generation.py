@@ -1,14 +1,18 @@
 """The one generation routine: batched, with a KV cache and every sampling option explicit."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from tllm.ops.core.devices import Backoff
 from tllm.ops.core.model import Model
 from tllm.ops.core.options import Sampling
 from tllm.ops.core.packing import Tokens
+
+_SPARE_TOKENS = 32
 
 
 def generate(
@@ -34,38 +38,77 @@ def end_tokens(model: Model) -> set[int]:
     return {token for token in [*ends, model.tokenizer.eos_token_id] if token is not None}
 
 
+class _RoomyLayer(DynamicLayer):
+    """A cache layer with spare room. The stock one copies all it holds at every token."""
+
+    _buffers: tuple[Tensor, ...] = ()
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        start = self.get_seq_length()
+        end = start + key_states.shape[2]
+        if self._buffers and end <= self._buffers[0].shape[2]:
+            for buffer, states in zip(self._buffers, (key_states, value_states), strict=True):
+                buffer[:, :, start:end] = states
+        else:
+            held = super().update(key_states, value_states)
+            self._buffers = tuple(nn.functional.pad(x, (0, 0, 0, _SPARE_TOKENS)) for x in held)
+        self.keys, self.values = (buffer[:, :, :end] for buffer in self._buffers)
+        return self.keys, self.values
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        super().batch_select_indices(indices)
+        self._buffers = ()
+
+
+def _new_cache(model: Model) -> DynamicCache:
+    cache = DynamicCache(config=model.net.config)
+    cache.layers = [_RoomyLayer() if type(old) is DynamicLayer else old for old in cache.layers]
+    return cache
+
+
+def _next_logits(model: Model, tokens: Tensor, mask: Tensor, cache: DynamicCache) -> Tensor:
+    # Without explicit positions, left padding would shift learned position embeddings.
+    positions = (mask.cumsum(1) - 1).clamp(0, model.architecture.context - 1)
+    output = model.net.base_model(
+        input_ids=tokens,
+        attention_mask=mask,
+        position_ids=positions[:, -tokens.shape[1] :],
+        cache=cache,
+        use_cache=True,
+    )
+    return model.logits(output.last_hidden_state[:, -1])
+
+
 @torch.no_grad()
 def _continue(
     model: Model, prompts: Sequence[Tokens], sampling: Sampling, generator: torch.Generator | None
 ) -> list[list[int]]:
-    longest = max(map(len, prompts))
-    tokens = torch.tensor([[0] * (longest - len(p)) + list(p) for p in prompts]).to(model.device)
-    mask = torch.tensor([[0] * (longest - len(p)) + [1] * len(p) for p in prompts]).to(tokens)
     ends = end_tokens(model) if sampling.stop_at_end else set()
-    context = model.architecture.context
-    room = [min(sampling.max_new_tokens, context - len(p)) for p in prompts]
+    room = [min(sampling.max_new_tokens, model.architecture.context - len(p)) for p in prompts]
     answers: list[list[int]] = [[] for _ in prompts]
     running = [row for row in range(len(prompts)) if room[row] > 0]
-    cache = None
-    while running:
-        # Without explicit positions, left padding would shift learned position embeddings.
-        positions = (mask.cumsum(1) - 1).clamp(0, context - 1)[:, -tokens.shape[1] :]
-        output = model.net.base_model(
-            input_ids=tokens,
-            attention_mask=mask,
-            position_ids=positions,
-            cache=cache,
-            use_cache=True,
-        )
-        cache = output.cache
-        tokens = _choose(model.logits(output.last_hidden_state[:, -1]), sampling, generator)
-        mask = torch.cat([mask, torch.ones_like(tokens)], 1)
+    # A prompt that is sampled several times is read once.
+    distinct = list(dict.fromkeys(map(tuple, prompts)))
+    copies = torch.tensor([distinct.index(tuple(p)) for p in prompts], device=model.device)
+    longest = max(map(len, prompts))
+    tokens = torch.tensor([[0] * (longest - len(p)) + list(p) for p in distinct]).to(copies)
+    mask = torch.tensor([[0] * (longest - len(p)) + [1] * len(p) for p in distinct]).to(copies)
+    cache = _new_cache(model)
+    logits, mask = _next_logits(model, tokens, mask, cache)[copies], mask[copies]
+    cache.batch_select_indices(copies.cpu())
+    while True:
+        tokens = _choose(logits, sampling, generator)
         chosen = tokens[:, 0].tolist()
         running = [row for row in running if chosen[row] not in ends]
         for row in running:
             answers[row].append(chosen[row])
         running = [row for row in running if len(answers[row]) < room[row]]
-    return answers
+        if not running:
+            return answers
+        mask = torch.cat([mask, torch.ones_like(tokens)], 1)
+        logits = _next_logits(model, tokens, mask, cache)
 
 
 def _choose(logits: Tensor, sampling: Sampling, generator: torch.Generator | None) -> Tensor:

@@ -62,9 +62,10 @@ def test_a_replay_equals_a_whole_pass(tiny, family):
 @pytest.mark.parametrize("family", CONFIGS)
 def test_batched_generation_equals_stock_generation(tiny, family):
     plain = stock(tiny(family))
-    answers = generate(load(tiny(family)), SEQUENCES, Sampling(6), batch_size=3)
-    for prompt, answer in zip(SEQUENCES, answers, strict=True):
-        expected = plain.generate(torch.tensor([prompt]), max_new_tokens=6, do_sample=False)
+    prompts = [SEQUENCES[1], *SEQUENCES]  # one is repeated, and 40 tokens outgrow the cache
+    answers = generate(load(tiny(family)), prompts, Sampling(40), batch_size=3)
+    for prompt, answer in zip(prompts, answers, strict=True):
+        expected = plain.generate(torch.tensor([prompt]), max_new_tokens=40, do_sample=False)
         assert answer == [token for token in expected[0, len(prompt) :].tolist() if token != 1]
 
 
