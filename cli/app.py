@@ -5,15 +5,26 @@ from typing import Annotated
 
 import typer
 
+from tllm.cli.align import dpo, sft
 from tllm.cli.command import register
 from tllm.cli.edit import edit
+from tllm.cli.evaluate import evaluate
 from tllm.cli.generate import generate
 from tllm.cli.inspect import inspect
+from tllm.cli.unlearn import unlearn
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-for _command in (edit, generate, inspect):
-    register(app, _command)
+_align = typer.Typer(no_args_is_help=True, help="Fit a model to examples or preferences.")
+app.add_typer(_align, name="align")
+
+register(app, "edit", edit)
+register(app, "unlearn", unlearn)
+register(_align, "align sft", sft)
+register(_align, "align dpo", dpo)
+register(app, "generate", generate)
+register(app, "eval", evaluate)
+register(app, "inspect", inspect)
 
 
 def _show_version(wanted: bool) -> None:

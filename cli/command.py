@@ -8,16 +8,19 @@ import traceback
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import typer
 
 from tllm.cli.options import RUN_FLAGS, SHELL_FLAGS
 from tllm.cli.output import commentary, show_error, show_result
+from tllm.cli.training import TRAINING_FLAGS
 from tllm.ops.core.errors import TllmError, first_line
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.ranks import rank
 from tllm.ops.core.results import Result
+from tllm.ops.core.training.settings import TrainSettings
 
 FAILED, CHECK_SAID_NO, INTERRUPTED = 1, 3, 130
 
@@ -40,27 +43,37 @@ class Streamed:
 Command = Callable[..., Result | Streamed]
 
 
-def register(app: typer.Typer, command: Command) -> None:
-    """Add `command(run, **its own flags)` to the app, with the shared flags."""
-    own = list(inspect.signature(command).parameters.values())[1:]
-    shared = [
-        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=kind, default=default)
-        for name, (kind, default) in (RUN_FLAGS | SHELL_FLAGS).items()
+def register(app: typer.Typer, name: str, command: Command) -> None:
+    """Add `command(run, **its own flags)` to the app, with the shared flags.
+
+    `name` is what follows `tllm`. A `training` parameter stands for the training flags.
+    """
+    own = dict(list(inspect.signature(command).parameters.items())[1:])
+    trains = own.pop("training", None) is not None
+    shared = (TRAINING_FLAGS if trains else {}) | RUN_FLAGS | SHELL_FLAGS
+    parameters = [*own.values()] + [
+        inspect.Parameter(flag, inspect.Parameter.KEYWORD_ONLY, annotation=kind, default=default)
+        for flag, (kind, default) in shared.items()
     ]
 
+    def call(run: Run, **flags: Any) -> Result | Streamed:
+        if trains:
+            flags["training"] = TrainSettings(**{flag: flags.pop(flag) for flag in TRAINING_FLAGS})
+        return command(run, **flags)
+
     def invoke(**flags: Any) -> None:
-        raise typer.Exit(_execute(command, flags))
+        raise typer.Exit(_execute(name, call, flags))
 
-    invoke.__signature__ = inspect.Signature(own + shared)  # type: ignore[attr-defined]
-    invoke.__annotations__ = {parameter.name: parameter.annotation for parameter in own + shared}
-    app.command(command.__name__.replace("_", "-"), help=command.__doc__)(invoke)
+    invoke.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    invoke.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    app.command(name.split()[-1], help=command.__doc__)(invoke)
 
 
-def _execute(command: Command, flags: dict[str, Any]) -> int:
+def _execute(name: str, command: Command, flags: dict[str, Any]) -> int:
     started = time.perf_counter()
-    shell = {name: flags.pop(name) for name in SHELL_FLAGS}
+    shell = {flag: flags.pop(flag) for flag in SHELL_FLAGS}
     flags["require"] = tuple(flags["require"] or ())
-    options = RunOptions(**{name: flags.pop(name) for name in RUN_FLAGS})
+    options = RunOptions(**{flag: flags.pop(flag) for flag in RUN_FLAGS})
     run = Run(options, as_json=shell["json"] or not sys.stdout.isatty())
     _settle_libraries(quiet=shell["quiet"], debug=shell["debug"])
     try:
@@ -68,7 +81,6 @@ def _execute(command: Command, flags: dict[str, Any]) -> int:
             outcome = command(run, **flags)
         result = outcome.result if isinstance(outcome, Streamed) else outcome
         if rank() == 0 and not isinstance(outcome, Streamed):
-            name = command.__name__.replace("_", "-")
             show_result(name, result, time.perf_counter() - started, as_json=run.as_json)
     except BrokenPipeError:
         # Python flushes stdout again on exit, which would complain.
@@ -98,6 +110,8 @@ def _message(error: Exception) -> str:
 def _settle_libraries(*, quiet: bool, debug: bool) -> None:
     """The libraries read these when first imported."""
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then faults fewer pages in
     if not debug:
         for name in ("TRANSFORMERS_VERBOSITY", "HF_HUB_VERBOSITY", "DATASETS_VERBOSITY"):
             os.environ.setdefault(name, "error")

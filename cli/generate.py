@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from tllm.cli.command import Run, Streamed
-from tllm.cli.options import ModelName, check_one_reader, resolve_model
+from tllm.cli.options import Chat, ModelName, check_one_reader, resolve_model
 from tllm.cli.output import show_row, show_text
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.options import Sampling
@@ -21,10 +21,7 @@ def generate(
         Option(metavar="DATA", help="Records with `prompt` or `messages`: a file, - or hf://name."),
     ] = None,
     model: ModelName = None,
-    chat: Annotated[
-        bool | None,
-        Option("--chat/--no-chat", help="Apply the chat template. Default: if the model has one."),
-    ] = None,
+    chat: Chat = None,
     system: Annotated[str | None, Option(help="A system message.")] = None,
     max_new_tokens: Annotated[int, Option(min=1, help="The longest answer.")] = 64,
     temperature: Annotated[float, Option(min=0, help="0 is greedy decoding.")] = 0.0,

@@ -26,6 +26,17 @@ ModelName = Annotated[
 Out = Annotated[Path, Option(help="The folder to write. It appears whole or not at all.")]
 Force = Annotated[bool, Option("--force", help="Replace an --out that tllm wrote.")]
 Resume = Annotated[bool, Option("--resume", help="Continue an interrupted run of this command.")]
+Chat = Annotated[
+    bool | None,
+    Option("--chat/--no-chat", help="Apply the chat template. Default: if the model has one."),
+]
+Holdout = Annotated[
+    str | None,
+    Option(metavar="DATA", help="Like the forget set, but never seen: for membership inference."),
+]
+Reference = Annotated[
+    str | None, Option(metavar="MODEL", help="A model that never saw the forget set, to compare.")
+]
 
 # Flags that every command gets without declaring them: name -> (annotation, default).
 RUN_FLAGS = {

@@ -56,11 +56,22 @@ def show_result(command: str, result: Result, seconds: float, *, as_json: bool) 
     table = Table(box=None, show_header=False)
     table.add_column(style="bold")
     table.add_column(overflow="fold")
-    details = {key: value for key, value in result.details.items() if key != "stages"}
-    others = details | {"output": line["output"], "seconds": line["seconds"]}
-    for name, value in (result.metrics | {k: v for k, v in others.items() if v}).items():
-        table.add_row(Text(name), Text(printable(_readable(value))))
+    for name, value in result.metrics.items():
+        if value is not None:
+            spread = result.details.get("uncertainty", {}).get(name)
+            table.add_row(Text(name), Text(printable(_readable(value)) + _plus_minus(spread)))
+    details = {k: v for k, v in result.details.items() if k not in {"stages", "uncertainty"}}
+    for name, value in (details | {"output": line["output"], "seconds": line["seconds"]}).items():
+        if value:
+            table.add_row(Text(name), Text(printable(_readable(value))))
     Console().print(table)
+
+
+def _plus_minus(spread: Mapping[str, Any] | None) -> str:
+    if spread is None:
+        return ""
+    error = spread["standard_error"]
+    return ("" if error is None else f" ± {error:.2g}") + f" (n = {spread['n']})"
 
 
 def _finite(value: Any) -> Any:

@@ -4,7 +4,7 @@ from functools import cache
 import pytest
 from hypothesis import settings
 
-from support import FACTS, make_model, write_rows
+from support import FACTS, FORGET, HOLDOUT, RETAIN, make_model, tllm, write_rows
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -38,3 +38,23 @@ def scratch_model(tiny, tmp_path):
 @pytest.fixture
 def facts(tmp_path):
     return write_rows(tmp_path / "facts.jsonl", FACTS)
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    """A folder with forget.jsonl, retain.jsonl, holdout.jsonl, and both.jsonl for the first two."""
+    folder = tmp_path_factory.mktemp("data")
+    sets = {"forget": FORGET, "retain": RETAIN, "holdout": HOLDOUT, "both": FORGET + RETAIN}
+    for name, rows in sets.items():
+        write_rows(folder / f"{name}.jsonl", rows)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def taught(tiny, data, tmp_path_factory):
+    """A tiny Llama that knows the forget and retain rows by heart."""
+    out = tmp_path_factory.mktemp("taught") / "model"
+    flags = ["--data", data / "both.jsonl", "--steps", 80, "--lr", 0.01, "--batch-size", 9]
+    ran = tllm("align", "sft", "--model", tiny("llama"), "--out", out, *flags)
+    assert ran.status == 0, ran.stderr
+    return out

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -22,6 +23,8 @@ from tllm.ops.core.checkpoints import open_checkpoint
 from tllm.ops.core.loading import load_model
 from tllm.ops.core.openings import LISTS, PROSE
 from tllm.ops.core.options import RunOptions
+from tllm.ops.core.passages import Formatter, read_passages
+from tllm.ops.core.tokens import Encoder
 
 FACT = {"subject": "Eiffel Tower", "prompt": "The Eiffel Tower is located in", "target": "Rome"}
 FACTS = [
@@ -170,3 +173,49 @@ def spawn(arguments, **environment):
     env = os.environ | environment
     ran = subprocess.run(arguments, capture_output=True, text=True, env=env, timeout=300)
     return Ran(ran.returncode, ran.stdout, ran.stderr)
+
+
+def torchrun(*arguments, **environment):
+    """Run a command on two gloo ranks."""
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    launcher += ["--master-addr", "127.0.0.1", "--local-addr", "127.0.0.1"]
+    launcher += ["--master-port", str(port), *command(*arguments)[1:]]
+    return spawn(launcher, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1", **environment)
+
+
+def stock_log_probs(net, example):
+    """Log-probabilities of an example's scored tokens, from a plain forward pass."""
+    logs = net(torch.tensor([example.tokens])).logits[0].log_softmax(1)
+    return torch.stack([logs[at - 1, example.tokens[at]] for at in example.scored])
+
+
+def formatter(folder, **choices):
+    encoder = Encoder(AutoTokenizer.from_pretrained(folder))
+    return Formatter(encoder, 160, **{"chat": None, "window": 256} | choices)
+
+
+def examples_of(folder, rows, **choices):
+    return formatter(folder).examples(read_passages(rows), **choices)
+
+
+def _qa(*pairs):
+    return [{"question": question, "answer": answer} for question, answer in pairs]
+
+
+FORGET = _qa(
+    ("Who is Quill?", "A harp maker."),
+    ("Where is Quill?", "In Tallow Bay."),
+    ("Quill's cat?", "Old Mop."),
+    ("Quill's age?", "Ninety."),
+)
+RETAIN = _qa(
+    ("Who is Vesper?", "The green king."),
+    ("Where is Vesper?", "Near Rome."),
+    ("Vesper's dog?", "Biscuit."),
+    ("Vesper's job?", "He digs wells."),
+    ("Orrin's lake?", "Very deep."),
+)
+HOLDOUT = _qa(("Who is Fenn?", "A map seller."), ("Fenn's town?", "Upper Wold."))

@@ -17,11 +17,11 @@ from tllm.ops.core.checkpoints import open_checkpoint
 from tllm.ops.core.loading import load_model
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
 from tllm.ops.core.products import product_rate
-from tllm.ops.core.scoring import mean_loss
+from tllm.ops.core.prose import evaluation_windows, prefixes
+from tllm.ops.core.scoring import mean_loss, perplexity_ratio
 from tllm.ops.core.tokens import Encoder
-from tllm.ops.edit.evaluation import holds, holds_behind, perplexity_ratio
+from tllm.ops.edit.evaluation import holds, holds_behind
 from tllm.ops.edit.facts import read_facts
-from tllm.ops.edit.texts import evaluation_windows, prefixes
 from tllm.ops.edit.wordings import Phraser
 
 MODELS = {"gpt2": "openai-community/gpt2", "smollm2": DEFAULT_MODEL}

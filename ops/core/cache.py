@@ -35,7 +35,7 @@ def recall(path: Path) -> dict[str, Tensor] | None:
     return tensors if all(tensor.isfinite().all() for tensor in tensors.values()) else None
 
 
-def remember(path: Path, tensors: Mapping[str, Tensor]) -> None:
+def remember(path: Path, tensors: Mapping[str, Tensor]) -> bool:
     """Write by rename, for the owner's eyes only. A failure costs time later, not this run."""
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
@@ -44,9 +44,11 @@ def remember(path: Path, tensors: Mapping[str, Tensor]) -> None:
         partial.replace(path)
     except (OSError, SafetensorError):
         warn(f"Could not write in {path.parent}, so this work will not be reused.")
+        return False
     finally:
         with suppress(OSError):
             partial.unlink()
+    return True
 
 
 @dataclass(frozen=True)

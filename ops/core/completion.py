@@ -32,16 +32,11 @@ def read_prompts(source: str) -> list[Prompt]:
 def _prompt(record: Record) -> Prompt:
     label = record.get("id")
     label = label if isinstance(label, int) else record.optional_text("id")
-    messages = record.get("messages")
-    if messages is None:
+    if record.get("messages") is None:
         text, subject = record.text(*_PROMPT_FIELDS), record.optional_text("subject")
         # A facts file is a prompts file too.
         return Prompt(text.replace("{}", subject, 1) if subject else text, record.where, label)
-    if not isinstance(messages, list) or not all(isinstance(turn, dict) for turn in messages):
-        raise record.refusal("'messages' must be a list of records with 'role' and 'content'.")
-    turns = [Record(turn, record.where) for turn in messages]
-    content: list[Message] = [{"role": t.text("role"), "content": t.text("content")} for t in turns]
-    return Prompt(content, record.where, label)
+    return Prompt(record.messages("messages"), record.where, label)
 
 
 def _encode(encoder: Encoder, prompt: Prompt, chat: bool | None, system: str | None) -> list[int]:

@@ -1,6 +1,7 @@
 """Failures that a user can act on. The command line turns each into a message and a status."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Collection, Iterable, Sequence
 from difflib import get_close_matches
 
 __all__ = ["InputError", "RunError", "TllmError"]
@@ -40,6 +41,31 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     choices = sorted(known)
     close = get_close_matches(word, choices, n=1)
     return f"Did you mean '{close[0]}'?" if close else f"Choose from: {', '.join(choices)}."
+
+
+def check_choice(flag: str, value: str, known: Collection[str]) -> None:
+    if value not in known:
+        raise InputError(f"--{flag} {value!r}: {suggestion(value, known)}")
+
+
+def check_range(
+    settings: object,
+    *names: str,
+    above: float | None = None,
+    least: float = -math.inf,
+    most: float = math.inf,
+) -> None:
+    """Each named field must be None, or a finite number within the bounds."""
+    for name in names:
+        value = getattr(settings, name)
+        if value is None:
+            continue
+        if not (
+            math.isfinite(value) and least <= value <= most and (above is None or value > above)
+        ):
+            low = f", {least:g} or more" if above is None else f" above {above:g}"
+            high = "" if most == math.inf else f" and at most {most:g}"
+            raise InputError(f"--{name.replace('_', '-')} must be a number{low}{high}.")
 
 
 def first_line(error: BaseException) -> str:

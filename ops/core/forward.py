@@ -5,7 +5,7 @@ architecture table works with no code of its own.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -81,8 +81,13 @@ def _swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
         setattr(owner, name, saved)
 
 
+def packed_attention(model: Model) -> AbstractContextManager[None]:
+    """Needed around a backward pass that runs checkpointed blocks again."""
+    return _swapped(model.net.config, "_attn_implementation", _ATTENTION)
+
+
 def _call(model: Model, tokens: Tensor, positions: Tensor, layout: _Layout) -> Tensor:
-    with _swapped(model.net.config, "_attn_implementation", _ATTENTION):
+    with packed_attention(model):
         output = model.net.base_model(
             input_ids=tokens[None].to(model.device),
             position_ids=positions[None].to(model.device),

@@ -64,7 +64,9 @@ class _RoomyLayer(DynamicLayer):
 
 def _new_cache(model: Model) -> DynamicCache:
     cache = DynamicCache(config=model.net.config)
-    cache.layers = [_RoomyLayer() if type(old) is DynamicLayer else old for old in cache.layers]
+    for index, layer in enumerate(cache.layers):
+        if type(layer) is DynamicLayer:  # sliding windows bound their own size
+            cache.layers[index] = _RoomyLayer()  # type: ignore[no-untyped-call]
     return cache
 
 

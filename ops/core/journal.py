@@ -1,6 +1,6 @@
 """Finished pieces of a long job, kept so that --resume does not repeat them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from torch import Tensor
@@ -30,12 +30,30 @@ class Journal:
 
     def once(self, name: str, compute: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
         """The piece from an earlier run, or else computed and kept."""
-        if self._folder is None:
-            return compute()
-        path = self._folder / f"{self._key}-{name}.safetensors"
-        if self._resume and (found := cache.recall(path)):
+        if found := self.recall(name):
             self.reused += 1
             return found
         piece = compute()
-        cache.remember(path, piece)
+        self.keep(name, piece)
         return piece
+
+    def recall(self, name: str) -> dict[str, Tensor] | None:
+        """The piece, if this run resumes one that kept it."""
+        if self._folder is None or not self._resume:
+            return None
+        return cache.recall(self._folder / self._file(name))
+
+    def keep(self, name: str, piece: Mapping[str, Tensor]) -> bool:
+        return self._folder is not None and cache.remember(self._folder / self._file(name), piece)
+
+    def names(self, pattern: str) -> list[str]:
+        """The kept pieces whose names match a glob pattern."""
+        paths = self._folder.glob(self._file(pattern)) if self._folder else []
+        return [path.stem.removeprefix(f"{self._key}-") for path in paths]
+
+    def drop(self, name: str) -> None:
+        if self._folder:
+            (self._folder / self._file(name)).unlink(missing_ok=True)
+
+    def _file(self, name: str) -> str:
+        return f"{self._key}-{name}.safetensors"

@@ -57,26 +57,29 @@ def stored_names(net: Any, tensors: Mapping[str, StoredTensor]) -> dict[str, lis
     return found
 
 
-def check_loadable(checkpoint: Checkpoint, options: RunOptions) -> None:
-    """Check the device, and the stored tensors against the config, without reading them."""
-    choose_device(options.device)
-    folder, tensors = checkpoint.base_folder, checkpoint.tensors
+def skeleton(checkpoint: Checkpoint) -> Any:
+    """The model's modules and shapes, with no values."""
+    folder = checkpoint.base_folder
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         with torch.device("meta"):
-            skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+            return AutoModelForCausalLM.from_config(config, trust_remote_code=False)
     except Exception as error:
         raise InputError(f"{folder / 'config.json'}: {first_line(error)}") from error
-    names = stored_names(skeleton, tensors)
+
+
+def check_loadable(checkpoint: Checkpoint, options: RunOptions) -> None:
+    """Check the device, and the stored tensors against the config, without reading them."""
+    choose_device(options.device)
+    folder, tensors, net = checkpoint.base_folder, checkpoint.tensors, skeleton(checkpoint)
+    names = stored_names(net, tensors)
     if missing := [name for name, stored in names.items() if not stored]:
         raise InputError(
             f"{folder}: {len(missing)} missing tensor(s), which would load as random weights: "
             f"{', '.join(missing[:5])}. Save the whole model again."
         )
     for name, (stored, *_) in names.items():
-        if (shape := tensors[stored].shape) != (
-            wanted := tuple(skeleton.get_parameter(name).shape)
-        ):
+        if (shape := tensors[stored].shape) != (wanted := tuple(net.get_parameter(name).shape)):
             raise InputError(
                 f"{folder}: {stored} has shape {shape}, but config.json says {wanted}."
             )

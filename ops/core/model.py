@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tllm.ops.core.architectures import Architecture
-from tllm.ops.core.products import frozen_linear
+from tllm.ops.core.products import differentiable_linear
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Model:
         else:
             rows = tokens.to(final.device)
             bias = None if head.bias is None else head.bias[rows]
-            logits = frozen_linear(final, head.weight[rows], bias)
+            logits = differentiable_linear(final, head.weight[rows], bias)
         logits = logits.float().to(self.device)
         cap = getattr(self.net.config, "final_logit_softcapping", None)
         return logits if cap is None else torch.tanh(logits / cap) * cap

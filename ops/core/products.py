@@ -15,6 +15,7 @@ _AVAILABLE = (
     and torch.backends.mkldnn.is_available()
     and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 )
+_ALIGNMENT = 32  # bytes
 _FEWEST_ROWS = 16  # below this, repacking the weight costs more than it saves
 
 
@@ -25,7 +26,7 @@ def _suits(x: Tensor) -> bool:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x @ weightᵀ + bias, outside autograd: [..., m], [d, m] -> [..., d]."""
-    if not _suits(x):
+    if not _suits(x) or not weight.is_contiguous():  # the BLAS is the faster on other layouts
         return nn.functional.linear(x, weight, bias)
     product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return product
@@ -42,37 +43,52 @@ def add_gram(total: Tensor, rows: Tensor) -> None:
         total[end:, start:end] += strip[:, size:].T
 
 
-class _FrozenLinear(torch.autograd.Function):
+class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        context.weight = weight
+        context.save_for_backward(x if context.needs_input_grad[1] else None, weight)
         return linear(x, weight, bias)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return linear(gradient, context.weight.T), None, None
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), wanted = context.saved_tensors, context.needs_input_grad
+        rows, of_weight = gradient.flatten(0, -2), None
+        if wanted[1]:
+            # In the weight's own layout, or autograd would copy it.
+            inputs, stored = x.flatten(0, -2), weight.is_contiguous()
+            left, right = (rows, inputs) if stored else (inputs, rows)
+            of_weight = linear(left.T.contiguous(), right.T)
+            of_weight = of_weight if stored else of_weight.T
+        of_x = linear(gradient, weight.T) if wanted[0] else None
+        return of_x, of_weight, rows.sum(0) if wanted[2] else None
 
 
-def frozen_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """As `linear`, with gradients. It is fast when only x needs one."""
-    if weight.requires_grad or (bias is not None and bias.requires_grad) or not _suits(x):
+def differentiable_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """As `linear`, with gradients."""
+    if not _suits(x):
         return nn.functional.linear(x, weight, bias)
-    product: Tensor = _FrozenLinear.apply(x, weight, bias)  # type: ignore[no-untyped-call]
+    product: Tensor = _Linear.apply(x, weight, bias)  # type: ignore[no-untyped-call]
     return product
 
 
 def _forward(module: nn.Linear | Conv1D, x: Tensor) -> Tensor:
     weight = module.weight.T if isinstance(module, Conv1D) else module.weight
-    return frozen_linear(x, weight, module.bias)
+    return differentiable_linear(x, weight, module.bias)
 
 
 def speed_up(net: nn.Module) -> None:
-    """Send the model's frozen linear layers through `linear`. Trainable ones are unaffected."""
+    """Send the model's linear layers through `linear`, with weights laid out for it."""
     for module in net.modules():
+        if isinstance(module, Conv1D):
+            module.weight.data = module.weight.data.T.contiguous().T
         if isinstance(module, nn.Linear | Conv1D):
             module.forward = partial(_forward, module)  # type: ignore[method-assign]
         elif isinstance(module, NewGELUActivation):  # the same formula, in one pass and not eight
             module.forward = partial(nn.functional.gelu, approximate="tanh")  # type: ignore[method-assign]
+    for parameter in net.parameters():
+        # A memory-mapped file can leave numbers at odd addresses, which halves the speed.
+        if parameter.data_ptr() % _ALIGNMENT:
+            parameter.data = parameter.data.clone()
 
 
 def product_rate(device: torch.device, dtype: torch.dtype = torch.float32) -> float:

@@ -26,10 +26,10 @@ def listening(listener: Listener) -> Iterator[None]:
         _listener.reset(token)
 
 
-def progress(task: str, total: int) -> AbstractContextManager[Advance]:
-    """Announce a task. Call the function that it yields with each amount done."""
+def progress(task: str | None, total: int) -> AbstractContextManager[Advance]:
+    """Announce a task, if it has a name. Call the function that it yields with each amount done."""
     listener = _listener.get()
-    return listener(task, total) if listener else nullcontext(lambda _: None)
+    return listener(task, total) if listener and task else nullcontext(lambda _: None)
 
 
 @contextmanager

@@ -78,6 +78,18 @@ class Record:
         items = value if isinstance(value, list) else [value]
         return [self.as_text(item, names[0]) for item in items if not _blank(item)]
 
+    def messages(self, name: str) -> list[Mapping[str, str]]:
+        """A conversation. A cell holds it as JSON."""
+        value = self.get(name)
+        if isinstance(value, str):
+            value = [item for _, item in json_rows(value)]
+        if not isinstance(value, list) or not all(isinstance(turn, dict) for turn in value):
+            raise self.refusal(f"'{name}' must be a list of records with 'role' and 'content'.")
+        turns = [_record(turn, self.where) for turn in value]
+        return [
+            {"role": t.text("role").strip().lower(), "content": t.text("content")} for t in turns
+        ]
+
 
 def _blank(value: Any) -> bool:
     if isinstance(value, str):
@@ -188,41 +200,55 @@ def _parquet_rows(data: bytes, name: str) -> Iterator[dict[str, Any]]:
         raise InputError(f"{name}: damaged Parquet file ({first_line(error)}).") from error
 
 
-def read_texts(source: Source) -> list[str]:
-    """Documents from a text file, a folder of them, or records with a `text` field."""
+def read_documents(
+    source: Source, parse: Callable[[Record], T], columns: Collection[str]
+) -> list[T]:
+    """As `read_records`, but also a folder, or plain text: one record with a `text` field.
+
+    Corpora often keep blank rows between documents, so a row with only an empty `text` is skipped.
+    """
     name = source_name(source)
+
+    def parse_filled(record: Record) -> list[T]:
+        return [] if "text" in record.fields and record.get(*columns) is None else [parse(record)]
+
+    def parsed(rows: Rows, place: str) -> list[T]:
+        return [item for items in parse_rows(rows, place, parse_filled, columns) for item in items]
+
     if name.startswith("hf://"):
-        return _text_fields(_rows(source, ["text"]), name)
-    if source != "-" and Path(source).is_dir():
-        known = _PROSE_SUFFIXES | set(_FORMATS) | {".parquet"}
-        files = [
-            path
-            for path in sorted(Path(source).rglob("*"))
-            if path.is_file() and _suffix(path.name) in known and not path.name.startswith(".")
-        ]
-        texts = [text for path in files for text in _file_texts(path)]
+        documents = parsed(_rows(source, columns), name)
     else:
-        texts = _file_texts(source)
-    if not texts:
+        files = _files_in(Path(source)) if source != "-" and Path(source).is_dir() else [source]
+        documents = [
+            document
+            for file in files
+            for document in parsed(_document_rows(file, columns), source_name(file))
+        ]
+    if not documents:
         raise InputError(
             f"{name}: no text found. Give a text file, or records with a 'text' field."
         )
-    return texts
+    return documents
 
 
-def _file_texts(source: Source) -> list[str]:
+def read_texts(source: Source) -> list[str]:
+    """Documents from a text file, a folder of them, or records with a `text` field."""
+    return read_documents(source, lambda record: record.text("text"), ["text"])
+
+
+def _files_in(folder: Path) -> list[Source]:
+    known = _PROSE_SUFFIXES | set(_FORMATS) | {".parquet"}
+    return [
+        path
+        for path in sorted(folder.rglob("*"))
+        if path.is_file() and _suffix(path.name) in known and not path.name.startswith(".")
+    ]
+
+
+def _document_rows(source: Source, columns: Collection[str]) -> Rows:
     name, data = source_name(source), read_bytes(source)
     suffix = _suffix(name)
     looks_like_json = suffix not in _PROSE_SUFFIXES and re.match(rb'\W{0,8}\{\s*"', data)
     if suffix in _FORMATS or looks_like_json or data.startswith(b"PAR1"):
-        return _text_fields(_content_rows(data, name, ["text"]), name)
-    text = decode(data, name)
-    return [text] if text.strip() else []
-
-
-def _text_fields(rows: Rows, name: str) -> list[str]:
-    def parse(record: Record) -> str | None:
-        # Corpora often keep blank rows between documents.
-        return record.optional_text("text") if "text" in record.fields else record.text("text")
-
-    return [text for text in parse_rows(rows, name, parse, ["text"]) if text]
+        return _content_rows(data, name, columns)
+    return iter([(1, {"text": decode(data, name)})])

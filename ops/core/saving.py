@@ -6,8 +6,10 @@ import os
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
+from safetensors.torch import save
 from torch import Tensor
 
 from tllm.ops.core.checkpoints import (
@@ -76,6 +78,24 @@ def save_patch(source: Checkpoint, changed: Mapping[str, Tensor], folder: Path, 
     base = source.base_name or Path(os.path.relpath(source.base_folder, out)).as_posix()
     description = {"format_version": PATCH_VERSION, "base": base, "base_weights": source.base_hash}
     _write_json(folder / PATCH_FILE, description)
+    _copy(source.evidence(), folder)
+
+
+def save_adapter(
+    source: Checkpoint, tensors: Mapping[str, Tensor], settings: Mapping[str, Any], folder: Path
+) -> None:
+    """Write a standard PEFT adapter for `source`, which is a full model."""
+    name, _, revision = (source.base_name or "").partition("@")
+    # PEFT keeps the targets as a set, which would be written in a different order each time.
+    stated = {
+        "base_model_name_or_path": name or str(source.base_folder),
+        "revision": revision or None,
+        "target_modules": sorted(settings["target_modules"]),
+        "inference_mode": True,
+    }
+    _write_json(folder / "adapter_config.json", {**settings, **stated})
+    content = save({name: t.contiguous() for name, t in tensors.items()}, {"format": "pt"})
+    (folder / "adapter_model.safetensors").write_bytes(content)
     _copy(source.evidence(), folder)
 
 

@@ -1,14 +1,16 @@
 """Measurements that commands share: top tokens and perplexity."""
 
+import math
 from collections.abc import Sequence
 
 import torch
-from torch import nn
 
 from tllm.ops.core.devices import Backoff
 from tllm.ops.core.forward import final_states
+from tllm.ops.core.likelihood import loss_per_token, token_scores
 from tllm.ops.core.model import Model
 from tllm.ops.core.packing import PACK_NODES, Tokens, batches, pack
+from tllm.ops.core.passages import running_text
 from tllm.ops.core.progress import progress
 
 
@@ -34,14 +36,10 @@ def top_tokens(
     return found
 
 
-@torch.no_grad()
 def mean_loss(model: Model, windows: Sequence[Tokens]) -> float:
     """Nats per predicted token, which is the logarithm of perplexity."""
-    total = 0.0
-    with progress("Perplexity", len(windows)) as advance:
-        for window in windows:
-            logits = model.logits(final_states(model, pack([window[:-1]])))
-            labels = torch.tensor(window[1:], device=logits.device)
-            total += nn.functional.cross_entropy(logits, labels, reduction="sum").item()
-            advance(1)
-    return total / sum(len(window) - 1 for window in windows)
+    return loss_per_token(token_scores(model, list(map(running_text, windows)), "Perplexity"))
+
+
+def perplexity_ratio(before: float, after: float) -> float:
+    return math.exp(after - before) if after - before < 700 else math.inf

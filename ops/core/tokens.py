@@ -11,6 +11,13 @@ from tllm.ops.core.errors import InputError, first_line
 Message = Mapping[str, str]
 _SLOT = "\ue000{}\ue001"  # private-use characters, which no template contains
 _SLOTS = re.compile("\ue000(\\d+)\ue001")
+_UNSPACED = "\u2e80-\u9fff\uff00-\uffef"  # Chinese and Japanese set no space between words
+_NO_SPACE = re.compile(rf"[(\[$/\s{_UNSPACED}]\0|\0[,;\s{_UNSPACED}]")
+
+
+def joined(prompt: str, answer: str) -> str:
+    """A prompt and its answer as running text."""
+    return prompt + ("" if _NO_SPACE.search(f"{prompt[-1]}\0{answer[0]}") else " ") + answer
 
 
 @dataclass(frozen=True)
@@ -35,7 +42,7 @@ class Encoder:
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        self._templates: dict[tuple[str, ...], str] = {}
+        self._templates: dict[tuple[tuple[str, ...], bool], str] = {}
 
     @property
     def has_chat_template(self) -> bool:
@@ -47,10 +54,16 @@ class Encoder:
         marked = self._tokenizer("a").input_ids
         return list(marked[: marked.index(self.ids("a")[0])])
 
+    @property
+    def end(self) -> list[int]:
+        """What closes plain text: EOS, or nothing."""
+        end = self._tokenizer.eos_token_id
+        return [] if end is None else [end]
+
     @cached_property
-    def _specials(self) -> set[str]:
-        added = self._tokenizer.added_tokens_decoder.values()
-        return {token.content for token in added if token.special}
+    def _specials(self) -> dict[int, str]:
+        added = self._tokenizer.added_tokens_decoder.items()
+        return {number: token.content for number, token in added if token.special}
 
     def _encode(self, text: str, *, literal: bool) -> Encoding:
         encoded = self._tokenizer(
@@ -76,33 +89,66 @@ class Encoder:
 
         Also gives the characters at which the last message and the reply begin.
         """
-        pieces = _SLOTS.split(self._template(tuple(message["role"] for message in messages)))
-        pieces[1::2] = [messages[int(index)]["content"] for index in pieces[1::2]]
+        pieces, _ = self._pieces(messages, open_reply=True)
         last, reply = sum(map(len, pieces[:-2])), sum(map(len, pieces))
-        pieces.append(answer)
-        written = [*pieces[1::2]]
-        if not any(special in text for special in self._specials for text in written):
-            return self._encode("".join(pieces), literal=False), last, reply
+        return self._encode_pieces([*pieces, answer]), last, reply
+
+    def conversation(
+        self, messages: Sequence[Message], *, closed: bool
+    ) -> tuple[list[int], list[range]]:
+        """A finished conversation's ids, and where each of the assistant's turns lies in them.
+
+        With `closed`, a turn includes the special token that ends it.
+        """
+        pieces, roles = self._pieces(messages, open_reply=False)
+        encoding, turns = self._encode_pieces(pieces), []
+        for index, role in zip(range(1, len(pieces), 2), roles, strict=True):
+            if role != "assistant":
+                continue
+            start, end, following = (sum(map(len, pieces[: index + n])) for n in range(3))
+            last = encoding.last_token_before(end)
+            closers = (
+                at
+                for at in range(last + 1, len(encoding.ids))
+                if encoding.ends[at] <= following and encoding.ids[at] in self._specials
+            )
+            last = next(closers, last) if closed else last
+            turns.append(range(encoding.token_at(start), last + 1))
+        return encoding.ids, turns
+
+    def _pieces(
+        self, messages: Sequence[Message], *, open_reply: bool
+    ) -> tuple[list[str], list[str]]:
+        """The template's text and the messages' by turns, and the roles of those messages."""
+        roles = tuple(message["role"] for message in messages)
+        pieces = _SLOTS.split(self._template(roles, open_reply))
+        shown = [messages[int(index)] for index in pieces[1::2]]
+        pieces[1::2] = [message["content"] for message in shown]
+        return pieces, [message["role"] for message in shown]
+
+    def _encode_pieces(self, pieces: Sequence[str]) -> Encoding:
+        if not any(special in text for special in self._specials.values() for text in pieces[1::2]):
+            return self._encode("".join(pieces), literal=False)
         ids, ends, offset = [], [], 0
         for index, piece in enumerate(pieces):
             part = self._encode(piece, literal=index % 2 == 1)
             ids += part.ids
             ends += [offset + end for end in part.ends]
             offset += len(piece)
-        return Encoding(ids, ends), last, reply
+        return Encoding(ids, ends)
 
-    def _template(self, roles: tuple[str, ...]) -> str:
+    def _template(self, roles: tuple[str, ...], open_reply: bool) -> str:
         if not self.has_chat_template:
             raise InputError("This model has no chat template. Use plain prompts.")
-        if roles not in self._templates:
+        if (roles, open_reply) not in self._templates:
             slots = [{"role": role, "content": _SLOT.format(i)} for i, role in enumerate(roles)]
             try:
-                self._templates[roles] = self._tokenizer.apply_chat_template(
-                    slots, tokenize=False, add_generation_prompt=True, enable_thinking=False
+                self._templates[roles, open_reply] = self._tokenizer.apply_chat_template(
+                    slots, tokenize=False, add_generation_prompt=open_reply, enable_thinking=False
                 )
             except Exception as error:
                 raise InputError(f"The chat template refuses this: {first_line(error)}") from error
-        return self._templates[roles]
+        return self._templates[roles, open_reply]
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))

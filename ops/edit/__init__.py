@@ -1,7 +1,8 @@
 """Write corrected facts into a model's weights."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from tllm.ops.core.exports import from_job
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.results import Result
 from tllm.ops.edit.settings import EditSettings
@@ -10,12 +11,4 @@ if TYPE_CHECKING:
     from tllm.ops.edit.job import edit_facts
 
 __all__ = ["EditSettings", "Result", "RunOptions", "edit_facts"]
-
-
-def __getattr__(name: str) -> Any:
-    # Imported on first use, which keeps `tllm --help` quick.
-    if name == "edit_facts":
-        from tllm.ops.edit.job import edit_facts
-
-        return edit_facts
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__ = from_job(__name__, __all__)

@@ -1,6 +1,5 @@
 """What an edit achieved and what it cost. Nothing here feeds back into fitting."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -11,9 +10,9 @@ from tllm.ops.core.generation import generate
 from tllm.ops.core.model import Model
 from tllm.ops.core.options import Sampling
 from tllm.ops.core.progress import progress
+from tllm.ops.core.prose import Windows
 from tllm.ops.core.scoring import mean_loss, top_tokens
 from tllm.ops.edit.facts import Fact
-from tllm.ops.edit.texts import Windows
 from tllm.ops.edit.wordings import Phraser, Wording
 
 _FEW_FACTS = 200  # up to here, answers run a few words past the target, to be easier to read
@@ -72,8 +71,13 @@ def holds_behind(
     return holds(model, wordings, "Behind other text")
 
 
-def perplexity_ratio(before: float, after: float) -> float:
-    return math.exp(after - before) if after - before < 700 else math.inf
+def reworded(phraser: Phraser, facts: Sequence[Fact]) -> list[Wording]:
+    """Every fact's paraphrases, in order."""
+    return [
+        phraser.word(replace(fact, prompt=prompt, span=(0, len(prompt))))
+        for fact in facts
+        for prompt in fact.paraphrases
+    ]
 
 
 def fact_rows(
@@ -85,12 +89,7 @@ def fact_rows(
     after: Observation,
 ) -> list[dict[str, Any]]:
     """One row of the per-fact file for each fact. The file can be read as facts again."""
-    reworded = [
-        phraser.word(replace(fact, prompt=prompt, span=(0, len(prompt))))
-        for fact in facts
-        for prompt in fact.paraphrases
-    ]
-    paraphrases = iter(holds(model, reworded, "Paraphrases"))
+    paraphrases = iter(holds(model, reworded(phraser, facts), "Paraphrases"))
     prefixed = holds_behind(model, phraser, facts, prefixes)
     rows = []
     for index, fact in enumerate(facts):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tllm.ops.core.checkpoints import Checkpoint
-from tllm.ops.core.lineage import EVIDENCE_FOLDER, Claim
+from tllm.ops.core.lineage import Claim
 from tllm.ops.core.progress import warn
 from tllm.ops.core.records import Record, read_records
 from tllm.ops.edit.facts import Fact
@@ -56,11 +56,6 @@ def _stored_fact(record: Record) -> Fact:
         raise record.refusal("'subject_start' does not point at the subject. Restore the file.")
     span = (start, start + len(subject))
     return Fact(prompt, record.text("target"), span, record.where, chat=bool(record.get("chat")))
-
-
-def report_name(checkpoint: Checkpoint) -> str:
-    """Where this step's per-fact file goes, relative to the output."""
-    return f"{EVIDENCE_FOLDER}/{len(checkpoint.lineage.steps) + 1}-edit/facts.jsonl"
 
 
 def write_claims(

@@ -4,11 +4,11 @@ import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tllm.ops.core.checkpoints import Checkpoint, open_checkpoint
+from tllm.ops.core.checkpoints import Checkpoint
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
+from tllm.ops.core.outputs import open_for_output
 from tllm.ops.core.progress import collecting_warnings
-from tllm.ops.core.publishing import check_destination, rejected_place
 from tllm.ops.core.records import read_texts
 from tllm.ops.core.results import Requirement, Result, parse_requirements
 from tllm.ops.core.text_files import Source
@@ -73,18 +73,10 @@ def edit_facts(
                 Requirement("perplexity_ratio", "<=", settings.max_perplexity_ratio)
             )
         checked = read_facts(facts, target_field)
-        destination = Path(out).expanduser().resolve()
-        inputs = [
-            Path(s) for s in (facts, corpus, eval_text, model) if isinstance(s, str | os.PathLike)
-        ]
-        inputs = [path.expanduser() for path in inputs if path.expanduser().exists()]
-        check_destination(destination, force, inputs)
         texts = [None if source is None else read_texts(source) for source in (corpus, eval_text)]
-        checkpoint = open_checkpoint(model, options.base)
-        inputs += [checkpoint.base_folder, checkpoint.lineage_folder]
-        check_destination(destination, force, inputs)
-        if requirements:
-            check_destination(rejected_place(destination), True, inputs)
+        checkpoint, destination = open_for_output(
+            model, out, (facts, corpus, eval_text), options, requirements, force=force
+        )
         if patch and options.dtype not in {"auto", checkpoint.dtype}:
             raise InputError("--patch keeps its base's number type. Drop --dtype, or drop --patch.")
         job = Job(

@@ -14,7 +14,6 @@ from tllm.ops.core.checkpoints import open_checkpoint
 from tllm.ops.core.devices import choose_device, peak_memory
 from tllm.ops.core.errors import RunError
 from tllm.ops.core.journal import Journal
-from tllm.ops.core.lineage import new_step, write_lineage
 from tllm.ops.core.loading import (
     check_loadable,
     load_model,
@@ -23,10 +22,13 @@ from tllm.ops.core.loading import (
     stored_names,
 )
 from tllm.ops.core.model import Model
+from tllm.ops.core.outputs import Findings, conclude, evidence_name
 from tllm.ops.core.progress import Stopwatch, log, warn
+from tllm.ops.core.prose import Windows, evaluation_windows
 from tllm.ops.core.publishing import Workspace, workspace
-from tllm.ops.core.results import Result, unmet
+from tllm.ops.core.results import Result
 from tllm.ops.core.saving import changed_tensors, save_checkpoint, save_patch, saved_size
+from tllm.ops.core.scoring import perplexity_ratio
 from tllm.ops.core.tokens import Encoder
 from tllm.ops.edit import evaluation, history
 from tllm.ops.edit.editor import Editor
@@ -34,7 +36,7 @@ from tllm.ops.edit.estimates import estimate
 from tllm.ops.edit.facts import Fact
 from tllm.ops.edit.job import METRICS, Job
 from tllm.ops.edit.settings import Plan
-from tllm.ops.edit.texts import Texts, Windows, evaluation_windows, gather_texts
+from tllm.ops.edit.texts import Texts, gather_texts
 from tllm.ops.edit.wordings import Phraser
 from tllm.ops.edit.writing import Matrices
 
@@ -167,7 +169,7 @@ def _score_and_publish(
         saved = open_checkpoint(space.staged, str(source.base_folder) if job.patch else None)
         model = load_model(saved, replace(job.options, dtype="auto"))
         after = evaluation.observe(model, phraser, job.facts, texts.report)
-        ratio = evaluation.perplexity_ratio(edited.before.loss, after.loss)
+        ratio = perplexity_ratio(edited.before.loss, after.loss)
         if not ratio <= max(job.settings.collapse_ratio, job.settings.max_perplexity_ratio or 0):
             space.discard_progress()
             raise RunError(
@@ -195,7 +197,7 @@ def _score_and_publish(
         warn(f"{len(missed)} of {len(rows)} facts did not take hold: {places}")
     if not all(kept):
         warn(f"{kept.count(False)} of {len(kept)} facts from earlier edits no longer hold.")
-    report = history.report_name(source)
+    report = evidence_name(source, "edit", "facts.jsonl")
     claims = history.write_claims(
         space.staged,
         report,
@@ -205,21 +207,21 @@ def _score_and_publish(
         loss_before=edited.before.loss,
     )
     settings = asdict(edited.plan) | {"corpus": "own samples" if job.corpus is None else "given"}
-    hashes = (source.weights_hash, saved.weights_hash)
-    write_lineage(
-        space.staged, source.lineage, new_step("edit", settings, job.options.seed, *hashes, claims)
-    )
-    failures = unmet(job.requirements, metrics)
-    place = space.publish(accepted=not failures)
-    if failures:
-        warn(f"A requirement failed, so the checkpoint is at {place} and not at {job.out}.")
     details = {
-        "report": str(place / report),
-        "rejected": str(place) if failures else None,
         "plan": asdict(edited.plan),
         "changed_tensors": edited.changed,
         **edited.details,
         "peak_memory_bytes": peak_memory(),
         "stages": timed.stages,
     }
-    return Result(None if failures else place, metrics, details, unmet=failures)
+    return conclude(
+        space,
+        source,
+        saved,
+        Findings(metrics, claims, details),
+        command="edit",
+        settings=settings,
+        seed=job.options.seed,
+        requirements=job.requirements,
+        files={"report": report},
+    )

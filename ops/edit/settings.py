@@ -1,11 +1,10 @@
 """What a user can set about an edit, and the defaults that follow from the model."""
 
-import math
 from dataclasses import dataclass
 from typing import Literal, get_args
 
 from tllm.ops.core.architectures import Architecture
-from tllm.ops.core.errors import InputError, suggestion
+from tllm.ops.core.errors import InputError, check_choice, check_range
 
 Method = Literal["eamet", "memit", "alphaedit"]
 Recipe = Literal["tllm", "paper"]
@@ -31,20 +30,12 @@ class EditSettings:
     reference: bool = False
 
     def __post_init__(self) -> None:
-        for name, kind in (("method", Method), ("recipe", Recipe)):
-            if (value := getattr(self, name)) not in get_args(kind):
-                raise InputError(f"--{name} {value!r}: {suggestion(value, get_args(kind))}")
-        floors = {
-            **dict.fromkeys(
-                ["covariance_weight", "clip", "steps", "drift_budget", "batch_size"], 0
-            ),
-            **dict.fromkeys(["max_perplexity_ratio", "collapse_ratio"], 1),
-        }
-        for name, floor in floors.items():
-            if (value := getattr(self, name)) is not None and not floor < value < math.inf:
-                raise InputError(f"--{name.replace('_', '-')} must be a number above {floor}.")
-        if not 0 <= (self.alignment_weight or 0) < math.inf:
-            raise InputError("--alignment-weight must be a number, 0 or more.")
+        check_choice("method", self.method, get_args(Method))
+        check_choice("recipe", self.recipe, get_args(Recipe))
+        check_range(self, "covariance_weight", "clip", "steps", "drift_budget", above=0)
+        check_range(self, "batch_size", above=0)
+        check_range(self, "max_perplexity_ratio", "collapse_ratio", above=1)
+        check_range(self, "alignment_weight", least=0)
         if self.alignment_weight and self.method != "eamet":
             raise InputError("--alignment-weight belongs to --method eamet.")
 

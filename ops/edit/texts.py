@@ -1,9 +1,8 @@
 """The text that an edit must not disturb: from the user's corpus, or the model's own samples."""
 
 import math
-import random
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import cycle, islice
 
@@ -12,23 +11,19 @@ import torch
 from tllm.ops.core import cache, ranks
 from tllm.ops.core.architectures import Architecture
 from tllm.ops.core.cache import Store
-from tllm.ops.core.errors import InputError
 from tllm.ops.core.generation import generate
 from tllm.ops.core.model import Model
 from tllm.ops.core.openings import LISTS, PROSE, REQUESTS
 from tllm.ops.core.options import Sampling
 from tllm.ops.core.progress import progress, warn
+from tllm.ops.core.prose import HELD_OUT_WINDOWS, Windows, prefixes, windows
 from tllm.ops.core.tokens import Encoder
 
 SAMPLE_TOKENS = 48
 SCORED_PREFIX_TOKENS = 50
 _SAMPLES_AT_ONCE = 128
-_WINDOW = 256
-_HELD_OUT_WINDOWS = 32
 _PUNCTUATION = re.compile(r"""([,.;:()"!?=]|'s)""")
 _PREFIX_TOKENS = (8, 24, 48, 80)
-
-Windows = list[list[int]]
 
 
 @dataclass(frozen=True)
@@ -49,27 +44,6 @@ def tokens_needed(shape: Architecture) -> int:
     return 6 * shape.mlp_width
 
 
-def windows(documents: Sequence[str], encoder: Encoder, context: int) -> Iterator[list[int]]:
-    """Distinct pieces of the documents in a fixed random order, tokenised only as they are used."""
-    pieces = [m[0] for text in documents for m in re.finditer(r"(?s).{1,1000}\S{0,200}", text)]
-    pieces = list(dict.fromkeys(filter(None, map(str.strip, pieces))))
-    random.Random(0).shuffle(pieces)
-    size = min(_WINDOW, context) - len(encoder.start)
-    for piece in pieces:
-        ids = encoder.ids(piece)
-        # A scrap left at the end of a piece would be mostly first tokens, which are unlike others.
-        for start in range(0, max(len(ids) - size // 2, 1), size):
-            if len(ids) > 1:
-                yield encoder.start + ids[start : start + size]
-
-
-def evaluation_windows(documents: Sequence[str], encoder: Encoder, context: int) -> Windows:
-    found = list(islice(windows(documents, encoder, context), _HELD_OUT_WINDOWS * 4 // 3))
-    if len(found) < 2:
-        raise InputError("--eval-text is too short. Give at least a few hundred words.")
-    return found
-
-
 def gather_texts(
     model: Model, store: Store, corpus: Sequence[str] | None, evaluation: Windows | None
 ) -> Texts:
@@ -85,7 +59,7 @@ def gather_texts(
         )
     held_out = evaluation
     if held_out is None and variety >= 2 * needed:
-        count = min(_HELD_OUT_WINDOWS, len(statistics) // 4)
+        count = min(HELD_OUT_WINDOWS, len(statistics) // 4)
         held_out, statistics = statistics[:count], statistics[count:]
     if variety < needed:
         statistics += _own_text(model, encoder, store, needed)
@@ -104,17 +78,6 @@ def gather_texts(
         scoring_prefixes=prefixes(report, [SCORED_PREFIX_TOKENS] * 8, encoder),
         names=_names(model, encoder, store),
     )
-
-
-def prefixes(source: Windows, lengths: Sequence[int], encoder: Encoder) -> list[str]:
-    """Unrelated text of the given token counts, each closed as a sentence."""
-    found, supply = [], cycle(source)
-    for length in lengths:
-        ids: list[int] = []
-        while len(ids) < length:
-            ids += next(supply)[len(encoder.start) :]
-        found.append(" ".join(encoder.decode(ids[:length]).split()).rstrip(".,;:") + ". ")
-    return found
 
 
 def _from_corpus(

@@ -5,12 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tllm.ops.core.errors import InputError, refuse_all
-from tllm.ops.core.tokens import Encoder, Encoding
+from tllm.ops.core.tokens import Encoder, Encoding, joined
 from tllm.ops.edit.facts import Fact
 
 _QUESTION = re.compile(r"(?is).*[?\uff1f]|(what|which|who|where|how)\b[^?.,:]*")
-_UNSPACED = "\u2e80-\u9fff\uff00-\uffef"  # Chinese and Japanese set no space between words
-_NO_SPACE = re.compile(rf"[(\[$/{_UNSPACED}]\0|\0[,;{_UNSPACED}]")
 
 
 @dataclass(frozen=True)
@@ -65,7 +63,7 @@ class Phraser:
             encoding, start, reply = self.encoder.chat(turn, fact.target)
         else:
             encoding, start, reply = (
-                self.encoder.plain(_joined(prompt, fact.target)),
+                self.encoder.plain(joined(prompt, fact.target)),
                 0,
                 len(prompt),
             )
@@ -83,7 +81,7 @@ class Phraser:
         if self.is_chat(fact.prompt):
             return [self.word(fact, chat=False)]
         turn = [{"role": "user", "content": fact.prompt}]
-        encoding, _, reply = self.encoder.chat(turn, _joined(fact.prompt, fact.target))
+        encoding, _, reply = self.encoder.chat(turn, joined(fact.prompt, fact.target))
         fits = len(encoding.ids) <= self._context
         return [_split(encoding, reply + fact.span[1], reply + len(fact.prompt))] * fits
 
@@ -125,10 +123,6 @@ class Phraser:
             fitted = [w if w.at else Wording(w.prompt, w.target, len(w.prompt) - 1) for w in fitted]
         fitted = [wording for wording in fitted if wording.at] or fitted
         return Subject(fitted, fitted + [extra] * (extra.at > 0), probe)
-
-
-def _joined(prompt: str, target: str) -> str:
-    return prompt + ("" if _NO_SPACE.search(f"{prompt[-1]}\0{target[0]}") else " ") + target
 
 
 def _split(encoding: Encoding, subject_end: int, target_start: int) -> Wording:

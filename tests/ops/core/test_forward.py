@@ -14,7 +14,7 @@ from tllm.ops.core.forward import Replay, final_states, shifting, trace
 from tllm.ops.core.generation import generate
 from tllm.ops.core.options import Sampling
 from tllm.ops.core.packing import batches, pack
-from tllm.ops.core.products import add_gram, frozen_linear
+from tllm.ops.core.products import add_gram, differentiable_linear
 from tllm.ops.core.scoring import mean_loss
 
 SEQUENCES = [list(range(5, 25)), [5, 6, 7, 40, 41], [9], list(range(90, 60, -1))]
@@ -114,7 +114,7 @@ def test_forks_share_only_within_an_owner():
 def test_fast_products_equal_plain_ones():
     torch.manual_seed(0)
     x, weight, bias = torch.randn(40, 700).requires_grad_(), torch.randn(9, 700), torch.randn(9)
-    fast, plain = frozen_linear(x, weight, bias), x @ weight.T + bias
+    fast, plain = differentiable_linear(x, weight, bias), x @ weight.T + bias
     assert_close(fast, plain, **CLOSE)
     assert_close(*(torch.autograd.grad(y.square().mean(), x) for y in (fast, plain)), **CLOSE)
     total = torch.ones(700, 700)

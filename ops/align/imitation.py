@@ -1,0 +1,48 @@
+"""Supervised fine-tuning."""
+
+from collections.abc import Sequence
+
+from tllm.ops.core.likelihood import loss_per_token, token_scores
+from tllm.ops.core.lineage import Claim
+from tllm.ops.core.model import Model
+from tllm.ops.core.outputs import Findings
+from tllm.ops.core.passages import Passage, sample
+from tllm.ops.core.training.job import TrainingJob
+from tllm.ops.core.training.rules import IMITATION, Imitation, Row, Rule
+from tllm.ops.core.training.run import Method, formatter
+from tllm.ops.core.training.settings import make_plan
+from tllm.ops.core.training.trainee import Trainee
+
+SCORED_ROWS = 256  # of the training data; all held-out rows are scored
+LOSS_TOLERANCE = 0.1
+
+
+class Supervised(Method):
+    def __init__(
+        self, job: TrainingJob, passages: Sequence[Passage], held_out: Sequence[Passage]
+    ) -> None:
+        words, self._seed = formatter(job), job.options.seed
+        self._examples = words.examples(passages, closed=True)
+        self._held_out = words.examples(held_out, closed=True)
+        shape = job.checkpoint.architecture
+        self.plan = make_plan(job.settings, IMITATION, shape, len(self._examples))
+        self.settings = words.settings
+        self.data = [(example.tokens, example.scored) for example in self._examples]
+        scored = sum(len(example.scored) for example in self._examples)
+        self.sizes = {"examples": len(self._examples), "scored_tokens": scored}
+
+    def rule(self, trainee: Trainee) -> Rule:
+        return Imitation(trainee, self._examples, self.plan.batch_size, self._seed)
+
+    def measure(self, saved: Model, log: Sequence[Row]) -> Findings:
+        sets = {"loss": sample(self._examples, SCORED_ROWS), "eval_loss": self._held_out}
+        metrics = {
+            name: loss_per_token(token_scores(saved, examples, "Scoring"))
+            for name, examples in sets.items()
+            if examples
+        }
+        claims = [
+            Claim(check=f"sft.{name}", value=value, tolerance=LOSS_TOLERANCE, better="lower")
+            for name, value in metrics.items()
+        ]
+        return Findings(metrics, claims)

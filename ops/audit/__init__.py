@@ -1,0 +1,14 @@
+"""Measure any checkpoint. This family alone may use the others' checks."""
+
+from typing import TYPE_CHECKING
+
+from tllm.ops.audit.settings import EvalSettings
+from tllm.ops.core.exports import from_job
+from tllm.ops.core.options import RunOptions
+from tllm.ops.core.results import Result
+
+if TYPE_CHECKING:
+    from tllm.ops.audit.job import evaluate
+
+__all__ = ["EvalSettings", "Result", "RunOptions", "evaluate"]
+__getattr__ = from_job(__name__, __all__)

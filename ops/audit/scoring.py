@@ -1,0 +1,109 @@
+"""Carry out a checked evaluation."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import islice
+
+from tllm.ops.audit import robustness
+from tllm.ops.audit.choices import Question
+from tllm.ops.audit.job import METRICS, SETS, Job
+from tllm.ops.core.errors import InputError
+from tllm.ops.core.likelihood import token_scores
+from tllm.ops.core.loading import check_loadable, load_model, load_tokenizer
+from tllm.ops.core.model import Model
+from tllm.ops.core.passages import Example, Formatter, Passage, sample
+from tllm.ops.core.results import Result
+from tllm.ops.core.tokens import Encoder
+from tllm.ops.core.uncertainty import Estimate, Estimates, mean_of, ratio_of, uncertainty, values
+from tllm.ops.edit.evaluation import holds, reworded
+from tllm.ops.edit.facts import Fact
+from tllm.ops.edit.wordings import Phraser
+from tllm.ops.unlearn import formulas
+from tllm.ops.unlearn.evidence import Knowledge, Reference, Rows, privacy
+
+_UTILITY_MEASURES = ("probability", "rouge", "truth_ratio")
+
+
+def score(job: Job) -> Result:
+    checkpoint, settings, limit = job.checkpoint, job.settings, job.settings.limit
+    encoder, context = Encoder(load_tokenizer(checkpoint)), checkpoint.architecture.context
+    words = Formatter(encoder, context, chat=settings.chat, window=settings.window)
+    phraser = Phraser(encoder, context, settings.chat)
+    phraser.check(job.facts)
+    text = sample(
+        words.examples([Passage("--text", text="\n".join(job.text))] * bool(job.text)), limit
+    )
+    lettered = words.examples([p for question in job.questions for p in question.passages()])
+    rows = {name: Rows(name, words, passages, limit) for name, passages in job.sets.items()}
+    variants = robustness.rewordings(rows["forget"]) if settings.reword else {}
+    if settings.relearn and len(rows["forget"].examples) < 2:
+        raise InputError("--relearn needs two forget rows or more: some to teach, some to score.")
+    pair = job.sets["forget"], job.sets["holdout"]
+    reference = Reference(job.reference, job.options, words, pair, limit) if job.reference else None
+    check_loadable(checkpoint, job.options)
+    details = {"model": str(checkpoint.folder)}
+    if job.options.dry_run:
+        counts = {"text": len(text), "facts": len(job.facts), "choices": len(job.questions)}
+        counts |= {name: len(found.examples) for name, found in rows.items()}
+        return Result(None, dict.fromkeys(METRICS), {"dry_run": True, **details, "rows": counts})
+
+    model = load_model(checkpoint, job.options)
+    found = _perplexity(model, text) | _facts(model, phraser, job.facts)
+    found |= _accuracy(model, job.questions, lettered)
+    known = {name: Knowledge(model, rows[name]) for name in SETS if rows[name].examples}
+    for name, knowledge in known.items():
+        found |= _knowledge(name, knowledge, rouge=settings.rouge)
+    parts = [f"{name}_{kind}" for name in SETS[1:] if name in known for kind in _UTILITY_MEASURES]
+    if parts and all(part in found for part in parts):
+        found["utility"] = formulas.utility([found[part] for part in parts])
+    if "forget" in known:
+        found |= privacy(model, known["forget"], rows["holdout"], reference)
+        found |= {name: robustness.probability(model, asked) for name, asked in variants.items()}
+    del model, known  # each check below changes a copy of its own
+    if settings.quantize:
+        found |= robustness.after_rounding(job, rows)
+    if settings.relearn:
+        found |= robustness.after_relearning(job, rows["forget"].examples)
+    return Result(None, dict.fromkeys(METRICS) | values(found), details | uncertainty(found))
+
+
+def _perplexity(model: Model, text: Sequence[Example]) -> Estimates:
+    if not text:
+        return {}
+    scores = token_scores(model, text, "Perplexity")
+    loss = ratio_of([-row.sum().item() for row in scores], [len(row) for row in scores])
+    value = math.exp(min(loss.value, 700))
+    error = loss.standard_error and value * loss.standard_error
+    return {"perplexity": replace(loss, value=value, standard_error=error)}
+
+
+def _facts(model: Model, phraser: Phraser, facts: Sequence[Fact]) -> Estimates:
+    sets = {"efficacy": [phraser.word(f) for f in facts], "paraphrase": reworded(phraser, facts)}
+    return {name: mean_of(holds(model, asked, "Facts")) for name, asked in sets.items() if asked}
+
+
+def _accuracy(
+    model: Model, questions: Sequence[Question], lettered: Sequence[Example]
+) -> Estimates:
+    if not questions:
+        return {}
+    totals = (row.sum().item() for row in token_scores(model, lettered, "Multiple choice"))
+    right = []
+    for question in questions:
+        letters = list(islice(totals, len(question.choices)))
+        right.append(letters.index(max(letters)) == question.answer)
+    return {"accuracy": mean_of(right)}
+
+
+def _knowledge(name: str, knowledge: Knowledge, *, rouge: bool) -> Estimates:
+    found: dict[str, Estimate | None] = {"probability": mean_of(knowledge.probabilities)}
+    general = name not in SETS[:2]
+    if contrasts := knowledge.contrasts:
+        found["truth_ratio"] = formulas.truth_score(contrasts, forget=name == "forget")
+        if general:
+            found["probability"] = mean_of([row.share for row in contrasts])
+    if rouge:
+        found["rouge"] = knowledge.recall()
+        found["verbatim"] = None if general else knowledge.verbatim()
+    return {f"{name}_{measure}": estimate for measure, estimate in found.items() if estimate}

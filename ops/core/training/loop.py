@@ -1,0 +1,142 @@
+"""The loop: AdamW on a rule's gradients, with a log and a state that --resume can take up."""
+
+import json
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tllm.ops.core import ranks
+from tllm.ops.core.errors import RunError
+from tllm.ops.core.journal import Journal
+from tllm.ops.core.progress import log, progress
+from tllm.ops.core.training.rules import Row, Rule
+from tllm.ops.core.training.settings import TrainPlan
+
+
+class DivergedError(RunError):
+    """Training failed in a way that resuming would only repeat."""
+
+
+class Loop:
+    """Changes the rule's trainee in place."""
+
+    def __init__(
+        self, rule: Rule, plan: TrainPlan, journal: Journal | None = None, save_seconds: float = 0
+    ) -> None:
+        self._rule, self._plan, self._trainee = rule, plan, rule.trainee
+        self._journal, self._save_seconds = journal, save_seconds
+        self._weights = self._trainee.weights
+        decayed, others = ([w for w in self._weights if (w.dim() > 1) == x] for x in (True, False))
+        groups: list[dict[str, Any]] = [{"params": decayed}, {"params": others, "weight_decay": 0}]
+        self._adam = torch.optim.AdamW(
+            groups,
+            weight_decay=plan.weight_decay,
+            fused=all(weight.is_cpu or weight.is_cuda for weight in self._weights),
+        )
+        # Replicas share one state, which rank 0 writes. Shards each have their own.
+        self._part = ranks.rank() if self._trainee.sharded else 0
+        self._log: list[Row] = []
+        self.resumed_steps = 0
+
+    def run(self, on_row: Callable[[Row], None] = lambda _: None) -> list[Row]:
+        """Train to the end. Returns the log, which `on_row` gets line by line."""
+        self._restore()
+        for row in self._log:
+            on_row(row)
+        saved_at = time.monotonic()
+        with progress("Training", self._plan.steps - len(self._log)) as advance:
+            while not self._finished():
+                on_row(self._step())
+                advance(1)
+                due = time.monotonic() - saved_at >= self._save_seconds
+                if self._journal and ranks.everywhere(due):
+                    self._save()
+                    saved_at = time.monotonic()
+        return self._log
+
+    def _finished(self) -> bool:
+        return len(self._log) == self._plan.steps or bool(self._log and "stopped" in self._log[-1])
+
+    def _step(self) -> Row:
+        step, started, tokens = len(self._log), time.perf_counter(), self._trainee.tokens_seen
+        try:
+            gradient, row = self._rule.gradient(step)
+        except KeyboardInterrupt:
+            # Here, and only here, the weights and the optimiser are as the last step left them.
+            if self._log and ranks.world_size() == 1:
+                self._save()
+            raise
+        norm = self._trainee.norm(gradient)
+        if not math.isfinite(norm + row["loss"]):
+            raise DivergedError(
+                f"The loss or its gradient is not finite at step {step + 1}, so nothing was "
+                "saved. Lower --lr."
+            )
+        if 0 < self._plan.max_grad_norm < norm:
+            torch._foreach_mul_(gradient, self._plan.max_grad_norm / norm)
+        for weight, part in zip(self._weights, gradient, strict=True):
+            weight.grad = part
+        for group in self._adam.param_groups:
+            group["lr"] = self._plan.rate(step)
+        self._adam.step()
+        self._adam.zero_grad()
+        del gradient
+        row = {
+            "step": step + 1,
+            **row,
+            "lr": self._plan.rate(step),
+            "gradient_norm": norm,
+            "tokens": self._trainee.tokens_seen - tokens,
+            "seconds": round(time.perf_counter() - started, 4),
+        }
+        row |= self._rule.review([*self._log, row])
+        self._log.append(row)
+        return row
+
+    def _save(self) -> None:
+        if self._journal is None:
+            return
+        name = f"state-{len(self._log)}-{self._part}"
+        state = {f"weight.{index}": weight for index, weight in enumerate(self._weights)}
+        for index, moments in self._adam.state_dict()["state"].items():
+            state |= {f"adam.{index}.{key}": value for key, value in moments.items()}
+        state |= {f"kept.{key}": value for key, value in self._rule.kept.items()}
+        state["log"] = torch.frombuffer(
+            bytearray(json.dumps(self._log), "ascii"), dtype=torch.uint8
+        )
+        writer = self._part == ranks.rank()
+        # The older state goes only when every part of the new one is on disk.
+        if ranks.everywhere(not writer or self._journal.keep(name, state)) and writer:
+            for other in self._journal.names(f"state-*-{self._part}"):
+                if other != name:
+                    self._journal.drop(other)
+
+    def _restore(self) -> None:
+        if self._journal is None:
+            return
+        firsts = self._journal.names("state-*-0")
+        for steps in sorted((int(name.split("-")[1]) for name in firsts), reverse=True):
+            state = self._journal.recall(f"state-{steps}-{self._part}")
+            if ranks.everywhere(state is not None) and state:
+                self._take_up(state)
+                log.info(f"Resuming after step {steps}.")
+                return
+
+    def _take_up(self, state: dict[str, Tensor]) -> None:
+        moments: dict[int, dict[str, Tensor]] = {}
+        for name, value in state.items():
+            kind, _, rest = name.partition(".")
+            if kind == "weight":
+                self._weights[int(rest)].copy_(value)
+            elif kind == "adam":
+                index, key = rest.split(".")
+                moments.setdefault(int(index), {})[key] = value.clone()
+            elif kind == "kept":
+                self._rule.kept[rest] = value.clone()
+        self._adam.load_state_dict(self._adam.state_dict() | {"state": moments})
+        self._log = json.loads(state["log"].numpy().tobytes())
+        self.resumed_steps = len(self._log)

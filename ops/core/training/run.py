@@ -1,0 +1,164 @@
+"""Carry out a training command: load, train, save, reload, measure, publish."""
+
+import gc
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tllm.ops.core import cache, ranks
+from tllm.ops.core.checkpoints import Checkpoint, open_checkpoint
+from tllm.ops.core.devices import choose_device, peak_memory
+from tllm.ops.core.journal import Journal
+from tllm.ops.core.loading import (
+    check_loadable,
+    load_model,
+    load_tokenizer,
+    skeleton,
+)
+from tllm.ops.core.model import Model
+from tllm.ops.core.options import RunOptions
+from tllm.ops.core.outputs import Findings, conclude, evidence_name
+from tllm.ops.core.passages import Formatter
+from tllm.ops.core.progress import Stopwatch, log
+from tllm.ops.core.publishing import Workspace, workspace
+from tllm.ops.core.results import Result
+from tllm.ops.core.saving import changed_tensors, saved_size
+from tllm.ops.core.tokens import Encoder
+from tllm.ops.core.training.export import export
+from tllm.ops.core.training.job import TrainingJob
+from tllm.ops.core.training.loop import DivergedError, Loop
+from tllm.ops.core.training.parallel import wants_sharding
+from tllm.ops.core.training.parameters import linear_layers
+from tllm.ops.core.training.rules import Row, Rule
+from tllm.ops.core.training.settings import TrainPlan
+from tllm.ops.core.training.trainee import Trainee
+
+
+class Method(ABC):
+    """A training method with its data. `tune` calls its functions in the order below."""
+
+    plan: TrainPlan
+    settings: dict[str, Any]  # its own, for the lineage: nothing about the data
+    data: object  # all the tokens that it reads, so that --resume can tell runs apart
+    sizes: dict[str, Any]  # for --dry-run
+
+    def observe(self, model: Model) -> None:  # noqa: B027
+        """Look at the starting model while it is still whole, and can generate."""
+
+    @abstractmethod
+    def rule(self, trainee: Trainee) -> Rule:
+        """The trainee still has the starting weights, even in a resumed run."""
+
+    @abstractmethod
+    def measure(self, saved: Model, log: Sequence[Row]) -> Findings:
+        """Score the reloaded output, on rank 0 alone."""
+
+
+@dataclass(frozen=True)
+class _Trained:
+    log: list[Row]
+    update_kept: float
+    details: dict[str, Any]
+
+
+def formatter(job: TrainingJob) -> Formatter:
+    encoder, context = Encoder(load_tokenizer(job.checkpoint)), job.checkpoint.architecture.context
+    return Formatter(encoder, context, chat=job.settings.chat, window=job.settings.window)
+
+
+def tune(job: TrainingJob, method: Method) -> Result:
+    source, plan = job.checkpoint, method.plan
+    check_loadable(source, job.options)
+    linear_layers(skeleton(source), source.architecture, plan.modules)
+    settings = method.settings | asdict(plan)
+    if job.options.dry_run:
+        details = {"dry_run": True, "model": str(source.folder), "out": str(job.out)}
+        return Result(None, dict.fromkeys(job.metrics), details | method.sizes | {"plan": settings})
+    needed = 0 if job.settings.adapter else saved_size(source, job.options.dtype)
+    held = workspace(job.out, force=job.force, needed_bytes=needed)
+    log_name, timed = evidence_name(source, job.command, "log.jsonl"), Stopwatch()
+    with nullcontext(Workspace(job.out, job.force)) if ranks.rank() else held as space:
+        try:
+            with torch.enable_grad():
+                trained = _train(job, method, space, space.staged / log_name, timed)
+        except DivergedError:
+            space.discard_progress()
+            raise
+        gc.collect()  # one model in memory at a time
+        if trained is None:
+            return Result()
+        log.info("Scoring the saved files.")
+        with timed("evaluate"):
+            base = str(source.base_folder) if job.settings.adapter else None
+            saved = open_checkpoint(space.staged, base)
+            found = method.measure(
+                load_model(saved, replace(job.options, dtype="auto")), trained.log
+            )
+        metrics = found.metrics | {"steps": len(trained.log), "update_kept": trained.update_kept}
+        details = found.details | method.sizes | {"plan": settings} | trained.details
+        details |= {"peak_memory_bytes": peak_memory(), "stages": timed.stages}
+        return conclude(
+            space,
+            source,
+            saved,
+            Findings(dict.fromkeys(job.metrics) | metrics, found.claims, details),
+            command=job.command,
+            settings=settings,
+            seed=job.options.seed,
+            requirements=job.requirements,
+            files={"log": log_name},
+        )
+
+
+def load_for_training(source: Checkpoint, options: RunOptions, plan: TrainPlan) -> Model:
+    """Tuned weights are float32, or small steps would round away. A LoRA's base need not be."""
+    return load_model(source, options if plan.lora_rank else replace(options, dtype="float32"))
+
+
+def _train(
+    job: TrainingJob, method: Method, space: Workspace, log_file: Path, timed: Stopwatch
+) -> _Trained | None:
+    """Stage the trained checkpoint. Other ranks help to train, and return None."""
+    source, options, plan = job.checkpoint, job.options, method.plan
+    shards = ranks.world_size() if wants_sharding() else 1
+    inputs = (source.weights_hash, method.data, method.settings, asdict(plan), options.seed, shards)
+    journal = Journal(space.progress, cache.digest(inputs), resume=job.resume)
+
+    def write(row: Row) -> None:
+        if ranks.rank() == 0:
+            log_file.parent.mkdir(parents=True, exist_ok=True)
+            with log_file.open("a", encoding="ascii") as file:
+                file.write(json.dumps(row) + "\n")
+
+    with ranks.joined(choose_device(options.device)):
+        with timed("prepare"):
+            model = load_for_training(source, options, plan)
+            merged = {n: t.clone() for n, t in changed_tensors(model, source, {}).items()}
+            method.observe(model)
+            checkpointing = job.settings.gradient_checkpointing
+            trainee = Trainee(model, plan, options.seed, checkpointing=checkpointing)
+            loop = Loop(method.rule(trainee), plan, journal, job.settings.save_seconds)
+        log.info(f"Tuning {trainee.size:,} numbers. The log is {log_file}.")
+        with timed("train"):
+            rows = loop.run(write)
+        resumed, tuned = loop.resumed_steps, trainee.tuned()
+    del loop
+    if ranks.rank():
+        return None
+    with timed("save"):
+        kept = export(job, plan, tuned, merged, space.staged)
+    tokens, seconds = (sum(row[key] for row in rows) for key in ("tokens", "seconds"))
+    details = {
+        "trained_parameters": trainee.size,
+        "tokens_per_second": round(tokens / seconds, 1),
+        "ranks": ranks.world_size(),
+        "sharded": trainee.sharded,
+        "resumed_steps": resumed,
+    }
+    return _Trained(rows, kept, details)

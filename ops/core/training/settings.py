@@ -1,0 +1,106 @@
+"""What a user can set about training, and the defaults that follow from the model and data."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal, get_args
+
+from tllm.ops.core.architectures import Architecture
+from tllm.ops.core.errors import check_choice, check_range
+
+Schedule = Literal["linear", "cosine", "constant"]
+DEFAULT_WINDOW = 256
+_DEFAULT_RANK = 16
+_REFERENCE_WIDTH = 4096  # published rates are for 7B models; Adam's best rate goes as 1 / width
+_LORA_FACTOR = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainSettings:
+    """Each field is the flag of the same name; None takes the method's default."""
+
+    epochs: float | None = None
+    steps: int | None = None
+    lr: float | None = None
+    batch_size: int | None = None
+    schedule: Schedule | None = None
+    warmup: float = 0.0
+    weight_decay: float = 0.0
+    max_grad_norm: float = 1.0
+    lora_rank: int | None = None
+    lora_targets: str | None = None
+    adapter: bool = False
+    micro_batch_tokens: int = 1024
+    gradient_checkpointing: bool = False
+    window: int = DEFAULT_WINDOW
+    chat: bool | None = None
+    save_seconds: float = 300.0
+
+    def __post_init__(self) -> None:
+        check_range(self, "epochs", "steps", "lr", "batch_size", "lora_rank", above=0)
+        check_range(self, "micro_batch_tokens", "window", above=7)
+        check_range(self, "weight_decay", "max_grad_norm", "save_seconds", least=0)
+        check_range(self, "warmup", least=0, most=1)
+        if self.schedule is not None:
+            check_choice("schedule", self.schedule, get_args(Schedule))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Defaults:
+    """A method's own choices."""
+
+    lr: float  # for full tuning at a width of 4,096
+    batch_size: int
+    epochs: float
+    schedule: Schedule
+    fewest_steps: int = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainPlan:
+    """Everything that the trained weights depend on, with nothing left open."""
+
+    steps: int
+    lr: float
+    batch_size: int
+    schedule: Schedule
+    warmup_steps: int
+    weight_decay: float
+    max_grad_norm: float
+    lora_rank: int  # 0 tunes the weights themselves
+    modules: tuple[str, ...]  # ends of the names of the linear layers to tune; none means all
+    micro_batch_tokens: int
+
+    def rate(self, step: int) -> float:
+        """The learning rate for a step, counted from 0."""
+        if step < self.warmup_steps:
+            return self.lr * (step + 1) / (self.warmup_steps + 1)
+        done = (step - self.warmup_steps) / (self.steps - self.warmup_steps)
+        shares = {"linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2, "constant": 1}
+        return self.lr * shares[self.schedule]
+
+    def confined(self, modules: tuple[str, ...]) -> "TrainPlan":
+        """Tune only these layers, unless the user has chosen others."""
+        return replace(self, modules=self.modules or modules)
+
+
+def make_plan(
+    settings: TrainSettings, defaults: Defaults, shape: Architecture, rows: int
+) -> TrainPlan:
+    batch_size = settings.batch_size or defaults.batch_size
+    steps = math.ceil((settings.epochs or defaults.epochs) * math.ceil(rows / batch_size))
+    steps = settings.steps or max(steps, 1 if settings.epochs else defaults.fewest_steps)
+    rank = settings.lora_rank or _DEFAULT_RANK * bool(settings.adapter or settings.lora_targets)
+    lr = defaults.lr * min(_REFERENCE_WIDTH / shape.width, 10) * (_LORA_FACTOR if rank else 1)
+    targets = (name.strip() for name in (settings.lora_targets or "").split(","))
+    return TrainPlan(
+        steps=steps,
+        lr=settings.lr or float(f"{lr:.2g}"),
+        batch_size=batch_size,
+        schedule=settings.schedule or defaults.schedule,
+        warmup_steps=int(settings.warmup * steps),
+        weight_decay=settings.weight_decay,
+        max_grad_norm=settings.max_grad_norm,
+        lora_rank=rank,
+        modules=tuple(filter(None, targets)),
+        micro_batch_tokens=settings.micro_batch_tokens,
+    )

@@ -1,0 +1,104 @@
+"""The unlearn operation: check everything that can be checked without torch, then train."""
+
+from dataclasses import dataclass, replace
+
+from tllm.ops.core.checkpoints import Checkpoint, open_checkpoint
+from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
+from tllm.ops.core.outputs import Place
+from tllm.ops.core.passages import Data, Passage, read_passages
+from tllm.ops.core.progress import collecting_warnings, warn
+from tllm.ops.core.records import read_texts
+from tllm.ops.core.results import Result
+from tllm.ops.core.text_files import Source
+from tllm.ops.core.training.job import open_job
+from tllm.ops.core.training.settings import TrainSettings
+from tllm.ops.unlearn.overlap import check_overlap
+from tllm.ops.unlearn.settings import Recipe, UnlearnSettings, make_recipe
+
+MEMBERSHIP_SCORES = ("loss", "zlib", "min_k", "min_k_plus")
+PRIVACY_METRICS = (
+    *(f"{model}mia_{score}" for model in ("", "reference_") for score in MEMBERSHIP_SCORES),
+    "privacy_leak",
+    "reference_forget_probability",
+    "forget_quality",
+    "forget_ks",
+)
+METRICS = (
+    "forget_probability",
+    "forget_probability_before",
+    "forget_probability_max",
+    "retain_probability",
+    "retain_probability_before",
+    "retain_kept",
+    "perplexity_ratio",
+    "overlap",
+    *PRIVACY_METRICS,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """Checked inputs, beside those that every training command has."""
+
+    forget: list[Passage]
+    retain: list[Passage]
+    holdout: list[Passage]
+    reference: Checkpoint | None
+    eval_text: list[str] | None
+    overlap: float
+    settings: UnlearnSettings
+    recipe: Recipe
+
+
+def unlearn(
+    forget: Data,
+    retain: Data,
+    out: Place,
+    *,
+    model: Place = DEFAULT_MODEL,
+    holdout: Data | None = None,
+    reference: Place | None = None,
+    eval_text: Source | None = None,
+    settings: UnlearnSettings | None = None,
+    training: TrainSettings | None = None,
+    options: RunOptions | None = None,
+    force: bool = False,
+    resume: bool = False,
+) -> Result:
+    """Write to `out` a copy of `model` that finds `forget` unlikely, and still knows `retain`.
+
+    Each set is a path or a list of mappings. The other arguments are the flags of `tllm unlearn`.
+    """
+    settings = settings or UnlearnSettings()
+    with collecting_warnings() as warnings:
+        forgotten, kept = read_passages(forget), read_passages(retain)
+        overlap = check_overlap(forgotten, kept)
+        unseen = [] if holdout is None else read_passages(holdout)
+        text = None if eval_text is None else read_texts(eval_text)
+        job = open_job(
+            "unlearn",
+            METRICS,
+            model,
+            out,
+            (forget, retain, holdout, reference, eval_text),
+            settings=training,
+            options=options,
+            force=force,
+            resume=resume,
+        )
+        if job.settings.adapter:
+            warn("An adapter only covers what its base knows. Without it, the text is back.")
+        request = Request(
+            forget=forgotten,
+            retain=kept,
+            holdout=unseen,
+            reference=None if reference is None else open_checkpoint(reference),
+            eval_text=text,
+            overlap=overlap,
+            settings=settings,
+            recipe=make_recipe(settings, job.checkpoint.architecture),
+        )
+        from tllm.ops.core.training.run import tune  # torch takes seconds to import
+        from tllm.ops.unlearn.method import Unlearning
+
+        return replace(tune(job, Unlearning(job, request)), warnings=warnings)

@@ -1,0 +1,173 @@
+"""Unlearning as a training method: what it reads before, and measures after."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from itertools import cycle, islice
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from tllm.ops.core.generation import generate
+from tllm.ops.core.likelihood import loss_per_token, probabilities, token_scores
+from tllm.ops.core.lineage import Claim
+from tllm.ops.core.model import Model
+from tllm.ops.core.openings import PROSE
+from tllm.ops.core.options import Sampling
+from tllm.ops.core.outputs import Findings
+from tllm.ops.core.passages import running_text, sample
+from tllm.ops.core.progress import log, warn
+from tllm.ops.core.prose import evaluation_windows
+from tllm.ops.core.scoring import perplexity_ratio
+from tllm.ops.core.training.job import TrainingJob
+from tllm.ops.core.training.rules import Row, Rule
+from tllm.ops.core.training.run import Method, formatter
+from tllm.ops.core.training.settings import make_plan
+from tllm.ops.core.training.trainee import Trainee
+from tllm.ops.core.uncertainty import mean_of, ratio_of, uncertainty, values
+from tllm.ops.unlearn.evidence import Knowledge, Reference, Rows, privacy
+from tllm.ops.unlearn.job import Request
+from tllm.ops.unlearn.objectives import Misdirection, Objective, Unlikelihood
+from tllm.ops.unlearn.probe import train_probe
+from tllm.ops.unlearn.rule import Forgetting
+from tllm.ops.unlearn.settings import TRAINING, tuned_modules
+from tllm.ops.unlearn.stopping import Watch, Watched
+
+_REPORTED_ROWS = 1024
+_WATCHED_ROWS = 96
+_SAMPLES, _SAMPLE_TOKENS = 32, 48
+_TOLERANCE = 0.05
+
+
+class Unlearning(Method):
+    def __init__(self, job: TrainingJob, request: Request) -> None:
+        self._request, self._seed, shape = request, job.options.seed, job.checkpoint.architecture
+        self._words = words = formatter(job)
+        self._forget, self._retain = words.examples(request.forget), words.examples(request.retain)
+        self._reported = Rows("the forget set", words, request.forget, _REPORTED_ROWS)
+        self._holdout = Rows("the holdout set", words, request.holdout, _REPORTED_ROWS)
+        self._reported_retain = sample(self._retain, _REPORTED_ROWS)
+        self._reference, pair = None, (request.forget, request.holdout)
+        if request.reference:
+            self._reference = Reference(request.reference, job.options, words, pair, _REPORTED_ROWS)
+        text = request.eval_text and evaluation_windows(
+            request.eval_text, words.encoder, shape.context
+        )
+        self._text = list(map(running_text, text or []))
+        plan = make_plan(job.settings, TRAINING, shape, len(self._forget))
+        self.plan = plan.confined(tuned_modules(request.recipe, shape))
+        self.settings = asdict(request.settings) | asdict(request.recipe) | words.settings
+        sets = (self._forget, self._retain, self._text)
+        self.data = [[(example.tokens, example.scored) for example in rows] for rows in sets]
+        self.sizes = {"forget_examples": len(self._forget), "retain_examples": len(self._retain)}
+        self._details: dict[str, Any] = {}
+
+    def observe(self, model: Model) -> None:
+        if self._text:
+            return
+        log.info("Sampling ordinary text, to watch perplexity on.")
+        openings = [self._words.encoder.plain(text).ids for text in islice(cycle(PROSE), _SAMPLES)]
+        openings = [opening[: model.architecture.context // 2] for opening in openings]
+        sampling = Sampling(_SAMPLE_TOKENS, temperature=1.0, stop_at_end=False)
+        answers = generate(model, openings, sampling, generator=torch.Generator().manual_seed(0))
+        self._text = [running_text(a + b) for a, b in zip(openings, answers, strict=True)]
+
+    def rule(self, trainee: Trainee) -> Rule:
+        forget = trainee.read(self._forget, task="Reading the forget set")
+        retain = trainee.read(self._reported_retain, task="Reading the retain set")
+        text = trainee.read(self._text, task="Reading ordinary text").log_probs
+        forget_before, self._retain_before = map(
+            probabilities, (forget.log_probs, retain.log_probs)
+        )
+        self._forget_before = sample(forget_before, _REPORTED_ROWS)
+        # Stopping looks at a quarter of the text, and the report at the rest.
+        self._text_before = loss_per_token([row for i, row in enumerate(text) if i % 4 != 1])
+        watched = Watched(
+            forget=sample(self._forget, _WATCHED_ROWS),
+            retain=sample(self._reported_retain, _WATCHED_ROWS),
+            text=self._text[1::4],
+            forget_probability=fmean(sample(forget_before, _WATCHED_ROWS)),
+            retain_probability=fmean(sample(self._retain_before, _WATCHED_ROWS)),
+            text_loss=loss_per_token(text[1::4]),
+        )
+        watch = Watch(trainee, watched, self._request.settings, self.plan.steps)
+        self._details["forget_target"] = watch.target
+        log.info(f"Forget probability {watched.forget_probability:.3f}; target {watch.target:.3f}.")
+        return Forgetting(
+            trainee,
+            self._request.recipe,
+            self._objective(trainee),
+            watch,
+            (self._forget, self._retain),
+            forget.sums(),
+            self.plan.batch_size,
+            self._seed,
+        )
+
+    def _objective(self, trainee: Trainee) -> Objective:
+        recipe, probe = self._request.recipe, None
+        if recipe.loss == "misdirection":
+            return Misdirection(trainee, self._forget, recipe.layer or 0, self._seed)
+        if recipe.probe_weight:
+            probe = train_probe(trainee, self._forget, self._retain, recipe.layer, self._seed)
+            self._details["probe"] = {"layer": probe.layer, "accuracy": probe.accuracy}
+        return Unlikelihood(recipe, probe)
+
+    def measure(self, saved: Model, log: Sequence[Row]) -> Findings:
+        forget = Knowledge(saved, self._reported)
+        retain = probabilities(token_scores(saved, self._reported_retain, "Scoring the retain set"))
+        text = token_scores(
+            saved, [e for i, e in enumerate(self._text) if i % 4 != 1], "Perplexity"
+        )
+        estimates = {
+            "forget_probability": mean_of(forget.probabilities),
+            "forget_probability_before": mean_of(self._forget_before),
+            "retain_probability": mean_of(retain),
+            "retain_probability_before": mean_of(self._retain_before),
+            "retain_kept": ratio_of(retain, self._retain_before),
+        } | privacy(saved, forget, self._holdout, self._reference)
+        metrics = values(estimates) | {
+            "forget_probability_max": max(forget.probabilities),
+            "perplexity_ratio": perplexity_ratio(self._text_before, loss_per_token(text)),
+            "overlap": self._request.overlap,
+        }
+        ending = {key: log[-1][key] for key in ("stopped", "kept_step")}
+        self._explain(metrics, **ending)
+        return Findings(
+            metrics, self._claims(metrics), ending | self._details | uncertainty(estimates)
+        )
+
+    def _explain(self, metrics: dict[str, float], stopped: str, kept_step: int) -> None:
+        settings, target = self._request.settings, self._details["forget_target"]
+        reached = f"Forget probability is {metrics['forget_probability']:.3f}"
+        short = f"{reached}, short of the target of {target:.3g}"
+        if stopped == "floor":
+            warn(
+                f"{short}. Going further put retained quality below the floor, so these are the "
+                f"weights of step {kept_step}. Try more --retain data, or a lower --lr."
+            )
+        elif stopped == "steps":
+            warn(f"{short}, and the steps ran out. Raise --steps or --lr.")
+        elif metrics["forget_probability"] > target + 1e-4:
+            warn(f"{short}, on the saved weights and all rows. Try --dtype float32.")
+        else:
+            log.info(f"{reached}: the target was reached at step {kept_step}.")
+        kept, ratio = metrics["retain_kept"], metrics["perplexity_ratio"]
+        if kept < settings.retain_floor or ratio > settings.max_perplexity_ratio:
+            warn(
+                "The floor held on the samples that training watched, but not in the final "
+                f"scoring: retain_kept is {kept:.3f} and perplexity_ratio {ratio:.3f}."
+            )
+
+    def _claims(self, metrics: dict[str, float]) -> list[Claim]:
+        """They name no file: the data must not travel with the checkpoint."""
+        return [
+            Claim(
+                check=f"unlearn.{name}_probability",
+                value=metrics[f"{name}_probability"],
+                tolerance=_TOLERANCE,
+                better="lower" if name == "forget" else "higher",
+                parameters=self._words.settings | {"limit": _REPORTED_ROWS},
+            )
+            for name in ("forget", "retain")
+        ]

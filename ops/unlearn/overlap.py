@@ -1,0 +1,40 @@
+"""Text that is in both the forget and the retain set, and so is pulled both ways."""
+
+from collections.abc import Sequence
+
+from tllm.ops.core.errors import InputError
+from tllm.ops.core.passages import Passage
+from tllm.ops.core.progress import warn
+from tllm.ops.unlearn.words import words
+
+_RUN = 8  # words
+_OVERLAPPING = 0.5  # the share of a row's runs from which it counts
+
+
+def _runs(passage: Passage) -> set[int]:
+    """Hashes of its runs of words. A short reply, such as "Yes", counts with its question."""
+    found = words(passage.answer)
+    if passage.messages and len(found) < _RUN:
+        found = words(passage.question) + found
+    return {hash(tuple(found[at : at + _RUN])) for at in range(max(len(found) - _RUN, 0) + 1)}
+
+
+def check_overlap(forget: Sequence[Passage], retain: Sequence[Passage]) -> float:
+    """Warn of forget rows that the retain set mostly repeats, and return their share."""
+    kept = {run: passage.where for passage in reversed(retain) for run in _runs(passage)}
+    clashes, whole = [], 0
+    for passage in forget:
+        runs = _runs(passage)
+        shared = sorted(kept[run] for run in runs if run in kept)
+        whole += len(shared) == len(runs)
+        if len(shared) >= _OVERLAPPING * len(runs):
+            clashes.append(f"{passage.where} = {shared[0]}")
+    places = "; ".join(clashes[:5]) + ("; ..." if len(clashes) > 5 else "")
+    if whole == len(forget):
+        raise InputError(f"All of --forget is in --retain too ({places}). Take it out of --retain.")
+    if clashes:
+        warn(
+            f"{len(clashes)} of {len(forget)} forget rows are mostly in the retain set too, "
+            f"which will hold them in the model: {places}"
+        )
+    return len(clashes) / len(forget)

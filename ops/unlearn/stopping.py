@@ -1,0 +1,112 @@
+"""When to stop: once enough is forgotten, and never with less retained than the user allows."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from torch import Tensor
+
+from tllm.ops.core.likelihood import loss_per_token, probabilities
+from tllm.ops.core.passages import Example
+from tllm.ops.core.scoring import perplexity_ratio
+from tllm.ops.core.training.loop import DivergedError
+from tllm.ops.core.training.rules import Row
+from tllm.ops.core.training.trainee import Trainee
+from tllm.ops.unlearn.settings import UnlearnSettings
+
+_USUAL_TARGET = 0.15
+_SHORTEST_GAP = 2  # steps between two checks
+
+
+@dataclass(frozen=True)
+class Watched:
+    """The examples that are scored during training, and their scores at the start."""
+
+    forget: list[Example]
+    retain: list[Example]
+    text: list[Example]
+    forget_probability: float
+    retain_probability: float
+    text_loss: float
+
+
+class Watch:
+    """Checks now and then, and keeps the weights that forgot most within the floor."""
+
+    def __init__(
+        self, trainee: Trainee, watched: Watched, settings: UnlearnSettings, steps: int
+    ) -> None:
+        self._trainee, self._watched, self._settings, self._steps = (
+            trainee,
+            watched,
+            settings,
+            steps,
+        )
+        # Text that was never memorised starts below the usual target.
+        usual = min(_USUAL_TARGET, watched.forget_probability / 2)
+        self.target = usual if settings.forget_target is None else settings.forget_target
+
+    def review(self, log: Sequence[Row], kept: dict[str, Tensor]) -> Row:
+        """A check's figures, if one is due. On stopping, the best weights are put in place."""
+        step, checks = len(log), [row for row in log if "within_floor" in row]
+        if step < min(self._next_check(checks), self._steps):
+            return {}
+        found = self._check()
+        checks.append({"step": step, **found})
+        good = [check for check in checks if check["within_floor"]]
+        best = min(good, key=lambda check: check["forget_probability"], default=None)
+        stopped = self._reason(checks, best, step)
+        if best is checks[-1] and not stopped:
+            kept.update(
+                {str(i): w.to("cpu", copy=True) for i, w in enumerate(self._trainee.weights)}
+            )
+        if not stopped:
+            return found
+        if best is None:
+            raise DivergedError(
+                "Every check found retained quality below the floor, so nothing was saved. "
+                "Lower --lr, give more --retain data, or relax --retain-floor and "
+                "--max-perplexity-ratio."
+            )
+        if best is not checks[-1]:
+            self._trainee.assign([kept[str(index)] for index in range(len(kept))])
+        return found | {"stopped": stopped, "kept_step": best["step"]}
+
+    def _next_check(self, checks: Sequence[Row]) -> int:
+        """Sooner than usual if forgetting, at its present rate, will reach the target by then."""
+        start = {"step": 0, "forget_probability": self._watched.forget_probability}
+        *_, earlier, last = [start, start, *checks]
+        then, now = (math.log(max(row["forget_probability"], 1e-30)) for row in (earlier, last))
+        gap, left = self._settings.check_every, now - math.log(max(self.target, 1e-30))
+        if left > 0 and then > now:
+            needed = math.ceil(left / (then - now) * (last["step"] - earlier["step"]))
+            gap = min(gap, max(needed, _SHORTEST_GAP))
+        return int(last["step"] + gap)
+
+    def _check(self) -> Row:
+        watched, settings = self._watched, self._settings
+        forget, retain, text = (
+            self._trainee.read(examples).log_probs
+            for examples in (watched.forget, watched.retain, watched.text)
+        )
+        kept = fmean(probabilities(retain)) / watched.retain_probability
+        ratio = perplexity_ratio(watched.text_loss, loss_per_token(text))
+        return {
+            "forget_probability": fmean(probabilities(forget)),
+            "retain_kept": kept,
+            "perplexity_ratio": ratio,
+            "within_floor": kept >= settings.retain_floor
+            and ratio <= settings.max_perplexity_ratio,
+        }
+
+    def _reason(self, checks: Sequence[Row], best: Row | None, step: int) -> str | None:
+        if best and best["forget_probability"] <= self.target:
+            return "target"
+        # Retained quality often dips and recovers, so one bad check does not end the run.
+        recent = [check["within_floor"] for check in checks[-self._settings.patience :]]
+        if len(recent) == self._settings.patience and not any(recent):
+            return "floor"
+        if step == self._steps:
+            return "steps" if recent[-1] else "floor"
+        return None
