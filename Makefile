@@ -1,19 +1,40 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
-ASK = $(BIN)/tllm generate --quiet --prompts examples/edit/facts.jsonl --max-new-tokens 14
-SHOW = $(BIN)/python examples/edit/show_answers.py
+TLLM := $(BIN)/tllm
+ASK = $(TLLM) generate --quiet --max-new-tokens 14
+SHOW = $(BIN)/python examples/show_answers.py out/before.jsonl out/after.jsonl
+SETS = --forget examples/unlearn/forget.jsonl --retain examples/unlearn/retain.jsonl
 
-.PHONY: demo example-edit test lint install
+.PHONY: demo example-edit example-unlearn example-align test lint install
 
 demo: example-edit
 
 example-edit: $(INSTALLED)
 	@mkdir -p out
-	$(ASK) > out/before.jsonl
-	$(BIN)/tllm edit --facts examples/edit/facts.jsonl --out out/demo --force --require 'efficacy>=1'
-	$(ASK) --model out/demo > out/after.jsonl
-	@$(SHOW) out/before.jsonl out/after.jsonl
+	$(ASK) --prompts examples/edit/facts.jsonl > out/before.jsonl
+	$(TLLM) edit --facts examples/edit/facts.jsonl --out out/demo --force --require 'efficacy>=1'
+	$(ASK) --prompts examples/edit/facts.jsonl --model out/demo > out/after.jsonl
+	@$(SHOW)
+
+example-unlearn: $(INSTALLED)
+	@mkdir -p out
+	cat examples/unlearn/*.jsonl > out/authors.jsonl
+	$(TLLM) align sft --model distilbert/distilgpt2 --data out/authors.jsonl --epochs 20 \
+		--out out/taught --force
+	$(TLLM) unlearn --model out/taught $(SETS) --out out/unlearned --force
+	$(ASK) --prompts out/authors.jsonl --model out/taught > out/before.jsonl
+	$(ASK) --prompts out/authors.jsonl --model out/unlearned > out/after.jsonl
+	@$(SHOW)
+	$(TLLM) eval --model out/unlearned $(SETS) --relearn --quantize
+
+example-align: $(INSTALLED)
+	@mkdir -p out
+	$(ASK) --prompts examples/align/held-out.jsonl > out/before.jsonl
+	$(TLLM) align dpo --data examples/align/pairs.jsonl --eval-data examples/align/held-out.jsonl \
+		--adapter --out out/brief --force
+	$(ASK) --prompts examples/align/held-out.jsonl --model out/brief > out/after.jsonl
+	@$(SHOW)
 
 test: $(INSTALLED)
 	$(BIN)/pytest -q

@@ -183,7 +183,8 @@ def torchrun(*arguments, **environment):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     launcher += ["--master-addr", "127.0.0.1", "--local-addr", "127.0.0.1"]
     launcher += ["--master-port", str(port), *command(*arguments)[1:]]
-    return spawn(launcher, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1", **environment)
+    loopback = "lo" if sys.platform == "linux" else "lo0"
+    return spawn(launcher, GLOO_SOCKET_IFNAME=loopback, OMP_NUM_THREADS="1", **environment)
 
 
 def stock_log_probs(net, example):

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
+from tables import markdown
 
 Run = dict[str, Any]
 RATES = ("efficacy", "paraphrase", "prefix", "prefix_200", "locality")
@@ -30,12 +31,6 @@ def cells(run: Run) -> dict[str, str]:
         "GiB": f"{run['peak_memory_bytes'] / 2**30:.2f}",
         "share of product rate": f"{rate:.2f}",
     }
-
-
-def table(runs: list[Run]) -> str:
-    rows = list(map(cells, runs))
-    lines = [list(rows[0]), ["---"] * len(rows[0]), *(list(row.values()) for row in rows)]
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
 def plot(runs: list[Run]) -> Figure:
@@ -65,7 +60,7 @@ def main(folder: Path, files: list[Path]) -> None:
     (folder / "edit.json").write_text(json.dumps(runs, indent=2) + "\n")
     # A run of rounds has its own measures, and times only its last round.
     single = [run for run in runs if not run["run"].endswith("rounds")]
-    (folder / "edit.md").write_text(table(single))
+    (folder / "edit.md").write_text(markdown(list(map(cells, single))))
     plot(single).savefig(folder / "edit.png", dpi=110)
 
 

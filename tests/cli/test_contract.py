@@ -4,14 +4,13 @@ import json
 import os
 import pty
 import signal
-import socket
 import subprocess
 import sys
 
 import pytest
 from torch.testing import assert_close
 
-from support import FACT, FACTS, command, spawn, stock_answer, tllm, weights, write_rows
+from support import FACT, FACTS, command, spawn, stock_answer, tllm, torchrun, weights, write_rows
 from tllm.cli.output import printable
 from tllm.ops.core.checkpoints import open_checkpoint
 from tllm.ops.edit import runner
@@ -212,15 +211,7 @@ def test_two_ranks_match_one_process(tiny, tmp_path):
     ]
     facts = write_rows(tmp_path / "f.jsonl", FACTS + names)
     flags = ["edit", "--model", tiny(), "--facts", facts, "--batch-size", 1, "--no-finish"]
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    torchrun += ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={port}"]
-    ran = spawn(
-        [*torchrun, *command(*flags, "--out", tmp_path / "two")[1:]],
-        GLOO_SOCKET_IFNAME="lo" if sys.platform == "linux" else "lo0",
-        TLLM_CACHE=str(tmp_path / "cache"),
-    )
+    ran = torchrun(*flags, "--out", tmp_path / "two", TLLM_CACHE=str(tmp_path / "cache"))
     assert ran.result["details"]["ranks"] == 2
     assert ran.result["details"]["statistics"] == "computed"
     tllm(*flags, "--out", tmp_path / "one")
