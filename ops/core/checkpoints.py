@@ -241,7 +241,10 @@ def _open_adapter(folder: Path, base: str | None, depth: int) -> Checkpoint:
     if not (folder / "adapter_model.safetensors").exists():
         _refuse_pickles(folder)
     read_header(folder / "adapter_model.safetensors")
-    named = read_json(folder / "adapter_config.json").get("base_model_name_or_path")
+    settings = read_json(folder / "adapter_config.json")
+    named, revision = settings.get("base_model_name_or_path"), settings.get("revision")
+    if revision and isinstance(named, str) and not Path(named).exists():
+        named = f"{named}@{revision}"
     return replace(_open_base(folder, named, base, depth), folder=folder, adapter=folder)
 
 

@@ -1,5 +1,6 @@
 """Which rows a step takes, and how they are dealt into micro-batches. No state, so no drift."""
 
+import heapq
 import math
 import random
 from collections.abc import Sequence
@@ -27,11 +28,11 @@ def micro_batches(lengths: Sequence[int], budget: int, ranks: int) -> list[list[
     rounds = math.ceil(sum(min(length, budget) for length in lengths) / budget / ranks)
     while True:
         groups: list[list[int]] = [[] for _ in range(rounds * ranks)]
-        loads = [0] * len(groups)
+        loads = [(0, index) for index in range(len(groups))]
         for row in longest_first:
-            lightest = loads.index(min(loads))
+            load, lightest = loads[0]
             groups[lightest].append(row)
-            loads[lightest] += lengths[row]
-        if all(load <= budget or len(g) == 1 for load, g in zip(loads, groups, strict=True)):
+            heapq.heapreplace(loads, (load + lengths[row], lightest))
+        if all(load <= budget or len(groups[index]) == 1 for load, index in loads):
             return [sorted(group) for group in groups]
         rounds += 1 + rounds // 8

@@ -2,8 +2,11 @@
 
 import json
 import math
+import signal
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -19,6 +22,26 @@ from tllm.ops.core.training.settings import TrainPlan
 
 class DivergedError(RunError):
     """Training failed in a way that resuming would only repeat."""
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Hold a KeyboardInterrupt back until the block is done."""
+    main, caught = threading.current_thread() is threading.main_thread(), []
+    numbers = [
+        number
+        for number in (signal.SIGINT, signal.SIGTERM)
+        if main and signal.getsignal(number) is signal.default_int_handler
+    ]
+    for number in numbers:
+        signal.signal(number, lambda received, _: caught.append(received))
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.default_int_handler)
+    if caught:
+        raise KeyboardInterrupt
 
 
 class Loop:
@@ -47,6 +70,16 @@ class Loop:
         self._restore()
         for row in self._log:
             on_row(row)
+        try:
+            self._train(on_row)
+        except KeyboardInterrupt:
+            # Ranks are stopped at different moments, so only a lone process can save now.
+            if self._log and ranks.world_size() == 1:
+                self._save()
+            raise
+        return self._log
+
+    def _train(self, on_row: Callable[[Row], None]) -> None:
         saved_at = time.monotonic()
         with progress("Training", self._plan.steps - len(self._log)) as advance:
             while not self._finished():
@@ -56,20 +89,13 @@ class Loop:
                 if self._journal and ranks.everywhere(due):
                     self._save()
                     saved_at = time.monotonic()
-        return self._log
 
     def _finished(self) -> bool:
         return len(self._log) == self._plan.steps or bool(self._log and "stopped" in self._log[-1])
 
     def _step(self) -> Row:
         step, started, tokens = len(self._log), time.perf_counter(), self._trainee.tokens_seen
-        try:
-            gradient, row = self._rule.gradient(step)
-        except KeyboardInterrupt:
-            # Here, and only here, the weights and the optimiser are as the last step left them.
-            if self._log and ranks.world_size() == 1:
-                self._save()
-            raise
+        gradient, row = self._rule.gradient(step)
         norm = self._trainee.norm(gradient)
         if not math.isfinite(norm + row["loss"]):
             raise DivergedError(
@@ -82,19 +108,20 @@ class Loop:
             weight.grad = part
         for group in self._adam.param_groups:
             group["lr"] = self._plan.rate(step)
-        self._adam.step()
-        self._adam.zero_grad()
         del gradient
-        row = {
-            "step": step + 1,
-            **row,
-            "lr": self._plan.rate(step),
-            "gradient_norm": norm,
-            "tokens": self._trainee.tokens_seen - tokens,
-            "seconds": round(time.perf_counter() - started, 4),
-        }
-        row |= self._rule.review([*self._log, row])
-        self._log.append(row)
+        with _uninterrupted():  # weights, optimiser and log move on together
+            self._adam.step()
+            self._adam.zero_grad()
+            row = {
+                "step": step + 1,
+                **row,
+                "lr": self._plan.rate(step),
+                "gradient_norm": norm,
+                "tokens": self._trainee.tokens_seen - tokens,
+                "seconds": round(time.perf_counter() - started, 4),
+            }
+            row |= self._rule.review([*self._log, row])
+            self._log.append(row)
         return row
 
     def _save(self) -> None:

@@ -1,6 +1,8 @@
 """The loop, against plain PyTorch on the stock model."""
 
 import json
+import signal
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -98,21 +100,44 @@ def test_a_merged_lora_equals_its_adapter_under_stock_peft(sft, tiny, tmp_path, 
     assert_close(weights(tmp_path / "merged-2"), weights(tmp_path / "adapter-2"), atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize(
-    ("flags", "failure", "resumed"),
-    [([], KeyboardInterrupt, 3), (["--lora-rank", 2, "--save-seconds", 0], OSError, 3)],
-)
-def test_a_resumed_run_gives_the_same_bytes(sft, tmp_path, monkeypatch, flags, failure, resumed):
-    flags = ["--steps", 6, "--batch-size", 4, "--lr", 0.01, *flags]
-    unbroken, gradient = sft(*flags, out="unbroken"), Imitation.gradient
+def ctrl_c():
+    signal.raise_signal(signal.SIGINT)
 
-    def failing(rule, step):
-        if step == 3:
-            raise failure
-        return gradient(rule, step)
+
+def crash():
+    raise OSError
+
+
+@pytest.fixture
+def _interruptible():
+    """A test run started in the background inherits an ignored SIGINT."""
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, handler)
+
+
+@pytest.mark.usefixtures("_interruptible")
+@pytest.mark.parametrize(
+    ("flags", "place", "failure", "resumed"),
+    [
+        ([], "gradient", ctrl_c, 3),
+        ([], "review", ctrl_c, 4),
+        (["--lora-rank", 2, "--save-seconds", 0], "review", crash, 3),
+    ],
+)
+def test_a_resumed_run_gives_the_same_bytes(
+    sft, tiny, tmp_path, monkeypatch, flags, place, failure, resumed
+):
+    flags = ["--model", tiny(), "--steps", 6, "--batch-size", 4, "--lr", 0.01, *flags]
+    unbroken, original, calls = sft(*flags, out="unbroken"), getattr(Imitation, place), count()
+
+    def failing(*arguments):
+        if next(calls) == 3:
+            failure()
+        return original(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Imitation, "gradient", failing)
+        patch.setattr(Imitation, place, failing)
         assert sft(*flags).status in {1, 130}
     assert not (tmp_path / "out").exists()
     assert "another model, data or settings" in sft(*flags, "--resume", "--seed", 1).stderr
