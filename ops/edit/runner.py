@@ -41,6 +41,7 @@ from tllm.ops.edit.wordings import Phraser
 from tllm.ops.edit.writing import Matrices
 
 _STATISTICS_VERSION = 1  # raise it when what is cached changes in meaning
+_LONG_JOB = 500  # facts; from here, the targets of a collapsed edit are worth keeping
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,11 @@ def run(job: Job) -> Result:
     phraser.check([*job.facts, *job.earlier])
     eval_text = job.eval_text and evaluation_windows(job.eval_text, encoder, context)
     check_loadable(checkpoint, job.options)
+    if len(job.facts) > checkpoint.architecture.mlp_width and not job.settings.max_perplexity_ratio:
+        warn(
+            f"There are more facts than the {checkpoint.architecture.mlp_width:,} units of this "
+            "model's MLP, which can harm it badly. Consider --max-perplexity-ratio."
+        )
     store = _statistics_store(job)
     if job.options.dry_run:
         return Result(
@@ -110,7 +116,9 @@ def _edit(
     """Stage the edited checkpoint. Other ranks help with the first stages and return None."""
     checkpoint, options = job.checkpoint, job.options
     fitted = [(fact.prompt, fact.target, fact.span) for fact in job.facts]
-    inputs = (checkpoint.weights_hash, fitted, job.corpus, eval_text, asdict(job.settings))
+    # The two limits only choose among the pieces, so a resumed run may change them.
+    settings = asdict(job.settings) | {"collapse_ratio": None, "max_perplexity_ratio": None}
+    inputs = (checkpoint.weights_hash, fitted, job.corpus, eval_text, settings)
     journal = Journal(space.progress, cache.digest(inputs, options.seed), resume=job.resume)
     with ranks.joined(choose_device(options.device)):
         with timed("load"):
@@ -160,6 +168,18 @@ def _original(model: Model, job: Job, layer: int) -> torch.Tensor:
     return stored.T if shape.family.transposed else stored
 
 
+def _collapsed(job: Job, space: Workspace, ratio: float) -> RunError:
+    remedy = "Raise --covariance-weight, or set --max-perplexity-ratio."
+    if len(job.facts) >= _LONG_JOB:
+        remedy = "Repeat with --resume, and --max-perplexity-ratio or a higher --collapse-ratio."
+    else:
+        space.discard_progress()
+    return RunError(
+        f"The edit collapsed the model: perplexity grew {ratio:.3g} times, over the "
+        f"--collapse-ratio of {job.settings.collapse_ratio:g}. Nothing was saved. {remedy}"
+    )
+
+
 def _score_and_publish(
     job: Job, phraser: Phraser, edited: _Edited, space: Workspace, timed: Stopwatch
 ) -> Result:
@@ -171,12 +191,7 @@ def _score_and_publish(
         after = evaluation.observe(model, phraser, job.facts, texts.report)
         ratio = perplexity_ratio(edited.before.loss, after.loss)
         if not ratio <= max(job.settings.collapse_ratio, job.settings.max_perplexity_ratio or 0):
-            space.discard_progress()
-            raise RunError(
-                f"The edit collapsed the model: perplexity grew {ratio:.3g} times, over the "
-                f"--collapse-ratio of {job.settings.collapse_ratio:g}. Nothing was saved. "
-                "Raise --covariance-weight, or set --max-perplexity-ratio."
-            )
+            raise _collapsed(job, space, ratio)
         rows = evaluation.fact_rows(
             model, phraser, job.facts, texts.scoring_prefixes, edited.before, after
         )

@@ -174,6 +174,17 @@ def test_a_collapse_leaves_no_checkpoint(edit, tiny, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_long_job_that_collapses_keeps_its_work(edit, monkeypatch):
+    monkeypatch.setattr(runner, "_LONG_JOB", 100)
+    facts = [NEAR | {"subject": f"S{i}", "prompt": f"Next to S{i}"} for i in range(100)]
+    with pytest.raises(RunError, match="Repeat with --resume"):
+        edit(facts, settings={"collapse_ratio": 1.0001})
+    monkeypatch.setattr(TargetFinder, "_search", None)  # no target is searched again
+    result = edit(facts, settings={"collapse_ratio": 99}, resume=True)
+    assert result.metrics["perplexity_ratio"] > 1.0001
+    assert "more facts than the 96 units" in result.warnings[0]
+
+
 def test_an_edit_that_changes_nothing_is_an_error(edit, tiny):
     with pytest.raises(RunError, match="changed no weight"):
         edit(model=tiny(dtype=torch.float16), settings={"covariance_weight": 1e30, "finish": False})
