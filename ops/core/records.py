@@ -128,7 +128,8 @@ def parse_rows(
 def _placed(
     rows: Iterable[tuple[int, Any]], name: str, columns: Collection[str]
 ) -> Iterator[tuple[str, Any]]:
-    for line, row in rows:
+    previous = None
+    for count, (line, row) in enumerate(rows, 1):
         # A document such as {"facts": [...]} only wraps its records.
         if isinstance(row, dict) and not any(field_name(key) in columns for key in row):
             lists = [
@@ -137,7 +138,9 @@ def _placed(
             if len(lists) == 1:
                 yield from ((f"{name}:{line} (item {i})", x) for i, x in enumerate(lists[0], 1))
                 continue
-        yield f"{name}:{line}", row
+        # A whole JSON array may stand on one line.
+        yield f"{name}:{line}" + f" (item {count})" * (line == previous), row
+        previous = line
 
 
 def _record(row: Any, where: str) -> Record:

@@ -161,3 +161,9 @@ def test_what_other_libraries_write_is_read_back(tmp_path_factory, pairs, delimi
 def test_noise_is_refused_and_never_crashes(tmp_path_factory, content, name):
     with pytest.raises(InputError):
         read(tmp_path_factory.getbasetemp(), name, content)
+
+
+def test_rows_of_a_one_line_array_are_told_apart(tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps([*ROWS, {"prompt": "x"}]))
+    with pytest.raises(InputError, match=r"a.json:1 \(item 4\): 'target' is missing"):
+        read_records(tmp_path / "a.json", lambda record: record.text("target"), ["target"])
