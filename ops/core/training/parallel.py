@@ -1,5 +1,6 @@
 """A module under Accelerate: mixed precision on a GPU, and replicated or sharded over ranks."""
 
+import gc
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -63,6 +64,15 @@ class Parallel:
 
     def backward(self, loss: Tensor) -> None:
         self._accelerator.backward(loss * ranks.world_size())  # the exchange takes a mean
+
+    def close(self) -> None:
+        """Let go of the process group, before that is destroyed.
+
+        If DDP is its last owner, it frees the group while holding the GIL, and can deadlock with
+        a gloo thread that needs the GIL to finish.
+        """
+        del self._module, self._accelerator
+        gc.collect()
 
 
 def _accelerator(device: torch.device) -> Accelerator:

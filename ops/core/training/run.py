@@ -4,7 +4,7 @@ import gc
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -136,13 +136,14 @@ def _train(
             with log_file.open("a", encoding="ascii") as file:
                 file.write(json.dumps(row) + "\n")
 
-    with ranks.joined(choose_device(options.device)):
+    with ranks.joined(choose_device(options.device)), ExitStack() as stack:
         with timed("prepare"):
             model = load_for_training(source, options, plan)
             merged = {n: t.clone() for n, t in changed_tensors(model, source, {}).items()}
             method.observe(model)
             checkpointing = job.settings.gradient_checkpointing
             trainee = Trainee(model, plan, options.seed, checkpointing=checkpointing)
+            stack.callback(trainee.close)
             loop = Loop(method.rule(trainee), plan, journal, job.settings.save_seconds)
         log.info(f"Tuning {trainee.size:,} numbers. The log is {log_file}.")
         with timed("train"):

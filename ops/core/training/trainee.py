@@ -70,6 +70,10 @@ class Trainee:
         if not self._parameters:
             raise InputError("No parameter is trainable. Check --lora-targets.")
 
+    def close(self) -> None:
+        """Call this before leaving the process group."""
+        self._parallel.close()
+
     @property
     def sharded(self) -> bool:
         return self._parallel.sharded
