@@ -42,7 +42,7 @@ def edit(
         Option("--chat/--no-chat", help="Put prompts under the chat template. Default: questions."),
     ] = None,
     max_perplexity_ratio: Annotated[
-        float | None, Option(help="Weaken the edit until it costs no more than this.")
+        float | None, Option(help="The most that the edit may raise perplexity.")
     ] = None,
     collapse_ratio: Annotated[
         float, Option(help="Save nothing if perplexity grows by more than this.")

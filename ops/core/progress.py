@@ -29,7 +29,7 @@ def listening(listener: Listener) -> Iterator[None]:
 def progress(task: str | None, total: int) -> AbstractContextManager[Advance]:
     """Announce a task, if it has a name. Call the function that it yields with each amount done."""
     listener = _listener.get()
-    return listener(task, total) if listener and task else nullcontext(lambda _: None)
+    return listener(task, total) if listener and task and total else nullcontext(lambda _: None)
 
 
 @contextmanager

@@ -12,10 +12,11 @@ from tllm.ops.core.cache import Store
 from tllm.ops.core.journal import Journal
 from tllm.ops.core.model import Model
 from tllm.ops.core.progress import Stopwatch, log
-from tllm.ops.core.scoring import mean_loss
+from tllm.ops.core.scoring import mean_loss, perplexity_ratio
 from tllm.ops.edit import statistics
 from tllm.ops.edit.facts import Fact
-from tllm.ops.edit.finishing import Decoys, Demand, Head, finishing_update
+from tllm.ops.edit.finishing import Allowance, Decoys, Demand, finishing_update
+from tllm.ops.edit.head import Head
 from tllm.ops.edit.settings import Plan
 from tllm.ops.edit.statistics import Statistics
 from tllm.ops.edit.targets import TargetFinder
@@ -30,6 +31,11 @@ _PRICE = 0.005
 _LOWEST_PRICE = 5e-6  # for a fact's own prompt, however many facts share the price
 _MOST_REWORDED = 2500  # beyond this many facts, other wordings' share buys nothing
 _MOST_ATTEMPTS = 5
+_FINISHING_RATIO = (
+    1.15  # the most that finishing may raise perplexity, unless the user sets a limit
+)
+# Shares of the user's limit, in nats. The rest is a margin for text other than the tuning text.
+_SHIFTS_SHARE, _TOTAL_SHARE = 0.6, 0.8
 
 
 class Editor:
@@ -102,60 +108,65 @@ class Editor:
             self.target_operations = finder.operations
 
     def write(self, matrices: Matrices, journal: Journal, max_ratio: float | None) -> None:
-        """Change the weights. Over `max_ratio` on the tuning text, start again more gently."""
-        model, decoys = self._model, None
-        if self.plan.finish_layer is not None:
+        """Change the weights, keeping within `max_ratio` on the tuning text."""
+        layer, decoys = self.plan.finish_layer, None
+        if layer is not None:
             with self._timed("decoys"):
                 prompts = self._decoy_prompts
-                before = Head(model).features(
+                before = Head(self._model).features(
                     prompts, [1] * len(prompts), "Other subjects' answers"
                 )
                 decoys = Decoys(prompts, replace(before, keys=torch.empty(0)))
         if max_ratio is None:
-            self._write_once(matrices, journal, decoys, 1)
+            self._write_shifts(matrices, journal)
+            room = math.log(_FINISHING_RATIO)
+        else:
+            limit = math.log(max_ratio)
+            share = _TOTAL_SHARE if layer is None else _SHIFTS_SHARE
+            room = _TOTAL_SHARE * limit - self._write_within(matrices, journal, share * limit)
+        if layer is None or decoys is None or room <= 0:
             return
-        with self._timed("budget"):
-            baseline = mean_loss(model, self._texts.tuning)
-        for attempt in range(_MOST_ATTEMPTS):
-            if attempt:
-                matrices.restore()
-                self.plan = replace(self.plan, covariance_weight=self.plan.covariance_weight * 4)
-            self._write_once(matrices, journal, decoys, 0.5**attempt)
-            with self._timed("budget"):
-                rise = mean_loss(model, self._texts.tuning) - baseline
-            weight = self.plan.covariance_weight
-            log.info(
-                f"Covariance weight {weight:g}: perplexity ratio {math.exp(min(rise, 50)):.3f}."
-            )
-            if rise <= math.log(max_ratio):
-                return
 
-    def _write_once(
-        self, matrices: Matrices, journal: Journal, decoys: Decoys | None, eagerness: float
-    ) -> None:
+        def finish() -> dict[str, Tensor]:
+            demands, allowance = self._demands(), Allowance(self._texts.tuning, room)
+            update = finishing_update(self._model, demands, decoys, self._statistics, allowance)
+            return {"update": update}
+
+        with self._timed("finish"):
+            matrices.add(layer, journal.once(f"finish-{max_ratio}", finish)["update"])
+
+    def _write_shifts(self, matrices: Matrices, journal: Journal) -> None:
         model, plan, measured = self._model, self.plan, self._statistics
         with self._timed("write"):
             write_shifts(
                 model, matrices, self._subjects, self._shifts, self._kept, plan, measured, journal
             )
-        if decoys is None or plan.finish_layer is None:
-            return
 
-        def finish() -> dict[str, Tensor]:
-            return {"update": finishing_update(model, self._demands(eagerness), decoys, measured)}
+    def _write_within(self, matrices: Matrices, journal: Journal, nats: float) -> float:
+        """Write ever more gently until the loss rises by at most `nats`. Returns the last rise."""
+        with self._timed("budget"):
+            baseline = mean_loss(self._model, self._texts.tuning)
+        for attempt in range(_MOST_ATTEMPTS):
+            if attempt:
+                matrices.restore()
+                self.plan = replace(self.plan, covariance_weight=self.plan.covariance_weight * 4)
+            self._write_shifts(matrices, journal)
+            with self._timed("budget"):
+                rise = mean_loss(self._model, self._texts.tuning) - baseline
+            weight, ratio = self.plan.covariance_weight, perplexity_ratio(0, rise)
+            log.info(f"Covariance weight {weight:g}: perplexity ratio {ratio:.3f}.")
+            if rise <= nats:
+                break
+        return rise
 
-        with self._timed("finish"):
-            matrices.add(plan.finish_layer, journal.once(f"finish-{eagerness}", finish)["update"])
-
-    def _demands(self, eagerness: float) -> list[Demand]:
+    def _demands(self) -> list[Demand]:
         facts, phraser = [*self._facts, *self._earlier], self._phraser
-        price = eagerness * _PRICE / len(facts)
+        price = _PRICE / len(facts)
         by_length = sorted(self._prefixes, key=len)
         half = len(by_length) // 2
         demands = []
         for index, fact in enumerate(facts):
-            own_price = max(price, eagerness * _LOWEST_PRICE)
-            demands.append(Demand(phraser.word(fact), own_price, insisted=eagerness == 1))
+            demands.append(Demand(phraser.word(fact), max(price, _LOWEST_PRICE), insisted=True))
             if len(facts) <= _MOST_REWORDED:
                 # A shorter prefix and a longer. Runs of facts share them, to share their cost.
                 chosen = by_length[index // 16 % half :: half]

@@ -5,18 +5,18 @@ search never runs a block. It raises each target to a margin, holds the answers 
 subjects where the unedited model had them, and pays the estimated cost to ordinary text.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from tllm.ops.core.devices import Backoff
-from tllm.ops.core.forward import final_states, tracing
 from tllm.ops.core.model import Model
-from tllm.ops.core.packing import PACK_NODES, Tokens, batches, pack
+from tllm.ops.core.packing import Tokens
 from tllm.ops.core.products import add_gram, linear
-from tllm.ops.core.progress import Advance, progress
+from tllm.ops.core.progress import Advance, progress, warn
+from tllm.ops.edit.head import WHOLE_VOCABULARY_ROWS, Features, Head, TextLoss, chunks
 from tllm.ops.edit.searches import log_odds_against
 from tllm.ops.edit.statistics import Statistics
 from tllm.ops.edit.wordings import Wording
@@ -30,64 +30,8 @@ _EVALUATIONS = 14  # of L-BFGS in a round
 _RAISE = 5.0
 _TOLERATED = 0.005  # the share of misses that does not justify another round
 _CHUNK = 1024
-
-
-@dataclass(frozen=True)
-class Features:
-    """The last layer at some positions: final = tail(rest + norm(values + Δ keys))."""
-
-    keys: Tensor  # [rows, m]
-    values: Tensor  # [rows, d]
-    rest: Tensor  # [rows, d]
-
-
-class Head:
-    """The way from the last MLP's output to logits."""
-
-    def __init__(self, model: Model) -> None:
-        self._model, self._tail = model, model.tail
-        self._layer = model.architecture.depth - 1
-        name = model.architecture.family.mlp_norm
-        self._norm = model.blocks[-1].get_submodule(name) if name else nn.Identity()
-
-    @torch.no_grad()
-    def features(self, sequences: Sequence[Tokens], counts: Sequence[int], task: str) -> Features:
-        """One row for each of a sequence's last `count` positions, in order."""
-        shape, ends = self._model.architecture, torch.tensor(counts).cumsum(0).tolist()
-        sizes = (shape.mlp_width, shape.width, shape.width)
-        keys, values, rest = (torch.zeros(ends[-1], size) for size in sizes)
-
-        def record(batch: Sequence[int]) -> None:
-            tree, sums = pack([sequences[i] for i in batch]), []
-            hook = self._tail[0].register_forward_pre_hook(lambda _, x: sums.append(x[0]))
-            with hook, tracing(self._model, [self._layer]) as found:
-                final_states(self._model, tree)
-            nodes = [
-                n for i, path in zip(batch, tree.paths, strict=True) for n in path[-counts[i] :]
-            ]
-            rows = [row for i in batch for row in range(ends[i] - counts[i], ends[i])]
-            output = found.values[self._layer][nodes]
-            keys[rows] = found.keys[self._layer][nodes].float().cpu()
-            values[rows] = output.float().cpu()
-            rest[rows] = (
-                sums[0].flatten(0, -2)[nodes].float().cpu() - self._norm(output).float().cpu()
-            )
-
-        backoff = Backoff()
-        with progress(task, len(sequences)) as advance:
-            for batch in batches(sequences, PACK_NODES):
-                backoff(record, batch)
-                advance(len(batch))
-        return Features(keys, values, rest)
-
-    def logits(
-        self, at: Features, rows: slice, shift: Tensor | float, tokens: Tensor | None
-    ) -> Tensor:
-        like = self._model.matrix(self._layer)
-        state = at.rest[rows].to(like) + self._norm((at.values[rows] + shift).to(like))
-        for module in self._tail:
-            state = module(state)
-        return self._model.logits(state, tokens)
+_UNDERESTIMATE = 10  # text is read only if this many times the estimated cost is too much
+_HALVINGS = 5
 
 
 @dataclass(frozen=True)
@@ -107,11 +51,20 @@ class Demand:
     insisted: bool  # whether the price rises for as long as it misses
 
 
+@dataclass(frozen=True)
+class Allowance:
+    """The most that finishing may add to the loss on this text, in nats a token."""
+
+    text: Sequence[Tokens]
+    nats: float
+
+
 def finishing_update(
     model: Model,
     demands: Sequence[Demand],
     decoys: Decoys,
     statistics: Statistics,
+    allowance: Allowance,
 ) -> Tensor:
     """Δ [d, m] for the last layer."""
     layer, head = model.architecture.depth - 1, Head(model)
@@ -130,11 +83,35 @@ def finishing_update(
     weights = torch.tensor([demand.price for demand in by_row])
     insisted = torch.tensor([demand.insisted for demand in by_row])
     whitener = statistics.whitener[layer]
-    variable = _Problem(head, features, labels, weights, decoys.before, whitener).solve(insisted)
-    update: Tensor = torch.linalg.solve_triangular(
-        factor, whitener @ variable, upper=False, left=False
-    )
-    return update
+    text_loss = TextLoss(head, allowance.text)
+
+    def update_of(variable: Tensor) -> Tensor:
+        update: Tensor = torch.linalg.solve_triangular(
+            factor, whitener @ variable, upper=False, left=False
+        )
+        return update
+
+    def affordable(variable: Tensor) -> bool:
+        if _UNDERESTIMATE * variable.square().sum() / 2 <= allowance.nats:
+            return True
+        return text_loss.rise(update_of(variable)) <= allowance.nats
+
+    problem = _Problem(head, features, labels, weights, decoys.before, whitener)
+    variable, cut_short = problem.solve(insisted, affordable)
+    if cut_short:
+        warn(
+            f"Finishing stopped where it raised perplexity by {math.expm1(allowance.nats):.1%}. "
+            "A higher --max-perplexity-ratio lets more facts take hold, at the model's expense."
+        )
+    return update_of(variable)
+
+
+def _furthest(start: Tensor, end: Tensor, affordable: Callable[[Tensor], bool]) -> Tensor:
+    """The last affordable point on the way from `start`, which is, to `end`, which is not."""
+    for _ in range(_HALVINGS):
+        middle = start.lerp(end, 0.5)
+        start, end = (middle, end) if affordable(middle) else (start, middle)
+    return start
 
 
 class _Problem:
@@ -152,11 +129,14 @@ class _Problem:
         self._head, self._features, self._before = head, features, before
         self._labels, self._weights, self._whitener = labels, weights, whitener
         self._variable = torch.zeros(len(whitener), features.keys.shape[1])
-        self._fact_rows = _chunks(0, len(labels))
-        self._decoy_rows = _chunks(len(labels), len(features.keys))
+        self._fact_rows = chunks(0, len(labels), _CHUNK)
+        self._decoy_rows = chunks(len(labels), len(features.keys), _CHUNK)
 
-    def solve(self, insisted: Tensor) -> Tensor:
-        """Search in rounds. After each, `insisted` rows that still miss have their price raised."""
+    def solve(self, insisted: Tensor, affordable: Callable[[Tensor], bool]) -> tuple[Tensor, bool]:
+        """Search in rounds. After each, `insisted` rows that still miss have their price raised.
+
+        Returns A, and whether the search stopped because it was no longer affordable.
+        """
         # Small problems are cheap, and long targets in them need the extra steps.
         evaluations = _EVALUATIONS * min(3, max(1, 4000 // len(self._features.keys)))
         tokens = torch.cat([self._labels, self._likeliest(self._before, None).flatten()])
@@ -169,15 +149,17 @@ class _Problem:
                 if done:
                     self._weights = torch.where(missed, _RAISE * self._weights, self._weights)
                 tokens = torch.cat([tokens, likeliest.flatten()]).unique()
+                previous = self._variable.clone()
                 self._descend(tokens, evaluations, advance)
-        return self._variable
+                if not affordable(self._variable):
+                    return _furthest(previous, self._variable, affordable), True
+        return self._variable, False
 
     @torch.no_grad()
     def _likeliest(self, at: Features, update: Tensor | None) -> Tensor:
         found = []
-        for rows in _chunks(0, len(at.rest), _CHUNK // 4):
-            shift = 0.0 if update is None else linear(at.keys[rows], update)
-            found.append(self._head.logits(at, rows, shift, None).topk(_RIVALS).indices.cpu())
+        for rows in chunks(0, len(at.rest), WHOLE_VOCABULARY_ROWS):
+            found.append(self._head.all_logits(at, rows, update).topk(_RIVALS).indices.cpu())
         return torch.cat(found)
 
     def _descend(self, tokens: Tensor, evaluations: int, advance: Advance) -> None:
@@ -185,7 +167,7 @@ class _Problem:
         with torch.no_grad():
             wanted = [
                 self._head.logits(self._before, rows, 0.0, tokens).log_softmax(1)
-                for rows in _chunks(0, count)
+                for rows in chunks(0, count, _CHUNK)
             ]
 
         def loss_of(index: int, rows: slice, logits: Tensor) -> Tensor:
@@ -218,7 +200,3 @@ class _Problem:
             tolerance_change=1e-12,
             line_search_fn="strong_wolfe",
         ).step(objective)
-
-
-def _chunks(start: int, end: int, size: int = _CHUNK) -> list[slice]:
-    return [slice(first, min(first + size, end)) for first in range(start, end, size)]

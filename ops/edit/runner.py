@@ -63,10 +63,10 @@ def run(job: Job) -> Result:
     phraser.check([*job.facts, *job.earlier])
     eval_text = job.eval_text and evaluation_windows(job.eval_text, encoder, context)
     check_loadable(checkpoint, job.options)
-    if len(job.facts) > checkpoint.architecture.mlp_width and not job.settings.max_perplexity_ratio:
+    if len(job.facts) > checkpoint.architecture.mlp_width:
         warn(
             f"There are more facts than the {checkpoint.architecture.mlp_width:,} units of this "
-            "model's MLP, which can harm it badly. Consider --max-perplexity-ratio."
+            "model's MLP. Expect misses, and changed answers about other subjects."
         )
     store = _statistics_store(job)
     if job.options.dry_run:

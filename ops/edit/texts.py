@@ -31,7 +31,7 @@ class Texts:
     """Token windows and strings. No two of the three sets of windows overlap."""
 
     statistics: Windows
-    tuning: Windows  # chooses the strength under --max-perplexity-ratio
+    tuning: Windows  # limits how strong the edit may be
     report: Windows  # measures the reported perplexity
     report_is_sampled: bool
     fitting_prefixes: list[str]

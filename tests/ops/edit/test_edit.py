@@ -14,7 +14,7 @@ from tllm.ops.core.checkpoints import open_checkpoint
 from tllm.ops.core.errors import InputError, RunError
 from tllm.ops.core.lineage import read_lineage
 from tllm.ops.core.openings import LISTS, PROSE
-from tllm.ops.edit import EditSettings, RunOptions, edit_facts, runner
+from tllm.ops.edit import EditSettings, RunOptions, edit_facts, editor, runner
 from tllm.ops.edit.history import earlier_facts
 from tllm.ops.edit.targets import TargetFinder
 
@@ -185,18 +185,31 @@ def test_a_long_job_that_collapses_keeps_its_work(edit, monkeypatch):
     assert "more facts than the 96 units" in result.warnings[0]
 
 
+def test_finishing_stops_at_its_allowance_and_a_higher_limit_lifts_it(edit, monkeypatch):
+    monkeypatch.setattr(editor, "_FINISHING_RATIO", 1.02)
+    facts = [
+        {"subject": f"S{i}", "prompt": f"S{i} is in", "target": ("Rome", "Paris", "green")[i % 3]}
+        for i in range(30)
+    ]
+    held = edit(facts, "a")
+    free = edit(facts, "b", settings={"max_perplexity_ratio": 1e6})
+    assert any("Finishing stopped" in warning for warning in held.warnings)
+    assert held.metrics["perplexity_ratio"] < 1.04 < free.metrics["perplexity_ratio"]
+    assert held.metrics["efficacy"] < free.metrics["efficacy"]
+
+
 def test_an_edit_that_changes_nothing_is_an_error(edit, tiny):
     with pytest.raises(RunError, match="changed no weight"):
         edit(model=tiny(dtype=torch.float16), settings={"covariance_weight": 1e30, "finish": False})
 
 
 def test_a_perplexity_budget_weakens_the_edit(edit):
-    strong = {"drift_budget": 3.0}
+    strong = {"drift_budget": 3.0, "covariance_weight": 2.0, "finish": False}
     free = edit(out="a", settings=strong)
-    held = edit(out="b", settings=strong | {"max_perplexity_ratio": 1.02})
+    held = edit(out="b", settings=strong | {"max_perplexity_ratio": 1.005})
     assert held.details["plan"]["covariance_weight"] > free.details["plan"]["covariance_weight"]
     assert held.metrics["perplexity_ratio"] < free.metrics["perplexity_ratio"]
-    assert (held.output is None) == (held.metrics["perplexity_ratio"] > 1.02)
+    assert (held.output is None) == (held.metrics["perplexity_ratio"] > 1.005)
 
 
 def test_a_layer_beyond_the_depth_is_refused_with_the_range(edit):

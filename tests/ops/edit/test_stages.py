@@ -9,7 +9,7 @@ from tllm.ops.core.journal import Journal
 from tllm.ops.core.tokens import Encoder
 from tllm.ops.edit import EditSettings, probes
 from tllm.ops.edit.facts import read_facts
-from tllm.ops.edit.finishing import Head
+from tllm.ops.edit.head import Head, TextLoss
 from tllm.ops.edit.settings import make_plan
 from tllm.ops.edit.statistics import Statistics, covariances, whiteners, with_ridge
 from tllm.ops.edit.targets import TargetFinder
@@ -88,3 +88,13 @@ def test_the_finishing_shortcut_equals_editing_the_last_matrix(tiny, family):
     some = torch.tensor([3, 50, 99])
     found = head.logits(features, slice(None), features.keys @ update.T, some)
     assert_close(found, expected[:, some], atol=2e-4, rtol=1e-4)
+
+
+def test_the_text_loss_shortcut_equals_the_stock_loss(tiny):
+    model, text = load(tiny()), torch.tensor(TEXT)
+    update = 0.1 * torch.randn(32, 96, generator=torch.Generator().manual_seed(0))
+    found = TextLoss(Head(model), TEXT).rise(update)
+    before = model.net(text, labels=text).loss
+    model.matrix(3).add_(update)
+    assert found == pytest.approx((model.net(text, labels=text).loss - before).item(), abs=1e-4)
+    assert abs(found) > 1e-3
