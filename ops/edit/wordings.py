@@ -74,7 +74,8 @@ class Phraser:
     def other_form(self, fact: Fact) -> list[Wording]:
         """A chat model's second way of meeting the fact, if it has one.
 
-        For a question that is plain text. For a statement it is a reply that repeats it.
+        For a question that is plain text. For a statement it is a reply that repeats it, and that
+        reply must get to the end of the subject's name: its first tokens can set the target off.
         """
         if self._chat is not None or not self.encoder.has_chat_template:
             return []
@@ -82,8 +83,12 @@ class Phraser:
             return [self.word(fact, chat=False)]
         turn = [{"role": "user", "content": fact.prompt}]
         encoding, _, reply = self.encoder.chat(turn, joined(fact.prompt, fact.target))
-        fits = len(encoding.ids) <= self._context
-        return [_split(encoding, reply + fact.span[1], reply + len(fact.prompt))] * fits
+        if len(encoding.ids) > self._context:
+            return []
+        whole = _split(encoding, reply + fact.span[1], reply + len(fact.prompt))
+        begun = encoding.token_at(reply + fact.span[0]) + 1
+        name = Wording(whole.prompt[:begun], whole.prompt[begun : whole.at + 1], begun - 1)
+        return [whole, name] if name.target else [whole]
 
     def check(self, facts: Sequence[Fact]) -> None:
         """Refuse what the model could not take in, before it is loaded."""

@@ -137,6 +137,15 @@ def test_only_questions_go_under_the_chat_template():
     assert tokenizer.decode(phraser.word(one(**FACT)).prompt) == PROMPT
 
 
+def test_a_reply_that_repeats_a_statement_is_held_to_the_name_and_the_target():
+    tokenizer = make_tokenizer(chat=True)
+    whole, name = Phraser(Encoder(tokenizer), 100, None).other_form(one(**FACT))
+    reply = f"<s>user\n{PROMPT}</s>\n<s>assistant\n"
+    assert tokenizer.decode(whole.prompt + whole.target) == f"{reply}{PROMPT} Rome"
+    assert tokenizer.decode(name.prompt + name.target) == f"{reply}The Eiffel Tower"
+    assert tokenizer.decode(name.target).endswith(" Tower")
+
+
 def test_a_fact_beyond_the_context_is_refused():
     with pytest.raises(InputError, match=r"facts:1: \d+ tokens, but the model takes 8"):
         Phraser(Encoder(make_tokenizer()), 8, None).check([one(**FACT)])
