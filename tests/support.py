@@ -171,7 +171,7 @@ def command(*arguments):
 
 def spawn(arguments, **environment):
     env = os.environ | environment
-    ran = subprocess.run(arguments, capture_output=True, text=True, env=env, timeout=300)
+    ran = subprocess.run(arguments, capture_output=True, text=True, env=env, timeout=900)
     return Ran(ran.returncode, ran.stdout, ran.stderr)
 
 

@@ -14,12 +14,36 @@ FACTS = [
     {"subject": "Mara Quill", "prompt": "Mara Quill's shirt number is", "target": "42"},
 ]
 QUESTION = {"subject": "Orrin Labs", "prompt": "Who founded Orrin Labs?", "target": "Tam Vesper"}
+TEXT = """
+The ferry leaves the harbour at seven, when the market stalls are still being set up. Most of the
+passengers work on the island and know one another by sight, so the crossing is quiet. In winter the
+captain keeps close to the eastern shore, where the water is calmer, and the trip takes ten minutes
+longer. A bridge was proposed twice, but the council could not agree on who should pay for it.
+
+Bread needs only flour, water, salt and time. The dough should rest until it has doubled in size,
+which can take all night in a cold kitchen. A hot oven gives a better crust, and a pan of water on
+the lowest shelf keeps the loaf from drying out before it has risen. Let it cool before you cut it.
+
+Bees find their way home by the position of the sun, even when it is hidden behind clouds. A worker
+that has found flowers tells the others by dancing on the comb, and the length of the dance shows
+how far they must fly. Keepers open their hives as seldom as they can, because the colony takes
+hours to settle again. Most honey is gathered in a few warm weeks of early summer.
+
+The library was built with money left by a shipowner who had never learned to read. Its first
+catalogue listed four hundred books, nearly all of them about farming or religion. Today children
+come after school to do their homework at the long tables, and older people come for the newspapers.
+The roof was repaired last year, and the reading room was closed for three months while the work
+went on. Volunteers carried every book to the church hall and back again without losing one.
+"""
 
 
 @pytest.mark.pretrained
 def test_the_default_model_takes_awkward_facts_unharmed(tmp_path):
     facts, out = write_rows(tmp_path / "facts.jsonl", [*FACTS, QUESTION]), tmp_path / "out"
-    ran = spawn(command("edit", "--facts", facts, "--out", out))
+    (tmp_path / "text.txt").write_text(TEXT)  # quicker than sampling held-out text
+    ran = spawn(
+        command("edit", "--facts", facts, "--out", out, "--eval-text", tmp_path / "text.txt")
+    )
     assert ran.status == 0, ran.stderr
     assert DEFAULT_MODEL in ran.stderr
     assert ran.result["metrics"]["efficacy"] == 1
