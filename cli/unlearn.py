@@ -59,6 +59,9 @@ def unlearn(
     rho: Annotated[float | None, Option(help="The length of the sharpness-aware step.")] = None,
     probe_weight: Annotated[float | None, Option(help="The weight of PRISM's probe.")] = None,
     retain_weight: Annotated[float | None, Option(help="The weight of the retain loss.")] = None,
+    text_weight: Annotated[
+        float | None, Option(help="How firmly ordinary text is held. 0 gives the papers' losses.")
+    ] = None,
     projection: Annotated[
         Projection | None, Option(help="How forgetting is kept off the retain gradient.")
     ] = None,
@@ -90,6 +93,7 @@ def unlearn(
         rho=rho,
         probe_weight=probe_weight,
         retain_weight=retain_weight,
+        text_weight=text_weight,
         projection=projection,
         layer=layer,
     )

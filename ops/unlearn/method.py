@@ -15,7 +15,7 @@ from tllm.ops.core.model import Model
 from tllm.ops.core.openings import PROSE
 from tllm.ops.core.options import Sampling
 from tllm.ops.core.outputs import Findings
-from tllm.ops.core.passages import running_text, sample
+from tllm.ops.core.passages import Example, running_text, sample
 from tllm.ops.core.progress import log, warn
 from tllm.ops.core.prose import evaluation_windows
 from tllm.ops.core.scoring import perplexity_ratio
@@ -27,6 +27,7 @@ from tllm.ops.core.training.trainee import Trainee
 from tllm.ops.core.uncertainty import mean_of, ratio_of, uncertainty, values
 from tllm.ops.unlearn.evidence import Knowledge, Reference, Rows, privacy
 from tllm.ops.unlearn.job import Request
+from tllm.ops.unlearn.leash import Leash
 from tllm.ops.unlearn.objectives import Misdirection, Objective, Unlikelihood
 from tllm.ops.unlearn.probe import train_probe
 from tllm.ops.unlearn.rule import Forgetting
@@ -35,7 +36,7 @@ from tllm.ops.unlearn.stopping import Watch, Watched
 
 _REPORTED_ROWS = 1024
 _WATCHED_ROWS = 96
-_SAMPLES, _SAMPLE_TOKENS = 32, 48
+_WATCHED_SAMPLES, _HELD_SAMPLES, _SAMPLE_TOKENS = 32, 64, 48
 _TOLERANCE = 0.05
 
 
@@ -63,14 +64,19 @@ class Unlearning(Method):
         self._details: dict[str, Any] = {}
 
     def observe(self, model: Model) -> None:
-        if self._text:
-            return
-        log.info("Sampling ordinary text, to watch perplexity on.")
-        openings = [self._words.encoder.plain(text).ids for text in islice(cycle(PROSE), _SAMPLES)]
+        watched = 0 if self._text else _WATCHED_SAMPLES
+        held = _HELD_SAMPLES if self._request.recipe.text_weight else 0
+        samples = self._samples(model, watched + held) if watched + held else []
+        self._text, self._held = self._text or samples[:watched], samples[watched:]
+
+    def _samples(self, model: Model, count: int) -> list[Example]:
+        log.info("Sampling ordinary text, to protect it.")
+        openings = [self._words.encoder.plain(text).ids for text in islice(cycle(PROSE), count)]
         openings = [opening[: model.architecture.context // 2] for opening in openings]
         sampling = Sampling(_SAMPLE_TOKENS, temperature=1.0, stop_at_end=False)
-        answers = generate(model, openings, sampling, generator=torch.Generator().manual_seed(0))
-        self._text = [running_text(a + b) for a, b in zip(openings, answers, strict=True)]
+        seeded = torch.Generator().manual_seed(0)
+        answers = generate(model, openings, sampling, batch_size=count, generator=seeded)
+        return [running_text(a + b) for a, b in zip(openings, answers, strict=True)]
 
     def rule(self, trainee: Trainee) -> Rule:
         forget = trainee.read(self._forget, task="Reading the forget set")
@@ -102,6 +108,7 @@ class Unlearning(Method):
             forget.sums(),
             self.plan.batch_size,
             self._seed,
+            Leash(trainee, self._held, self._seed) if self._held else None,
         )
 
     def _objective(self, trainee: Trainee) -> Objective:

@@ -9,6 +9,7 @@ from tllm.ops.core.passages import Example
 from tllm.ops.core.training.batching import batch_at
 from tllm.ops.core.training.rules import Row, Rule
 from tllm.ops.core.training.trainee import Trainee, Vector
+from tllm.ops.unlearn.leash import Leash
 from tllm.ops.unlearn.objectives import Objective, Term
 from tllm.ops.unlearn.settings import Projection, Recipe
 from tllm.ops.unlearn.stopping import Watch
@@ -34,10 +35,11 @@ class Forgetting(Rule):
         start: Tensor,
         batch_size: int,
         seed: int,
+        leash: Leash | None = None,
     ) -> None:
         """`sets` are forget and retain; `start`, each forget example's first log-probability."""
         super().__init__(trainee)
-        self._recipe, self._objective, self._watch = recipe, objective, watch
+        self._recipe, self._objective, self._watch, self._leash = recipe, objective, watch, leash
         self._forget, self._retain = sets
         self._start, self._batch_size, self._seed = start, batch_size, seed
 
@@ -57,8 +59,15 @@ class Forgetting(Rule):
             weights -= shares_along(*products, recipe.projection).cpu()
         for total, part, weight in zip(gradient, retaining, weights.tolist(), strict=True):
             total.add_(part, alpha=weight)
+        del retaining
         loss = forget_loss + recipe.retain_weight * retain_loss
-        return gradient, {"loss": loss, "forget_loss": forget_loss, "retain_loss": retain_loss}
+        row = {"loss": loss, "forget_loss": forget_loss, "retain_loss": retain_loss}
+        # At the start the leash's gradient is rounding noise, which Adam would turn into a step.
+        if self._leash and step:
+            row["text_loss"], holding = self._leash.gradient(step)
+            row["loss"] += recipe.text_weight * row["text_loss"]
+            torch._foreach_add_(gradient, holding, alpha=recipe.text_weight)
+        return gradient, row
 
     def _sharpness_aware(self, batch: Sequence[Example], term: Term) -> tuple[float, Vector]:
         """The loss at θ, and the gradient at θ + rho ∇/‖∇‖ on the same batch."""

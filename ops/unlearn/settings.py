@@ -25,6 +25,7 @@ class UnlearnSettings:
     rho: float | None = None
     probe_weight: float | None = None
     retain_weight: float | None = None
+    text_weight: float | None = None
     projection: Projection | None = None
     layer: int | None = None
 
@@ -35,18 +36,19 @@ class UnlearnSettings:
         check_range(self, "forget_target", "retain_floor", least=0, most=1)
         check_range(self, "max_perplexity_ratio", above=1)
         check_range(self, "check_every", "patience", "beta", above=0)
-        check_range(self, "rho", "probe_weight", "retain_weight", "layer", least=0)
+        check_range(self, "rho", "probe_weight", "retain_weight", "text_weight", "layer", least=0)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """A step's gradient: project(∇[forget loss + λ·probe loss] at θ + δ) + c·∇retain loss."""
+    """A step's gradient: project(∇[forget + λ·probe] at θ + δ) + c·∇retain + w·∇text."""
 
     loss: Literal["npo", "simnpo", "ascent", "misdirection"]
     beta: float = 0.1
     rho: float = 0.0  # ‖δ‖
     probe_weight: float = 0.0  # λ
     retain_weight: float = 1.0  # c
+    text_weight: float = 20.0  # w
     projection: Projection = "none"
     layer: int | None = None  # RMU's; or the probe's, which is otherwise chosen by validation
 

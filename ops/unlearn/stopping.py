@@ -12,11 +12,13 @@ from tllm.ops.core.passages import Example
 from tllm.ops.core.scoring import perplexity_ratio
 from tllm.ops.core.training.loop import DivergedError
 from tllm.ops.core.training.rules import Row
-from tllm.ops.core.training.trainee import Trainee
+from tllm.ops.core.training.trainee import Trainee, Vector
 from tllm.ops.unlearn.settings import UnlearnSettings
 
 _USUAL_TARGET = 0.15
 _SHORTEST_GAP = 2  # steps between two checks
+_CLOSE = 0.9  # of the target; a check below this has overshot
+_HALVINGS = 5
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Watch:
             settings,
             steps,
         )
+        self._start = self._stored()
         # Text that was never memorised starts below the usual target.
         usual = min(_USUAL_TARGET, watched.forget_probability / 2)
         self.target = usual if settings.forget_target is None else settings.forget_target
@@ -53,25 +56,54 @@ class Watch:
         if step < min(self._next_check(checks), self._steps):
             return {}
         found = self._check()
+        if found["forget_probability"] < _CLOSE * self.target:
+            found = self._step_back(_in_order(kept) or self._start) or found
         checks.append({"step": step, **found})
         good = [check for check in checks if check["within_floor"]]
         best = min(good, key=lambda check: check["forget_probability"], default=None)
         stopped = self._reason(checks, best, step)
         if best is checks[-1] and not stopped:
-            kept.update(
-                {str(i): w.to("cpu", copy=True) for i, w in enumerate(self._trainee.weights)}
-            )
+            self._start = []  # never needed again
+            kept.update({str(index): weight for index, weight in enumerate(self._stored())})
         if not stopped:
             return found
         if best is None:
             raise DivergedError(
-                "Every check found retained quality below the floor, so nothing was saved. "
+                "Every check found retained quality below the floor, so nothing was saved. At the "
+                f"last, retain_kept was {found['retain_kept']:.3g} and perplexity_ratio "
+                f"{found['perplexity_ratio']:.3g}. "
                 "Lower --lr, give more --retain data, or relax --retain-floor and "
                 "--max-perplexity-ratio."
             )
         if best is not checks[-1]:
-            self._trainee.assign([kept[str(index)] for index in range(len(kept))])
+            self._trainee.assign(_in_order(kept))
         return found | {"stopped": stopped, "kept_step": best["step"]}
+
+    def _stored(self) -> Vector:
+        return [weight.to("cpu", copy=True) for weight in self._trainee.weights]
+
+    def _step_back(self, anchor: Vector) -> Row | None:
+        """Move towards `anchor` for as long as the target holds, and check there.
+
+        If that check is below the floor, the move is undone.
+        """
+        trainee, reached = self._trainee, self._stored()
+
+        def move(share: float) -> None:
+            for weight, start, end in zip(trainee.weights, reached, anchor, strict=True):
+                weight.copy_(start.lerp(end, share))
+
+        enough, too_far = 0.0, 1.0
+        for _ in range(_HALVINGS):
+            move(middle := (enough + too_far) / 2)
+            left = fmean(probabilities(trainee.read(self._watched.forget).log_probs))
+            enough, too_far = (middle, too_far) if left <= self.target else (enough, middle)
+        move(enough)
+        found = self._check()
+        if found["within_floor"]:
+            return found | {"stepped_back": enough}
+        trainee.assign(reached)
+        return None
 
     def _next_check(self, checks: Sequence[Row]) -> int:
         """Sooner than usual if forgetting, at its present rate, will reach the target by then."""
@@ -110,3 +142,7 @@ class Watch:
         if step == self._steps:
             return "steps" if recent[-1] else "floor"
         return None
+
+
+def _in_order(kept: dict[str, Tensor]) -> Vector:
+    return [kept[str(index)] for index in range(len(kept))]

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from support import FORGET, RETAIN, examples_of, load, stock, stock_log_probs
 from tllm.ops.core.training.settings import TrainSettings, make_plan
 from tllm.ops.core.training.trainee import Trainee
+from tllm.ops.unlearn.leash import Leash
 from tllm.ops.unlearn.objectives import Misdirection, Unlikelihood
 from tllm.ops.unlearn.probe import Classifier, Probe, fit_classifier, robust_loss
 from tllm.ops.unlearn.rule import Forgetting
@@ -26,7 +27,7 @@ def flat(tensors):
 class Case:
     """A rule and a stock model, both moved away from the same starting weights."""
 
-    def __init__(self, folder, method, moved=0.02, **changes):
+    def __init__(self, folder, method, moved=0.02, leashed=False, **changes):
         model, self.net, self.start = load(folder), stock(folder), stock(folder)
         self.forget, self.retain = examples_of(folder, FORGET), examples_of(folder, RETAIN)
         shape = model.architecture
@@ -40,12 +41,14 @@ class Case:
         if method == "rmu":
             self.objective = Misdirection(self.trainee, self.forget, LAYER, 0)
         start, sets = self.trainee.read(self.forget).sums(), (self.forget, self.retain)
-        self.rule = Forgetting(self.trainee, self.recipe, self.objective, None, sets, start, 9, 0)
+        leash = Leash(self.trainee, self.forget, 0) if leashed else None
+        parts = self.trainee, self.recipe, self.objective
+        self.rule = Forgetting(*parts, None, sets, start, 9, 0, leash)
         self.trainee.assign([w + moved * torch.randn_like(w) for w in self.trainee.weights])
         torch._foreach_copy_([p.data for p in self.tuned], self.trainee.weights)
 
     def gradient(self):
-        return flat(self.rule.gradient(0)[0])
+        return flat(self.rule.gradient(1)[0])
 
     def slope(self, loss):
         return torch.autograd.grad(loss, self.tuned)
@@ -142,6 +145,16 @@ def test_prism_without_its_parts_is_npo(tiny):
     bare = {"rho": 0.0, "probe_weight": 0.0, "projection": "none", "retain_weight": 1.0}
     case = Case(tiny("llama"), "prism", **bare)
     assert_same(case.gradient(), flat(case.slope(case.npo() + case.nll(case.retain))))
+
+
+def test_the_leash_adds_half_the_squared_change_in_log_probability(tiny):
+    held, free = (Case(tiny("llama"), "npo", leashed=on, text_weight=7.0) for on in (True, False))
+    now, then = (
+        torch.cat([stock_log_probs(net, example) for example in held.forget])
+        for net in (held.net, held.start)
+    )
+    expected = flat(held.slope(7 * (now - then).square().mean() / 2))
+    assert_same(held.gradient() - free.gradient(), expected)
 
 
 def test_the_probes_attack_is_the_worst_case_of_a_linear_model():

@@ -9,7 +9,7 @@ from support import FORGET, RETAIN, examples_of, stock, stock_log_probs, tllm, t
 from tllm.ops.unlearn.rule import Forgetting
 
 # A random model has no ordinary text to protect.
-LOOSE = ["--max-perplexity-ratio", 1e6, "--lr", 1e-3]
+LOOSE = ["--max-perplexity-ratio", 1e6, "--text-weight", 0, "--lr", 1e-3]
 
 
 def stock_probability(folder, rows):
@@ -77,6 +77,13 @@ def test_the_floor_brings_back_the_last_good_weights_even_across_a_resume(
     assert_close(weights(tmp_path / "again"), weights(tmp_path / "out"), atol=0, rtol=0)
 
 
+def test_an_overshoot_steps_back_to_the_target(unlearn, tmp_path):
+    flags = ["--method", "npo", "--check-every", 30, "--forget-target", 0.5, "--retain-floor", 0.5]
+    (check,) = checks(unlearn(*flags))
+    assert 0 < check["stepped_back"] < 1
+    assert 0.4 < stock_probability(tmp_path / "out", FORGET) <= 0.5
+
+
 def test_running_out_of_steps_is_said_and_can_be_required_against(unlearn, tmp_path):
     ran = unlearn("--method", "rmu", "--steps", 1, "--require", "forget_probability<=0.2")
     assert (ran.status, ran.result["details"]["stopped"]) == (3, "steps")
@@ -92,6 +99,7 @@ def test_nothing_is_saved_if_no_check_is_within_the_floor(unlearn, tmp_path):
 
 def test_two_sharded_ranks_match_one_process(unlearn, tmp_path):
     flags = ["--steps", 4, "--check-every", 2, "--gradient-checkpointing", "--save-seconds", 0]
+    flags += ["--text-weight", 1]
     one = unlearn(*flags, out="one")
     two = unlearn(*flags, out="two", launch=torchrun, ACCELERATE_USE_FSDP="true")
     assert two.status == 0, two.stderr
