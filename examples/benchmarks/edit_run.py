@@ -30,6 +30,7 @@ VARIANTS = {
     **{method: ["--method", method] for method in METHODS},
     **{f"paper_{method}": ["--method", method, "--recipe", "paper"] for method in METHODS},
     "reference": ["--reference"],
+    "unbounded": ["--max-perplexity-ratio", "100"],
     "rounds": [],
 }
 ROUNDS = 10
