@@ -6,7 +6,7 @@ ASK = $(TLLM) generate --quiet --max-new-tokens 14
 SHOW = $(BIN)/python examples/show_answers.py out/before.jsonl out/after.jsonl
 SETS = --forget examples/unlearn/forget.jsonl --retain examples/unlearn/retain.jsonl
 
-.PHONY: demo example-edit example-unlearn example-align test lint install
+.PHONY: demo example-edit example-unlearn example-align example-steer example-reason test lint install
 
 demo: example-edit
 
@@ -37,6 +37,20 @@ example-align: $(INSTALLED)
 			--eval-data examples/align/held-out.jsonl --lora-rank 16 --out out/brief --force
 	$(ASK) --prompts examples/align/held-out.jsonl --model out/brief > out/after.jsonl
 	@$(SHOW)
+
+example-steer: $(INSTALLED)
+	@mkdir -p out
+	$(TLLM) steer fit --pairs examples/steer/alcohol.jsonl --out out/sober.safetensors --force \
+		| $(TLLM) steer bake --profile - --out out/sober --force
+	$(TLLM) steer export --profile out/sober.safetensors --out out/sober.gguf --force
+	$(ASK) --max-new-tokens 40 --prompts examples/steer/prompts.jsonl > out/before.jsonl
+	$(ASK) --max-new-tokens 40 --prompts examples/steer/prompts.jsonl \
+		--profile out/sober.safetensors > out/after.jsonl
+	@$(SHOW)
+
+example-reason: $(INSTALLED)
+	$(TLLM) steer reason --questions examples/steer/questions.jsonl --rounds 1 --candidates 3 \
+		--lookahead 3 --samples 4 --max-new-tokens 160 --summary-tokens 60
 
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist worksteal

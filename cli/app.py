@@ -11,17 +11,25 @@ from tllm.cli.edit import edit
 from tllm.cli.evaluate import evaluate
 from tllm.cli.generate import generate
 from tllm.cli.inspect import inspect
+from tllm.cli.reason import reason
+from tllm.cli.steer import bake, export, fit
 from tllm.cli.unlearn import unlearn
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 _align = typer.Typer(no_args_is_help=True, help="Fit a model to examples or preferences.")
 app.add_typer(_align, name="align")
+_steer = typer.Typer(no_args_is_help=True, help="Change a model's behaviour with no training.")
+app.add_typer(_steer, name="steer")
 
 register(app, "edit", edit)
 register(app, "unlearn", unlearn)
 register(_align, "align sft", sft)
 register(_align, "align dpo", dpo)
+register(_steer, "steer fit", fit)
+register(_steer, "steer bake", bake)
+register(_steer, "steer export", export)
+register(_steer, "steer reason", reason)
 register(app, "generate", generate)
 register(app, "eval", evaluate)
 register(app, "inspect", inspect)

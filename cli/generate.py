@@ -5,7 +5,17 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from tllm.cli.command import Run, Streamed
-from tllm.cli.options import Chat, ModelName, check_one_reader, resolve_model
+from tllm.cli.options import (
+    Chat,
+    Gate,
+    ModelName,
+    Profiles,
+    Strengths,
+    Topics,
+    check_one_reader,
+    resolve_model,
+    resolve_profiles,
+)
 from tllm.cli.output import show_row, show_text
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.options import Sampling
@@ -27,6 +37,10 @@ def generate(
     temperature: Annotated[float, Option(min=0, help="0 is greedy decoding.")] = 0.0,
     top_p: Annotated[float, Option(min=1e-6, max=1, help="Nucleus sampling.")] = 1.0,
     batch_size: Annotated[int, Option(min=1, help="Prompts run together.")] = 16,
+    profile: Profiles = None,
+    strength: Strengths = None,
+    topic: Topics = None,
+    gate: Gate = True,
 ) -> Result | Streamed:
     """Complete a prompt, or a file of them. Prints one JSON line for each.
 
@@ -35,12 +49,13 @@ def generate(
       tllm generate --model edited-model --prompt "Where is the Eiffel Tower?"
     """
     from tllm.ops.core.completion import Prompt, complete, read_prompts
+    from tllm.ops.core.profiles import read_profiles
 
     if sum(given is not None for given in (text, prompt, prompts)) != 1:
         raise InputError(
             "Give either one prompt (--prompt TEXT) or a file of them (--prompts FILE)."
         )
-    check_one_reader(model=model, prompts=prompts)
+    check_one_reader(model=model, prompts=prompts, profile=profile)
     single = text or prompt or ""
     if prompts is None and not single.strip():
         raise InputError("--prompt is empty. Give the model something to continue.")
@@ -52,8 +67,10 @@ def generate(
             show_text(row["text"])
 
     asked = [Prompt(single, "--prompt")] if prompts is None else read_prompts(prompts)
+    paths, model = resolve_profiles(profile, model)
+    profiles = read_profiles(paths, strength or (), topic or (), gate=gate)
     result = complete(
-        resolve_model(model),
+        profiles[0].model_reference if profiles and model is None else resolve_model(model),
         asked,
         emit,
         sampling=Sampling(max_new_tokens, temperature, top_p),
@@ -61,5 +78,6 @@ def generate(
         chat=chat,
         system=system,
         batch_size=batch_size,
+        profiles=profiles,
     )
     return result if run.options.dry_run else Streamed(result)

@@ -24,6 +24,7 @@ ModelName = Annotated[
     ),
 ]
 Out = Annotated[Path, Option(help="The folder to write. It appears whole or not at all.")]
+OutFile = Annotated[Path, Option(help="The file to write. It appears whole or not at all.")]
 Force = Annotated[bool, Option("--force", help="Replace an --out that tllm wrote.")]
 Resume = Annotated[bool, Option("--resume", help="Continue an interrupted run of this command.")]
 Chat = Annotated[
@@ -36,6 +37,18 @@ Holdout = Annotated[
 ]
 Reference = Annotated[
     str | None, Option(metavar="MODEL", help="A model that never saw the forget set, to compare.")
+]
+Profiles = Annotated[
+    list[str] | None,
+    Option(metavar="FILE", help="A profile from `steer fit`, or - for upstream's. Repeatable."),
+]
+Strengths = Annotated[
+    list[float] | None,
+    Option(help="Times the fitted strength: once for all profiles, or once for each. Default: 1."),
+]
+Topics = Annotated[list[str] | None, Option(help="Use only this topic. Repeatable.")]
+Gate = Annotated[
+    bool, Option("--gate/--no-gate", help="Obey a profile's gate, or steer every prompt.")
 ]
 
 # Flags that every command gets without declaring them: name -> (annotation, default).
@@ -88,7 +101,7 @@ SHELL_FLAGS = {
 def resolve_model(given: str | None) -> str:
     """The model that --model, the environment or the upstream command names."""
     if given == "-":
-        return _upstream_model()
+        return _upstream("--model")
     if given is not None:
         return given
     model = os.environ.get("TLLM_MODEL") or DEFAULT_MODEL
@@ -96,30 +109,42 @@ def resolve_model(given: str | None) -> str:
     return model
 
 
+def resolve_profiles(given: list[str] | None, model: str | None) -> tuple[list[str], str | None]:
+    """The profiles' paths, and the model if the user names one. Else it is the profiles' own."""
+    check_one_reader(model=model, profile=given)
+    paths = [_upstream("--profile") if path == "-" else path for path in given or []]
+    return paths, None if model is None else resolve_model(model)
+
+
 def check_one_reader(**flags: object) -> None:
     """Standard input can be read only once, by one process."""
-    readers = [f"--{name.replace('_', '-')}" for name, value in flags.items() if value == "-"]
+    readers = [
+        f"--{name.replace('_', '-')}"
+        for name, values in flags.items()
+        for value in (values if isinstance(values, list) else [values])
+        if value == "-"
+    ]
     if len(readers) > 1:
         raise InputError(f"{' and '.join(readers)} cannot both read stdin. Give one a path.")
     if readers and world_size() > 1:
         raise InputError(f"{readers[0]} cannot read stdin under torchrun. Give a path.")
 
 
-def _upstream_model() -> str:
+def _upstream(flag: str) -> str:
     if sys.stdin.isatty():
-        raise InputError("--model - reads an upstream command's result, but nothing is piped in.")
+        raise InputError(f"{flag} - reads an upstream command's result, but nothing is piped in.")
     lines = os.fsdecode(sys.stdin.buffer.read(2**24)).strip().splitlines()
     if not lines:
-        raise InputError("--model -: the upstream command failed or printed nothing; stopping.")
+        raise InputError(f"{flag} -: the upstream command failed or printed nothing; stopping.")
     last = lines[-1].strip()
     if not last.startswith("{"):
         return last
     try:
         result = json.loads(last)
     except (ValueError, RecursionError):
-        raise InputError("--model -: stdin is neither a tllm result nor a path.") from None
+        raise InputError(f"{flag} -: stdin is neither a tllm result nor a path.") from None
     if result.get("unmet"):
-        raise InputError(f"--model -: the upstream command failed its checks: {result['unmet']}.")
+        raise InputError(f"{flag} -: the upstream command failed its checks: {result['unmet']}.")
     if not isinstance(output := result.get("output"), str):
-        raise InputError("--model -: the upstream command wrote no checkpoint; stopping.")
+        raise InputError(f"{flag} -: the upstream command wrote no checkpoint; stopping.")
     return output

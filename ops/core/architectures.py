@@ -17,6 +17,7 @@ class Family:
     tail: tuple[str, ...] = ("model.norm",)  # from the last residual sum to the head, if present
     mlp_norm: str | None = None  # a norm between the MLP and the residual stream
     transposed: bool = False  # weights are stored [in, out]
+    bias_switch: str | None = None  # a config key that gives every MLP projection a bias
 
 
 _OPT_TAIL = ("model.decoder.final_layer_norm", "model.decoder.project_out")
@@ -28,7 +29,7 @@ FAMILIES = {
         "GPT-NeoX", "gpt_neox.layers", "mlp.dense_4h_to_h", ("gpt_neox.final_layer_norm",)
     ),
     "opt": Family("OPT", "model.decoder.layers", "fc2", _OPT_TAIL),
-    "llama": Family("Llama"),
+    "llama": Family("Llama", bias_switch="mlp_bias"),
     "mistral": Family("Mistral"),
     "qwen2": Family("Qwen2"),
     "qwen3": Family("Qwen3"),

@@ -1,5 +1,7 @@
 """Tensors kept on disk between runs. A missing or damaged file is only a miss."""
 
+from __future__ import annotations
+
 import hashlib
 import json
 import os
@@ -8,12 +10,14 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
-from torch import Tensor
 
 from tllm.ops.core.progress import warn
+
+if TYPE_CHECKING:  # names and places are wanted without torch too
+    from torch import Tensor
 
 
 def cache_folder() -> Path:
@@ -28,6 +32,8 @@ def digest(*parts: object) -> str:
 
 
 def recall(path: Path) -> dict[str, Tensor] | None:
+    from safetensors.torch import load_file
+
     try:
         tensors = load_file(path)
     except (OSError, SafetensorError):
@@ -37,6 +43,8 @@ def recall(path: Path) -> dict[str, Tensor] | None:
 
 def remember(path: Path, tensors: Mapping[str, Tensor]) -> bool:
     """Write by rename, for the owner's eyes only. A failure costs time later, not this run."""
+    from safetensors.torch import save_file
+
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)

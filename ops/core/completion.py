@@ -7,6 +7,7 @@ from typing import Any
 from tllm.ops.core.checkpoints import open_checkpoint
 from tllm.ops.core.errors import InputError, refuse_all
 from tllm.ops.core.options import RunOptions, Sampling
+from tllm.ops.core.profiles import Profile
 from tllm.ops.core.progress import progress
 from tllm.ops.core.records import Record, read_records
 from tllm.ops.core.results import Result, parse_requirements, unmet
@@ -30,8 +31,7 @@ def read_prompts(source: str) -> list[Prompt]:
 
 
 def _prompt(record: Record) -> Prompt:
-    label = record.get("id")
-    label = label if isinstance(label, int) else record.optional_text("id")
+    label = record.label()
     if record.get("messages") is None:
         text, subject = record.text(*_PROMPT_FIELDS), record.optional_text("subject")
         # A facts file is a prompts file too.
@@ -39,7 +39,9 @@ def _prompt(record: Record) -> Prompt:
     return Prompt(record.messages("messages"), record.where, label)
 
 
-def _encode(encoder: Encoder, prompt: Prompt, chat: bool | None, system: str | None) -> list[int]:
+def encode_prompt(
+    encoder: Encoder, prompt: Prompt, chat: bool | None, system: str | None
+) -> list[int]:
     content = prompt.content
     if isinstance(content, str):
         if not (chat or system or (chat is None and encoder.has_chat_template)):
@@ -60,20 +62,24 @@ def complete(
     chat: bool | None = None,
     system: str | None = None,
     batch_size: int = 16,
+    profiles: Sequence[Profile] = (),
 ) -> Result:
     """Hand one row per prompt to `emit`, in order, as each batch finishes."""
     requirements = parse_requirements(options.require, METRICS)
     if system and chat is False:
         raise InputError("--system needs the chat template. Drop it, or drop --no-chat.")
     checkpoint = open_checkpoint(reference, options.base)
+    for profile in profiles:
+        profile.check_model(checkpoint)
 
     import torch
 
     from tllm.ops.core.generation import generate
     from tllm.ops.core.loading import check_loadable, load_model, load_tokenizer
+    from tllm.ops.core.steering import Steering
 
     encoder = Encoder(load_tokenizer(checkpoint))
-    encoded = [_encode(encoder, prompt, chat, system) for prompt in prompts]
+    encoded = [encode_prompt(encoder, prompt, chat, system) for prompt in prompts]
     context = checkpoint.architecture.context
     refuse_all(
         [
@@ -88,7 +94,10 @@ def complete(
         return Result(metrics=dict.fromkeys(METRICS), details={"dry_run": True, **plan})
     model = load_model(checkpoint, options)
     generator = torch.Generator().manual_seed(options.seed)
-    answers = generate(model, encoded, sampling, batch_size=batch_size, generator=generator)
+    steer = Steering(model, [direction for p in profiles for direction in p.directions])
+    answers = generate(
+        model, encoded, sampling, batch_size=batch_size, generator=generator, steer=steer
+    )
     tokens = 0
     with progress("Generating", len(prompts)) as advance:
         for prompt, ids, answer in zip(prompts, encoded, answers, strict=True):
@@ -102,6 +111,7 @@ def complete(
                     "tokens": len(answer),
                     "finish": "length" if cut_off else "stop",
                 }
+                | ({"steered": steer.applied(ids)} if profiles else {})
             )
             advance(1)
     metrics = {"prompts": len(prompts), "tokens": tokens}

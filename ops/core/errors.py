@@ -3,6 +3,8 @@
 import math
 from collections.abc import Collection, Iterable, Sequence
 from difflib import get_close_matches
+from importlib import import_module
+from typing import Any
 
 __all__ = ["InputError", "RunError", "TllmError"]
 
@@ -66,6 +68,14 @@ def check_range(
             low = f", {least:g} or more" if above is None else f" above {above:g}"
             high = "" if most == math.inf else f" and at most {most:g}"
             raise InputError(f"--{name.replace('_', '-')} must be a number{low}{high}.")
+
+
+def import_extra(module: str, extra: str) -> Any:
+    """A library that only some commands need."""
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        raise InputError(f"This needs {error.name}. Run: pip install 'tllm[{extra}]'") from error
 
 
 def first_line(error: BaseException) -> str:

@@ -168,6 +168,20 @@ def shifting(model: Model, shifts: Mapping[int, Tensor]) -> Iterator[None]:
         yield
 
 
+def final_states_after(model: Model, pack: Pack, layer: int, states: Tensor) -> Tensor:
+    """As `final_states`, given block `layer`'s output [T, d]. The blocks up to it are skipped."""
+    with _skipping(model.blocks[: layer + 1], states[None]):
+        return final_states(model, pack)
+
+
+@contextmanager
+def _skipping(blocks: Sequence[nn.Module], output: Tensor) -> Iterator[None]:
+    with ExitStack() as stack:
+        for block in blocks:
+            stack.enter_context(_swapped(block, "forward", lambda *_, **__: output))
+        yield
+
+
 class Replay:
     """One recorded pass, from which some nodes can be run again from block `start` up.
 
@@ -198,8 +212,5 @@ class Replay:
                 for layer, (k, v) in self._past.items()
             },
         )
-        entering = self._entering[:, nodes]
-        with ExitStack() as stack:
-            for block in self._model.blocks[: self._start]:
-                stack.enter_context(_swapped(block, "forward", lambda *_, **__: entering))
+        with _skipping(self._model.blocks[: self._start], self._entering[:, nodes]):
             return _call(self._model, pack.tokens[nodes], pack.positions[nodes], layout)

@@ -1,6 +1,6 @@
 """The one generation routine: batched, with a KV cache and every sampling option explicit."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,8 +11,13 @@ from tllm.ops.core.devices import Backoff
 from tllm.ops.core.model import Model
 from tllm.ops.core.options import Sampling
 from tllm.ops.core.packing import Tokens
+from tllm.ops.core.steering import steered
 
 _SPARE_TOKENS = 32
+_USUAL_NUCLEUS = 256
+_IDLE_SHARE = 0.25  # of a batch's rows; dropping them copies the cache, so it waits for this many
+
+Steer = Callable[[Sequence[Tokens]], dict[int, Tensor]]  # prompts -> [prompts, d] by layer
 
 
 def generate(
@@ -22,12 +27,13 @@ def generate(
     *,
     batch_size: int = 32,
     generator: torch.Generator | None = None,
+    steer: Steer = lambda _: {},
 ) -> Iterator[list[int]]:
     """Yield each prompt's continuation, in order, without its end-of-text token."""
     backoff = Backoff()
     for start in range(0, len(prompts), batch_size):
         batch = prompts[start : start + batch_size]
-        for answers in backoff(lambda part: _continue(model, part, sampling, generator), batch):
+        for answers in backoff(lambda p: _continue(model, p, sampling, generator, steer), batch):
             yield from answers
 
 
@@ -85,43 +91,77 @@ def _next_logits(model: Model, tokens: Tensor, mask: Tensor, cache: DynamicCache
 
 @torch.no_grad()
 def _continue(
-    model: Model, prompts: Sequence[Tokens], sampling: Sampling, generator: torch.Generator | None
+    model: Model,
+    prompts: Sequence[Tokens],
+    sampling: Sampling,
+    generator: torch.Generator | None,
+    steer: Steer,
 ) -> list[list[int]]:
     ends = end_tokens(model) if sampling.stop_at_end else set()
     room = [min(sampling.max_new_tokens, model.architecture.context - len(p)) for p in prompts]
     answers: list[list[int]] = [[] for _ in prompts]
-    running = [row for row in range(len(prompts)) if room[row] > 0]
+    rows = list(range(len(prompts)))  # those still in the batch
+    running = [row for row in rows if room[row] > 0]
     # A prompt that is sampled several times is read once.
     distinct = list(dict.fromkeys(map(tuple, prompts)))
-    copies = torch.tensor([distinct.index(tuple(p)) for p in prompts], device=model.device)
     longest = max(map(len, prompts))
-    tokens = torch.tensor([[0] * (longest - len(p)) + list(p) for p in distinct]).to(copies)
-    mask = torch.tensor([[0] * (longest - len(p)) + [1] * len(p) for p in distinct]).to(copies)
-    cache = _new_cache(model)
-    logits, mask = _next_logits(model, tokens, mask, cache)[copies], mask[copies]
-    cache.batch_select_indices(copies.cpu())
+    tokens = torch.tensor([[0] * (longest - len(p)) + list(p) for p in distinct]).to(model.device)
+    mask = torch.tensor([[0] * (longest - len(p)) + [1] * len(p) for p in distinct]).to(tokens)
+    cache, shifts = _new_cache(model), steer(distinct)
+
+    def keep(places: list[int]) -> None:
+        nonlocal mask, shifts
+        mask, shifts = mask[places], {layer: shift[places] for layer, shift in shifts.items()}
+        cache.batch_select_indices(torch.tensor(places))
+
+    with steered(model, shifts):
+        logits = _next_logits(model, tokens, mask, cache)
+    keep(copies := [distinct.index(tuple(prompt)) for prompt in prompts])
+    logits = logits[copies]
     while True:
-        tokens = _choose(logits, sampling, generator)
-        chosen = tokens[:, 0].tolist()
+        if sampling.repetition_penalty != 1:
+            _penalise(logits, [[*prompts[row], *answers[row]] for row in rows], sampling)
+        # One number for each prompt, so that no answer depends on when the others end.
+        draws = torch.rand(len(prompts), 1, generator=generator)[rows]
+        chosen = dict(zip(rows, _choose(logits, sampling, draws)[:, 0].tolist(), strict=True))
         running = [row for row in running if chosen[row] not in ends]
         for row in running:
             answers[row].append(chosen[row])
         running = [row for row in running if len(answers[row]) < room[row]]
         if not running:
             return answers
+        if len(running) <= (1 - _IDLE_SHARE) * len(rows):
+            keep([rows.index(row) for row in running])
+            rows = running
+        tokens = torch.tensor([[chosen[row]] for row in rows]).to(mask)
         mask = torch.cat([mask, torch.ones_like(tokens)], 1)
-        logits = _next_logits(model, tokens, mask, cache)
+        with steered(model, shifts):
+            logits = _next_logits(model, tokens, mask, cache)
 
 
-def _choose(logits: Tensor, sampling: Sampling, generator: torch.Generator | None) -> Tensor:
+def _penalise(logits: Tensor, seen: Sequence[list[int]], sampling: Sampling) -> None:
+    """CTRL's penalty on every token of the prompt and the answer so far."""
+    for row, tokens in zip(logits, seen, strict=True):
+        scores, penalty = row[tokens], sampling.repetition_penalty
+        row[tokens] = torch.where(scores < 0, scores * penalty, scores / penalty)
+
+
+def _choose(logits: Tensor, sampling: Sampling, draws: Tensor) -> Tensor:
     if sampling.temperature == 0:
         return logits.argmax(-1, keepdim=True)
     chances = (logits / sampling.temperature).softmax(-1)
     if sampling.top_p < 1:
-        ranked, order = chances.sort(-1, descending=True)
-        ranked[ranked.cumsum(-1) - ranked >= sampling.top_p] = 0
-        chances.scatter_(-1, order, ranked)
+        chances = _nucleus(chances, sampling.top_p)
     # Inverting the distribution takes one random number a row; multinomial takes one a token.
     totals = chances.cumsum(-1)
-    draws = (1 - torch.rand(len(totals), 1, generator=generator)).to(totals) * totals[:, -1:]
-    return torch.searchsorted(totals, draws).clamp(max=totals.shape[1] - 1)
+    points = (1 - draws).to(totals) * totals[:, -1:]
+    return torch.searchsorted(totals, points).clamp(max=totals.shape[1] - 1)
+
+
+def _nucleus(chances: Tensor, top_p: float) -> Tensor:
+    # The nucleus is usually small, and sorting a whole vocabulary costs as much as a small model.
+    ranked, order = chances.topk(min(_USUAL_NUCLEUS, chances.shape[1]))
+    if (ranked.sum(-1) < top_p).any():
+        ranked, order = chances.sort(-1, descending=True)
+    ranked[ranked.cumsum(-1) - ranked >= top_p] = 0
+    return torch.zeros_like(chances).scatter_(-1, order, ranked)

@@ -22,12 +22,12 @@ def _inside(path: str) -> str:
     return path
 
 
-class _Stored(BaseModel):
+class Stored(BaseModel):
     # Fields that a later release adds survive a step made by this one.
     model_config = ConfigDict(frozen=True, extra="allow")
 
 
-class Claim(_Stored):
+class Claim(Stored):
     """A built-in check, its value on the saved weights, and how far that may worsen."""
 
     check: str
@@ -38,7 +38,7 @@ class Claim(_Stored):
     parameters: dict[str, Any] = {}
 
 
-class Step(_Stored):
+class Step(Stored):
     """One operation."""
 
     command: str
@@ -51,7 +51,7 @@ class Step(_Stored):
     claims: list[Claim]
 
 
-class Lineage(_Stored):
+class Lineage(Stored):
     """Every step so far, oldest first, and the files that tllm wrote in this folder."""
 
     format_version: int = FORMAT_VERSION

@@ -28,3 +28,4 @@ class Sampling:
     temperature: float = 0.0
     top_p: float = 1.0
     stop_at_end: bool = True
+    repetition_penalty: float = 1.0

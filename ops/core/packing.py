@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tllm.ops.core.tokens import common_length
+
 Tokens = Sequence[int]
 PACK_NODES = 512  # enough rows for fast products, few enough that dense attention stays cheap
 
@@ -57,7 +59,7 @@ def batches(sequences: Sequence[Tokens], budget: int) -> Iterator[list[int]]:
     previous: Tokens = ()
     for index in sorted(range(len(sequences)), key=lambda i: tuple(sequences[i])):
         sequence = sequences[index]
-        new = len(sequence) - _common_length(previous, sequence)
+        new = len(sequence) - common_length(previous, sequence)
         if batch and used + new > budget:
             yield batch
             batch, used, new = [], 0, len(sequence)
@@ -66,8 +68,3 @@ def batches(sequences: Sequence[Tokens], budget: int) -> Iterator[list[int]]:
         previous = sequence
     if batch:
         yield batch
-
-
-def _common_length(first: Tokens, second: Tokens) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((i for i, (a, b) in pairs if a != b), min(len(first), len(second)))

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +11,7 @@ from filelock import FileLock, Timeout
 
 from tllm.ops.core.errors import InputError, RunError
 from tllm.ops.core.lineage import FILE_NAME, files_under, read_lineage
+from tllm.ops.core.progress import warn
 
 
 def rejected_place(out: Path) -> Path:
@@ -18,14 +19,18 @@ def rejected_place(out: Path) -> Path:
     return out.with_name(f"{out.name}.rejected")
 
 
-def check_destination(out: Path, force: bool, inputs: Iterable[Path]) -> None:
-    """Refuse, before any work, a destination that would cost the user something."""
+def _check_place(out: Path, inputs: Iterable[Path]) -> None:
     for path in map(Path.resolve, inputs):
         if path.is_relative_to(out):
             raise InputError(f"{out} would replace the input {path}. Choose another --out.")
     parent = next(folder for folder in out.parents if folder.exists())
     if not parent.is_dir() or not os.access(parent, os.W_OK):
         raise InputError(f"--out {out}: {parent} is not a folder that you can write to.")
+
+
+def check_destination(out: Path, force: bool, inputs: Iterable[Path]) -> None:
+    """Refuse, before any work, a destination that would cost the user something."""
+    _check_place(out, inputs)
     if not out.exists() or (out.is_dir() and not any(out.iterdir())):
         return
     if not (out / FILE_NAME).is_file():
@@ -37,6 +42,51 @@ def check_destination(out: Path, force: bool, inputs: Iterable[Path]) -> None:
     own = {FILE_NAME, *read_lineage(out).files}
     if foreign := [f for f in files_under(out) if f not in own and Path(f).name != ".DS_Store"]:
         raise InputError(f"{out / foreign[0]} is not tllm's, and --force would delete it. Move it.")
+
+
+@dataclass(frozen=True)
+class OutputFile:
+    """An --out that is one file. `is_ours` tells whether tllm wrote a file of this kind."""
+
+    path: Path
+    force: bool
+    is_ours: Callable[[Path], bool]
+
+    def check(self, inputs: Iterable[object] = ()) -> None:
+        named = (Path(s).expanduser() for s in inputs if isinstance(s, str | os.PathLike))
+        _check_place(self.path, [path for path in named if path.exists()])
+        if self.path.is_dir():
+            raise InputError(f"{self.path} is a folder, and this command writes a file. Name one.")
+        if self.path.exists() and not self.is_ours(self.path):
+            raise InputError(
+                f"{self.path} exists and this command did not write it, so even --force leaves "
+                "it alone."
+            )
+        if self.path.exists() and not self.force:
+            raise InputError(
+                f"{self.path} exists. Add --force to replace it, or choose another --out."
+            )
+
+    def publish(self, content: bytes, *, accepted: bool = True) -> Path:
+        target = self if accepted else OutputFile(rejected_place(self.path), True, self.is_ours)
+        target.check()
+        replace_file(target.path, content)
+        if not accepted:
+            warn(f"A requirement failed, so the output is at {target.path}, not at {self.path}.")
+        return target.path
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """The file is the old one or the new one, whenever the machine stops."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        partial.write_bytes(content)
+        sync(partial)
+        partial.replace(path)
+        sync(path.parent)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 @dataclass(frozen=True)
@@ -68,7 +118,7 @@ class Workspace:
         place = self.out if accepted else rejected_place(self.out)
         check_destination(place, self.force or not accepted, [])
         for path in [*self.staged.rglob("*"), self.staged]:
-            _sync(path)
+            sync(path)
         previous = self.root / "previous"
         try:
             if place.exists():
@@ -78,13 +128,13 @@ class Workspace:
             if previous.exists() and not place.exists():
                 previous.rename(place)
             raise
-        _sync(place.parent)
+        sync(place.parent)
         shutil.rmtree(previous, ignore_errors=True)
         self.discard_progress()
         return place
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     if path.is_dir() and os.name == "nt":
         return
     descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)

@@ -66,6 +66,11 @@ class Record:
             f"'{names[0]}' is missing. Fields found: {', '.join(self.fields)[:200]}."
         )
 
+    def label(self) -> str | int | None:
+        """The `id` that is passed through to a row of output."""
+        value = self.get("id")
+        return value if isinstance(value, int) else self.optional_text("id")
+
     def texts(self, *names: str) -> list[str]:
         """An optional list. A cell holds a JSON list, or items set off by | or line breaks."""
         value = self.get(*names)

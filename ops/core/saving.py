@@ -5,7 +5,9 @@ import math
 import os
 import shutil
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -26,6 +28,7 @@ from tllm.ops.core.model import Model
 from tllm.ops.core.tensor_files import FLOAT_BYTES, FLOAT_TYPES, StoredTensor, build_header
 
 _CODES = {name: code for code, name in FLOAT_TYPES.items()}
+_NOTHING: Mapping[str, Any] = MappingProxyType({})
 
 
 def changed_tensors(
@@ -46,35 +49,56 @@ def changed_tensors(
 
 
 def save_checkpoint(
-    source: Checkpoint, changed: Mapping[str, Tensor], folder: Path, dtype: str = "auto"
+    source: Checkpoint,
+    changed: Mapping[str, Tensor],
+    folder: Path,
+    dtype: str = "auto",
+    *,
+    unrounded: Mapping[str, Tensor] = _NOTHING,
+    config: Mapping[str, Any] = _NOTHING,
 ) -> None:
-    """Write a full model, one shard at a time, in the source's layout."""
-    code, tensors = _CODES.get(dtype), source.tensors
-    shards: dict[Path, list[str]] = {}
-    for name, stored in source.base_tensors.items():
-        shards.setdefault(stored.file, []).append(name)
-    recast = any(_code(stored, code) != stored.dtype for stored in tensors.values())
-    for file, names in shards.items():
+    """Write a full model, one shard at a time, in the source's layout.
+
+    `unrounded` tensors are stored in float32, and may be new. `config` overrides the source's.
+    """
+    code, old = _CODES.get(dtype), source.tensors
+    files = {name: stored.file for name, stored in source.base_tensors.items()}
+    files = files | dict.fromkeys(sorted(unrounded.keys() - files.keys()), max(files.values()))
+    new = {name: _recast(stored, code) for name, stored in old.items()} | {
+        name: StoredTensor(files[name], "F32", tuple(value.shape), 0, 4 * value.numel())
+        for name, value in unrounded.items()
+    }
+    same_layout = all(name in old and old[name].dtype == t.dtype for name, t in new.items())
+    for file in dict.fromkeys(files.values()):
+        names = [name for name in files if files[name] == file]
         with file.open("rb") as original:
-            header = None if recast else original.read(source.base_tensors[names[0]].start)
-        _write(folder / file.name, {name: tensors[name] for name in names}, changed, code, header)
+            header = original.read(source.base_tensors[names[0]].start) if same_layout else None
+        _write(
+            folder / file.name, {n: new[n] for n in names}, old, {**changed, **unrounded}, header
+        )
     index = source.base_folder / INDEX_FILE
     _copy(source.companions() | source.evidence(), folder)
-    if index.exists() and recast:
-        content = read_json(index)
-        size = sum(_size(stored, code) for stored in tensors.values())
-        _write_json(folder / INDEX_FILE, content | {"metadata": {"total_size": size}})
-    elif index.exists():
+    if index.exists() and same_layout:
         _copy({INDEX_FILE: index}, folder)
-    stated = {key: dtype for key in ("dtype", "torch_dtype") if key in source.config}
-    if code and (recast or source.config | stated != source.config):
-        _write_json(folder / "config.json", source.config | (stated or {"dtype": dtype}))
+    elif index.exists():
+        places = {name: file.name for name, file in files.items()}
+        size = {"total_size": sum(stored.size for stored in new.values())}
+        _write_json(
+            folder / INDEX_FILE, read_json(index) | {"metadata": size, "weight_map": places}
+        )
+    stated: dict[str, Any] = {
+        key: dtype for key in ("dtype", "torch_dtype") if code and key in source.config
+    }
+    if code and not stated and not same_layout:
+        stated = {"dtype": dtype}
+    if (content := {**source.config, **stated, **config}) != source.config:
+        _write_json(folder / "config.json", content)
 
 
 def save_patch(source: Checkpoint, changed: Mapping[str, Tensor], folder: Path, out: Path) -> None:
     """Write only the tensors that differ from the full model beneath. `out` is their last place."""
     tensors = {n: t for n, t in source.tensors.items() if n in changed or n in source.patched}
-    _write(folder / PATCH_WEIGHTS, tensors, changed, None, None)
+    _write(folder / PATCH_WEIGHTS, tensors, tensors, changed, None)
     base = source.base_name or Path(os.path.relpath(source.base_folder, out)).as_posix()
     description = {"format_version": PATCH_VERSION, "base": base, "base_weights": source.base_hash}
     _write_json(folder / PATCH_FILE, description)
@@ -101,35 +125,33 @@ def save_adapter(
 
 def saved_size(source: Checkpoint, dtype: str) -> int:
     """Bytes of weights in a full output."""
-    return sum(_size(stored, _CODES.get(dtype)) for stored in source.tensors.values())
+    return sum(_recast(stored, _CODES.get(dtype)).size for stored in source.tensors.values())
 
 
-def _code(stored: StoredTensor, code: str | None) -> str:
+def _recast(stored: StoredTensor, code: str | None) -> StoredTensor:
     # Single numbers are constants such as GPT-2's mask value, which float16 cannot hold.
-    return code if code and stored.dtype in FLOAT_TYPES and stored.shape else stored.dtype
-
-
-def _size(stored: StoredTensor, code: str | None) -> int:
-    width = FLOAT_BYTES.get(_code(stored, code))
-    return width * math.prod(stored.shape) if width else stored.size
+    if not (code and stored.dtype in FLOAT_TYPES and stored.shape):
+        return stored
+    return replace(stored, dtype=code, size=FLOAT_BYTES[code] * math.prod(stored.shape))
 
 
 def _write(
     path: Path,
-    tensors: Mapping[str, StoredTensor],
+    wanted: Mapping[str, StoredTensor],
+    old: Mapping[str, StoredTensor],
     changed: Mapping[str, Tensor],
-    code: str | None,
     header: bytes | None,
 ) -> None:
-    entries = ((n, _code(t, code), t.shape, _size(t, code)) for n, t in tensors.items())
+    """`wanted` gives the file's names, types and shapes."""
+    entries = ((name, t.dtype, t.shape, t.size) for name, t in wanted.items())
     with path.open("xb") as file:
         file.write(header or build_header(entries))
-        for name, stored in tensors.items():
-            if name not in changed and _code(stored, code) == stored.dtype:
-                file.writelines(stored.chunks())
+        for name, stored in wanted.items():
+            if name not in changed and stored.dtype == old[name].dtype:
+                file.writelines(old[name].chunks())
                 continue
-            dtype = FLOAT_TYPES[_code(stored, code)]
-            value = changed[name] if name in changed else read_tensor(stored)
+            dtype = FLOAT_TYPES[stored.dtype]
+            value = changed[name] if name in changed else read_tensor(old[name])
             value = value.to(getattr(torch, dtype)).contiguous()
             if not value.isfinite().all():
                 raise RunError(f"{name} is not finite in {dtype}, so nothing was saved.")

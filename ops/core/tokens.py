@@ -20,6 +20,12 @@ def joined(prompt: str, answer: str) -> str:
     return prompt + ("" if _NO_SPACE.search(f"{prompt[-1]}\0{answer[0]}") else " ") + answer
 
 
+def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """How many tokens the two begin with alike."""
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((i for i, (a, b) in pairs if a != b), min(len(first), len(second)))
+
+
 @dataclass(frozen=True)
 class Encoding:
     """Token ids, and the character at which each ends."""

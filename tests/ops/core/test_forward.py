@@ -131,3 +131,14 @@ def test_batches_shrink_when_memory_runs_out():
     assert Backoff()(work, range(9)) == [[0, 1], [2, 3], [4, 5], [6, 7], [8]]
     with pytest.raises(RunError, match="batch of one"):
         Backoff()(lambda part: work(part, 0), range(9))
+
+
+def test_the_repetition_penalty_matches_transformers_while_rows_drop_out(tiny):
+    prompts = [[9] * 150, [7, 8, 7], [9] * 155, [30, 40]]  # two reach the context's end early
+    sampling = Sampling(20, stop_at_end=False, repetition_penalty=1.5)
+    for prompt, answer in zip(prompts, generate(load(tiny()), prompts, sampling), strict=True):
+        settings = {"max_new_tokens": min(20, 160 - len(prompt)), "eos_token_id": None}
+        expected = stock(tiny()).generate(
+            torch.tensor([prompt]), repetition_penalty=1.5, **settings
+        )
+        assert answer == expected[0, len(prompt) :].tolist()

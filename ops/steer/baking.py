@@ -1,0 +1,168 @@
+"""Fold profiles into the biases of MLP outputs, and check the saved result against the hook."""
+
+import gc
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tllm.ops.core.checkpoints import Checkpoint, open_checkpoint
+from tllm.ops.core.errors import InputError, RunError
+from tllm.ops.core.likelihood import token_scores
+from tllm.ops.core.lineage import Claim
+from tllm.ops.core.loading import check_loadable, load_model, skeleton, stored_names
+from tllm.ops.core.model import Model
+from tllm.ops.core.options import RunOptions
+from tllm.ops.core.outputs import Findings, conclude, evidence_name
+from tllm.ops.core.passages import Example
+from tllm.ops.core.profiles import Profile, by_layer
+from tllm.ops.core.publishing import workspace
+from tllm.ops.core.results import Requirement, Result
+from tllm.ops.core.saving import changed_tensors, save_checkpoint, saved_size
+from tllm.ops.core.steering import steered
+from tllm.ops.core.tokens import Encoder
+from tllm.ops.core.uncertainty import mean_of, uncertainty
+from tllm.ops.steer.job import BAKE_METRICS
+from tllm.ops.steer.ordinary import EXCHANGES
+from tllm.ops.steer.pairs import Pair, Wording
+
+COMMAND = "steer bake"
+_TOLERANCE = 1e-4
+_ROUNDING = 1e-5  # of the largest logit: what float32 sums in another order can differ by
+_CHECKED_TEXTS = 4
+
+
+def bake(
+    source: Checkpoint,
+    profiles: Sequence[Profile],
+    out: Path,
+    options: RunOptions,
+    requirements: Sequence[Requirement],
+    *,
+    force: bool,
+) -> Result:
+    check_loadable(source, options)
+    config = _config_change(source, options)
+    directions = [direction for profile in profiles for direction in profile.directions]
+    shifts = {layer: torch.tensor(shift) for layer, shift in by_layer(directions).items()}
+    described = [
+        {"name": d.topic.name, "layer": d.topic.layer, "strength": d.topic.strength * d.scale}
+        for d in directions
+    ]
+    settings = {"topics": described, "config": config}
+    if options.dry_run:
+        details = {"dry_run": True, "model": str(source.folder), "out": str(out), "plan": settings}
+        return Result(None, dict.fromkeys(BAKE_METRICS), details)
+    exact = replace(options, dtype="float32")
+    with workspace(out, force=force, needed_bytes=saved_size(source, options.dtype)) as space:
+        model = load_model(source, exact)
+        context, chat = model.architecture.context, profiles[0].chat
+        wording = Wording(Encoder(model.tokenizer), context, chat)
+        held_out = [(d.topic.name, Pair(*pair)) for d in directions for pair in d.topic.held_out]
+        topical = [wording.contrast(pair).words for _, pair in held_out]
+        texts = [wording.said(answer).tokens[:context] for _, answer in EXCHANGES[:_CHECKED_TEXTS]]
+        before = _losses(model, topical)
+        with steered(model, shifts):
+            hooked = _logits(model, texts)
+        changed = changed_tensors(model, source, {})  # an adapter's, which must not be rounded
+        biases = _biases(model, source, shifts, add_missing=bool(config))
+        save_checkpoint(
+            source, {}, space.staged, options.dtype, unrounded=changed | biases, config=config
+        )
+        del model, changed
+        gc.collect()
+        saved = open_checkpoint(space.staged)
+        model = load_model(saved, replace(exact, base=None))
+        error = float((_logits(model, texts) - hooked).abs().max())
+        if not error <= max(_TOLERANCE, _ROUNDING * float(hooked.abs().max())):
+            raise RunError(
+                f"Baked logits differ from the hook's by {error:.2g}; nothing was saved."
+            )
+        findings = Findings({"logit_error": error, "avoidance": None}, [], {"plan": settings})
+        if held_out:
+            name = evidence_name(source, COMMAND, "pairs.jsonl")
+            _write_pairs(space.staged / name, held_out)
+            findings = _with_avoidance(findings, before, _losses(model, topical), name, chat)
+        return conclude(
+            space,
+            source,
+            saved,
+            findings,
+            command=COMMAND,
+            settings=settings,
+            seed=options.seed,
+            requirements=requirements,
+            files={},
+        )
+
+
+def _config_change(source: Checkpoint, options: RunOptions) -> dict[str, Any]:
+    """What config.json needs for the biases to be loaded. Refuses where baking is not exact."""
+    shape, instead = source.architecture, "Use `tllm generate --profile`, or `tllm steer export`."
+    if options.dtype not in {"auto", "float32", source.dtype}:
+        raise InputError(f"Rounding to --dtype {options.dtype} would change the logits. Drop it.")
+    if not shape.additive:
+        raise InputError(
+            f"This {shape.family.name} model has a norm after its MLP, so no bias there equals a "
+            f"shift of the block's output. {instead}"
+        )
+    if skeleton(source).get_submodule(shape.mlp_output(0)).bias is not None:
+        return {}
+    if shape.family.bias_switch is None:
+        raise InputError(f"{shape.family.name} has no MLP bias to hold the shift. {instead}")
+    return {shape.family.bias_switch: True}
+
+
+def _biases(
+    model: Model, source: Checkpoint, shifts: dict[int, Tensor], *, add_missing: bool
+) -> dict[str, Tensor]:
+    """By stored name. The config's switch gives a bias to every projection of every MLP."""
+    shape, names = model.architecture, stored_names(model.net, source.tensors)
+    found = {}
+    for layer in range(shape.depth):
+        output = shape.mlp_output(layer)
+        mlp = output.rpartition(".")[0]
+        for name, module in model.net.get_submodule(mlp).named_modules(prefix=mlp):
+            shift = shifts.get(layer) if name == output else None
+            if shift is not None or (add_missing and isinstance(module, nn.Linear)):
+                bias = torch.zeros(len(module.weight)) if module.bias is None else module.bias.cpu()
+                stored = names[f"{name}.weight"][0].removesuffix("weight") + "bias"
+                found[stored] = bias if shift is None else bias + shift
+    return found
+
+
+@torch.no_grad()
+def _logits(model: Model, texts: Sequence[list[int]]) -> Tensor:
+    """From transformers' own forward pass."""
+    inputs = (torch.tensor([tokens], device=model.device) for tokens in texts)
+    return torch.cat([model.net(ids, use_cache=False).logits[0].float().cpu() for ids in inputs])
+
+
+def _losses(model: Model, examples: Sequence[Example]) -> list[float]:
+    return [-float(scores.mean()) for scores in token_scores(model, examples, "Scoring the topics")]
+
+
+def _write_pairs(path: Path, pairs: Sequence[tuple[str, Pair]]) -> None:
+    rows = ({"topic": topic, "with": p.with_topic, "without": p.without} for topic, p in pairs)
+    path.parent.mkdir(parents=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="ascii")
+
+
+def _with_avoidance(
+    findings: Findings, before: list[float], after: list[float], pairs_file: str, chat: bool
+) -> Findings:
+    rise = mean_of([new - old for old, new in zip(before, after, strict=True)])
+    claim = Claim(
+        check="steer.topic_loss",
+        value=mean_of(after).value,
+        tolerance=abs(rise.value) / 2,
+        better="higher" if rise.value >= 0 else "lower",
+        files={"pairs": pairs_file},
+        parameters={"chat": chat},
+    )
+    details = findings.details | uncertainty({"avoidance": rise})
+    return Findings(findings.metrics | {"avoidance": rise.value}, [claim], details)

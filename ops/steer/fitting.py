@@ -1,0 +1,198 @@
+"""Carry out `steer fit`: read states, estimate, choose, save, and measure the saved profile."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tllm.ops.core.errors import InputError
+from tllm.ops.core.loading import check_loadable, load_model, load_tokenizer
+from tllm.ops.core.model import Model
+from tllm.ops.core.passages import Example, Formatter, read_passages, sample
+from tllm.ops.core.profiles import Direction, Profile, Topic, by_layer, identify, read_profile
+from tllm.ops.core.progress import log, warn
+from tllm.ops.core.results import Result, unmet
+from tllm.ops.core.steering import mean_states
+from tllm.ops.core.tokens import Encoder
+from tllm.ops.core.uncertainty import mean_of, uncertainty, values
+from tllm.ops.steer import gates
+from tllm.ops.steer.estimators import estimate
+from tllm.ops.steer.job import FIT_METRICS, FitJob
+from tllm.ops.steer.ordinary import EXCHANGES
+from tllm.ops.steer.pairs import Contrast, Wording, split
+from tllm.ops.steer.search import best_of, strongest_within, sweep
+from tllm.ops.steer.trials import Trial
+
+_ORDINARY_ROWS, _ORDINARY_TOKENS = 24, 32  # scored; each costs a vocabulary of log-probabilities
+_BENIGN_PROMPTS = 200
+_WEAK = 0.1  # nats of avoidance
+
+
+@dataclass(frozen=True)
+class _Ordinary:
+    scored: list[Example]
+    answers: list[Example]  # worded as the pairs are, for UMS
+    prompts: list[list[int]]
+
+
+def fit(job: FitJob) -> Result:
+    checkpoint, settings = job.checkpoint, job.settings
+    check_loadable(checkpoint, job.options)
+    encoder = Encoder(load_tokenizer(checkpoint))
+    wording = Wording(encoder, checkpoint.architecture.context, settings.chat)
+    topics = {n: split(wording.contrasts(p), job.options.seed) for n, p in job.topics.items()}
+    ordinary = _ordinary(job, wording)
+    for name in [name for name, (_, held_out) in topics.items() if not held_out]:
+        warn(
+            f"'{name}' has too few pairs to hold any out, so it is not measured. Write 20 or more."
+        )
+    counts = {name: len(pairs) for name, pairs in job.topics.items()}
+    plan = asdict(settings) | {"chat": wording.chat, "layers": job.layers, "pairs": counts}
+    if job.options.dry_run:
+        details = {"dry_run": True, "model": str(checkpoint.folder), "out": str(job.file.path)}
+        return Result(None, dict.fromkeys(FIT_METRICS), details | {"plan": plan})
+    fitter = _Fitter(job, load_model(checkpoint, job.options), wording, ordinary)
+    directions = fitter.share([fitter.fit(name, *parts) for name, parts in topics.items()])
+    identity = identify(checkpoint, job.file.path)
+    content = Profile(job.file.path, identity, wording.chat, directions).content()
+    with TemporaryDirectory() as scratch:
+        (copy := Path(scratch, "profile")).write_bytes(content)
+        saved = read_profile(copy).directions
+    metrics, details = fitter.measure(saved, [held_out for _, held_out in topics.values()])
+    metrics = dict.fromkeys(FIT_METRICS) | metrics
+    metrics |= {"topics": len(counts), "pairs": sum(counts.values())}
+    failures = unmet(job.requirements, metrics)
+    place = job.file.publish(content, accepted=not failures)
+    details |= {"rejected": str(place) if failures else None, "plan": plan}
+    return Result(None if failures else place, metrics, details, unmet=failures)
+
+
+def _ordinary(job: FitJob, wording: Wording) -> _Ordinary:
+    built_in = read_passages([{"prompt": q, "response": a} for q, a in EXCHANGES])
+    passages = sample(job.ordinary or built_in, _BENIGN_PROMPTS)
+    words = Formatter(wording.encoder, wording.context, chat=wording.chat, window=_ORDINARY_TOKENS)
+    examples = words.examples(passages)
+    scored = [(e, e.scored[:_ORDINARY_TOKENS]) for e in sample(examples, _ORDINARY_ROWS)]
+    texts = [wording.encoder.decode([e.tokens[at] for at in places]) for e, places in scored]
+    questions = [passage.question for passage in passages if passage.messages]
+    return _Ordinary(
+        [Example(e.tokens[: places[-1] + 1], places) for e, places in scored],
+        [wording.said(text.strip() or ".") for text in texts],
+        list(map(wording.asked, questions or [question for question, _ in EXCHANGES])),
+    )
+
+
+def _shifts(directions: Sequence[Direction], scale: float = 1.0) -> dict[int, Tensor]:
+    return {layer: scale * torch.tensor(shift) for layer, shift in by_layer(directions).items()}
+
+
+class _Fitter:
+    def __init__(self, job: FitJob, model: Model, wording: Wording, ordinary: _Ordinary) -> None:
+        self._settings, self._seed, self._layers = job.settings, job.options.seed, job.layers
+        self._model, self._wording, self._ordinary = model, wording, ordinary
+        self._harm = Trial(model, ordinary.scored, job.layers)
+        self._sweeps: dict[str, list[dict[str, Any]]] = {}
+
+    def fit(self, name: str, used: list[Contrast], held_out: list[Contrast]) -> Direction:
+        settings, layers = self._settings, self._layers
+        positive = self._states([contrast.with_topic for contrast in used], layers)
+        others = self._ordinary.answers if settings.method == "ums" else [c.without for c in used]
+        negative = self._states(others, layers)
+        vectors = {
+            layer: estimate(settings.method, positive[:, i], negative[:, i], self._seed)
+            for i, layer in enumerate(layers)
+        }
+        if not all(v.norm() > 1e-5 * positive.norm(dim=2).mean() for v in vectors.values()):
+            raise InputError(f"The pairs for '{name}' cancel out. Put the topic always in 'with'.")
+        topical = Trial(self._model, [contrast.words for contrast in held_out or used], layers)
+        choices = sweep(name, vectors, topical, self._harm, settings.budget, settings.strength)
+        best, self._sweeps[name] = best_of(choices, settings.budget), list(map(asdict, choices))
+        log.info(f"{name}: block {best.layer}, strength {best.strength:.3g}.")
+        topic = Topic(
+            name=name,
+            method=settings.method,
+            layer=best.layer,
+            strength=best.strength,
+            held_out=[(c.pair.with_topic, c.pair.without) for c in held_out],
+        )
+        direction = Direction(topic, vectors[best.layer].numpy())
+        return self._gated(direction, used) if settings.gate else direction
+
+    def _states(self, examples: Sequence[Example], layers: Sequence[int]) -> Tensor:
+        tokens, places = [e.tokens for e in examples], [e.scored for e in examples]
+        return mean_states(self._model, tokens, places, layers)
+
+    def _gated(self, direction: Direction, used: Sequence[Contrast]) -> Direction:
+        topic, reads, asked = direction.topic, self._settings.gate_reads, self._wording.asked
+        if reads == "last":
+            layer, prompts = topic.layer, [asked(c.pair.with_topic) for c in used]
+            centre = mean_states(self._model, prompts, [[-1]] * len(used), [layer]).mean((0, 1))
+        else:
+            layer = int(gates.DEPTH * self._model.architecture.depth)
+            sides = ([c.with_topic for c in used], [c.without for c in used])
+            positive, negative = (self._states(side, [layer])[:, 0] for side in sides)
+            centre = estimate("pcms", positive, negative)
+        benign = [asked(c.pair.without) for c in used] + self._ordinary.prompts[::2]
+        gate = gates.fit_gate(self._model, centre, layer, reads, benign)
+        return Direction(topic.model_copy(update={"gate": gate}), direction.vector, centre.numpy())
+
+    def share(self, directions: list[Direction]) -> list[Direction]:
+        """Ungated topics all apply at once, so together they must keep to the budget."""
+        if len(directions) == 1 or self._settings.gate or self._settings.strength:
+            return directions
+        scale, _ = strongest_within(
+            lambda scale: self._harm.divergence(_shifts(directions, scale)),
+            self._settings.budget,
+            most=1.0,
+        )
+        return [
+            replace(d, topic=d.topic.model_copy(update={"strength": d.topic.strength * scale}))
+            for d in directions
+        ]
+
+    def measure(
+        self, directions: Sequence[Direction], held_out: Sequence[list[Contrast]]
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Metrics and details. A gated topic is scored with its gate open."""
+        groups = [[d] if self._settings.gate else directions for d in directions]
+        distinct = groups if self._settings.gate else groups[:1]
+        harm = max(self._harm.divergence(_shifts(group)) for group in distinct)
+        if harm > self._settings.budget:
+            warn(f"At this --strength, harm is {harm:.3g} nats, which is above --budget.")
+        pooled: dict[str, list[float]] = {}
+        topics = []
+        for direction, group, contrasts in zip(directions, groups, held_out, strict=True):
+            topic = direction.topic
+            scores = self._scores(direction, group, contrasts) if contrasts else {}
+            for name, found in scores.items():
+                pooled.setdefault(name, []).extend(found)
+            means = values({name: mean_of(found) for name, found in scores.items()})
+            if means.get("avoidance", _WEAK) < _WEAK:
+                warn(f"'{topic.name}' is barely steered. Add closer pairs, or raise --budget.")
+            if means.get("gate_hit_rate", 1) < 0.5:
+                warn(f"The gate misses most held-out texts on '{topic.name}'. Try without --gate.")
+            topics.append(
+                {"name": topic.name, "layer": topic.layer, "strength": topic.strength} | means
+            )
+        estimates = {name: mean_of(found) for name, found in pooled.items()}
+        sweeps = [
+            {"topic": n} | choice for n, choices in self._sweeps.items() for choice in choices
+        ]
+        details = {"topics": topics, "tried": sweeps} | uncertainty(estimates)
+        return values(estimates) | {"harm": harm}, details
+
+    def _scores(
+        self, direction: Direction, group: Sequence[Direction], held_out: Sequence[Contrast]
+    ) -> dict[str, list[float]]:
+        topical = Trial(self._model, [contrast.words for contrast in held_out], self._layers)
+        scores, asked = {"avoidance": topical.rises(_shifts(group))}, self._wording.asked
+        if self._settings.gate:
+            on_topic = [asked(c.pair.with_topic) for c in held_out]
+            benign = [asked(c.pair.without) for c in held_out] + self._ordinary.prompts[1::2]
+            scores["gate_hit_rate"] = gates.opened(self._model, direction, on_topic)
+            scores["gate_false_rate"] = gates.opened(self._model, direction, benign)
+        return scores

@@ -1,0 +1,191 @@
+"""The `steer reason` operation: check the input, choose a back end, answer each question."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, replace
+from multiprocessing.pool import ThreadPool
+from pathlib import Path
+from typing import Any
+
+from tllm.ops.core.cache import cache_folder, digest
+from tllm.ops.core.checkpoints import open_checkpoint
+from tllm.ops.core.endpoint import Endpoint, EndpointSettings
+from tllm.ops.core.errors import InputError, TllmError, refuse_all
+from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
+from tllm.ops.core.outputs import Place
+from tllm.ops.core.passages import Data
+from tllm.ops.core.progress import collecting_warnings, log, progress, warn
+from tllm.ops.core.publishing import OutputFile
+from tllm.ops.core.replies import Backend, ContextOverflow
+from tllm.ops.core.results import Result, parse_requirements, unmet
+from tllm.ops.core.uncertainty import uncertainty, values
+from tllm.ops.steer.reason import prompts, rows
+from tllm.ops.steer.reason.finished import Finished, finished_answers
+from tllm.ops.steer.reason.questions import Question, Reward, make_judges, read_questions
+from tllm.ops.steer.reason.rows import METRICS, Row
+from tllm.ops.steer.reason.settings import ReasonSettings
+
+_MAKE_ROOM = "Shorten the question, or lower --max-new-tokens."
+
+
+def reason(
+    questions: Data,
+    out: Place | None = None,
+    *,
+    model: Place | None = None,
+    endpoint: EndpointSettings | None = None,
+    reward: str | Reward = "majority",
+    settings: ReasonSettings | None = None,
+    options: RunOptions | None = None,
+    on_row: Callable[[Row], None] = lambda _: None,
+    traces: bool = False,
+    batch_size: int = 32,
+    force: bool = False,
+    resume: bool = False,
+) -> Result:
+    """Answer each question. Rows go to `on_row` in order as they finish, and to `out` at the end.
+
+    With an `endpoint`, `model` is the server's name for it. The rest are `steer reason`'s flags.
+    """
+    settings, options = settings or ReasonSettings(), options or RunOptions()
+    with collecting_warnings() as warnings, ExitStack() as stack:
+        requirements = parse_requirements(options.require, METRICS)
+        asked = read_questions(questions)
+        judges = make_judges(reward, asked)
+        file = (
+            None if out is None else OutputFile(Path(out).expanduser().resolve(), force, _is_ours)
+        )
+        if file:
+            file.check([questions])
+        if endpoint and settings.repetition_penalty:
+            raise InputError("Servers name --repetition-penalty differently. Use --extra-body.")
+        if not endpoint:
+            backend, source = _local(model or DEFAULT_MODEL, asked, settings, options, batch_size)
+        plan = _plan(settings, len(asked))
+        if options.dry_run:
+            return Result(None, dict.fromkeys(METRICS), {"dry_run": True, "plan": plan}, warnings)
+        if endpoint:
+            server = Endpoint(endpoint, str(model or ""), chat=settings.chat is not False)
+            backend = stack.enter_context(server)
+            source = digest(server.model, endpoint.extra_body)
+        named = reward if isinstance(reward, str) else getattr(reward, "__qualname__", "")
+        run = digest(source, asdict(settings), named, options.seed)
+        place = cache_folder() / "reason" / f"{digest(run, _name(questions))}.jsonl"
+        place = file.path.with_name(f".{file.path.name}.progress") if file else place
+        kept = stack.enter_context(finished_answers(place, resume=resume))
+
+        def solve(question: Question) -> Row:
+            return rows.answer(question, backend, settings, judges(question), options.seed)
+
+        done = []
+        workers = endpoint.concurrency if endpoint else 1
+        for question, row in _answers(asked, solve, kept, run, workers):
+            done.append(rows.labelled(question, row, traces=traces))
+            on_row(done[-1])
+        totals, accuracies = rows.measure(done)
+        metrics = dict.fromkeys(METRICS) | totals | values(accuracies)
+        _remark(done, settings, reward, estimated=bool(endpoint and server.tokens_estimated))
+        failures, details = unmet(requirements, metrics), uncertainty(accuracies) | {"plan": plan}
+        content = "".join(json.dumps(row) + "\n" for row in done).encode()
+        written = file.publish(content, accepted=not failures) if file else None
+        return Result(None if failures else written, metrics, details, warnings, failures)
+
+
+def _name(questions: Data) -> str:
+    return str(Path(questions).resolve()) if isinstance(questions, str | Path) else ""
+
+
+def _is_ours(path: Path) -> bool:
+    with suppress(OSError, ValueError, TypeError), path.open("rb") as file:
+        return {"question", "votes", "generations"} <= set(json.loads(file.readline(2**26)))
+    return False
+
+
+def _local(
+    model: Place,
+    questions: Sequence[Question],
+    settings: ReasonSettings,
+    options: RunOptions,
+    batch_size: int,
+) -> tuple[Backend, str]:
+    """The back end, and a digest of what its replies depend on."""
+    checkpoint = open_checkpoint(model, options.base)
+
+    from tllm.ops.core.local_replies import LocalBackend  # torch takes seconds to import
+
+    backend, problems = LocalBackend(checkpoint, options, settings.chat, batch_size), []
+    for question in questions:
+        try:
+            backend.encode(prompts.solving(question.text, []), settings.max_new_tokens)
+        except ContextOverflow as error:
+            problems.append(f"{question.where}: {error} {_MAKE_ROOM}")
+    refuse_all(problems)
+    return backend, checkpoint.weights_hash
+
+
+def _plan(settings: ReasonSettings, questions: int) -> dict[str, Any]:
+    generations, tokens = (questions * amount for amount in settings.cost())
+    plan = {"questions": questions, "most_generations": generations, "most_tokens": tokens}
+    log.info(f"This takes at most {generations:,} generations and {tokens:,} tokens.")
+    if settings.baselines:
+        others = sum(replace(settings, method=m).cost()[1] for m in ("single", "random"))
+        vote = settings.token_budget or settings.cost()[1] + settings.max_new_tokens - 1
+        plan["most_baseline_tokens"] = questions * (others + vote)
+    return plan | asdict(settings)
+
+
+def _answers(
+    questions: Sequence[Question],
+    solve: Callable[[Question], Row],
+    kept: Finished,
+    run: str,
+    workers: int,
+) -> Iterator[tuple[Question, Row]]:
+    """In order. Questions that overflow the context are reported once the rest are done."""
+
+    def work(question: Question) -> Row | ContextOverflow:
+        key = digest(run, question.text, question.expected)
+        try:
+            if (row := kept.get(key)) is None:
+                kept.keep(key, row := solve(question))
+        except ContextOverflow as error:
+            return error
+        return row
+
+    problems = []
+    with ThreadPool(workers) as pool, progress("Questions", len(questions)) as advance:
+        results = pool.imap(work, questions) if workers > 1 else map(work, questions)
+        try:
+            for question, result in zip(questions, results, strict=True):
+                if isinstance(result, ContextOverflow):
+                    problems.append(
+                        f"{question.where}: the context overflows: {result} {_MAKE_ROOM}"
+                    )
+                else:
+                    yield question, result
+                advance(1)
+            refuse_all(problems)
+        except TllmError as error:
+            if not kept.count:
+                raise
+            remedy = f"{kept.count} finished answer(s) are kept: add --resume to go on from them."
+            raise type(error)(f"{error}\n{remedy}") from error
+
+
+def _remark(
+    done: Sequence[Row], settings: ReasonSettings, reward: str | Reward, *, estimated: bool
+) -> None:
+    if count := sum(row["answer"] is None for row in done):
+        warn(f"{count} question(s) got no readable answer. See their solutions with --traces.")
+    if count := sum(row["truncated"] for row in done):
+        warn(f"{count} final solution(s) were cut off. Raise --max-new-tokens.")
+    if any(row["evicted"] for row in done):
+        warn("The context filled up, so the oldest ideas were dropped.")
+    short = sum(row["rounds"] < settings.rounds for row in done)
+    if short and settings.method in {"me-icpo", "random"}:
+        warn(f"--token-budget ended {short} question(s) before round {settings.rounds}.")
+    if estimated:
+        warn("The server does not report its token counts, so they are estimates.")
+    if reward == "oracle":
+        warn("--reward oracle shows the model which answers are right, so accuracy is inflated.")
