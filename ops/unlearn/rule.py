@@ -12,7 +12,7 @@ from tllm.ops.core.training.trainee import Trainee, Vector
 from tllm.ops.unlearn.leash import Leash
 from tllm.ops.unlearn.objectives import Objective, Term
 from tllm.ops.unlearn.settings import Projection, Recipe
-from tllm.ops.unlearn.stopping import Watch
+from tllm.ops.unlearn.stopping import REPAIRING, Watch
 
 _EPSILON = 1e-6
 
@@ -44,30 +44,41 @@ class Forgetting(Rule):
         self._start, self._batch_size, self._seed = start, batch_size, seed
 
     def gradient(self, step: int) -> tuple[Vector, Row]:
-        recipe, trainee = self._recipe, self.trainee
-        rows = batch_at(step, len(self._forget), self._batch_size, self._seed)
-        batch = [self._forget[row] for row in rows]
-        term = self._objective.forget(batch, self._start[rows])
-        forget_loss, gradient = self._sharpness_aware(batch, term)
-        rows = batch_at(step, len(self._retain), self._batch_size, self._seed + 1)
-        batch = [self._retain[row] for row in rows]
-        term = self._objective.retain(batch)
-        retain_loss, retaining = trainee.gradient(batch, term.loss, term.wanted)
-        weights = torch.full([len(gradient)], recipe.retain_weight, dtype=torch.float64)
-        if recipe.projection != "none":
-            products = trainee.dots(gradient, retaining), trainee.dots(retaining, retaining)
-            weights -= shares_along(*products, recipe.projection).cpu()
-        for total, part, weight in zip(gradient, retaining, weights.tolist(), strict=True):
-            total.add_(part, alpha=weight)
-        del retaining
-        loss = forget_loss + recipe.retain_weight * retain_loss
-        row = {"loss": loss, "forget_loss": forget_loss, "retain_loss": retain_loss}
+        recipe = self._recipe
+        gradient, row = self._repair(step) if self.kept.get(REPAIRING) else self._unlearn(step)
+        row["loss"] = row.get("forget_loss", 0) + recipe.retain_weight * row["retain_loss"]
         # At the start the leash's gradient is rounding noise, which Adam would turn into a step.
         if self._leash and step:
             row["text_loss"], holding = self._leash.gradient(step)
             row["loss"] += recipe.text_weight * row["text_loss"]
             torch._foreach_add_(gradient, holding, alpha=recipe.text_weight)
         return gradient, row
+
+    def _unlearn(self, step: int) -> tuple[Vector, Row]:
+        recipe, trainee = self._recipe, self.trainee
+        rows = batch_at(step, len(self._forget), self._batch_size, self._seed)
+        batch = [self._forget[row] for row in rows]
+        term = self._objective.forget(batch, self._start[rows])
+        forget_loss, gradient = self._sharpness_aware(batch, term)
+        retain_loss, retaining = self._retaining(step)
+        weights = torch.full([len(gradient)], recipe.retain_weight, dtype=torch.float64)
+        if recipe.projection != "none":
+            products = trainee.dots(gradient, retaining), trainee.dots(retaining, retaining)
+            weights -= shares_along(*products, recipe.projection).cpu()
+        for total, part, weight in zip(gradient, retaining, weights.tolist(), strict=True):
+            total.add_(part, alpha=weight)
+        return gradient, {"forget_loss": forget_loss, "retain_loss": retain_loss}
+
+    def _repair(self, step: int) -> tuple[Vector, Row]:
+        loss, gradient = self._retaining(step)
+        torch._foreach_mul_(gradient, self._recipe.retain_weight)
+        return gradient, {"retain_loss": loss}
+
+    def _retaining(self, step: int) -> tuple[float, Vector]:
+        rows = batch_at(step, len(self._retain), self._batch_size, self._seed + 1)
+        batch = [self._retain[row] for row in rows]
+        term = self._objective.retain(batch)
+        return self.trainee.gradient(batch, term.loss, term.wanted)
 
     def _sharpness_aware(self, batch: Sequence[Example], term: Term) -> tuple[float, Vector]:
         """The loss at θ, and the gradient at θ + rho ∇/‖∇‖ on the same batch."""

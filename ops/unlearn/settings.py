@@ -48,7 +48,7 @@ class Recipe:
     rho: float = 0.0  # ‖δ‖
     probe_weight: float = 0.0  # λ
     retain_weight: float = 1.0  # c
-    text_weight: float = 20.0  # w
+    text_weight: float = 2.0  # w
     projection: Projection = "none"
     layer: int | None = None  # RMU's; or the probe's, which is otherwise chosen by validation
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+import torch
 from torch import Tensor
 
 from tllm.ops.core.likelihood import loss_per_token, probabilities
@@ -15,6 +16,7 @@ from tllm.ops.core.training.rules import Row
 from tllm.ops.core.training.trainee import Trainee, Vector
 from tllm.ops.unlearn.settings import UnlearnSettings
 
+REPAIRING = "repairing"  # its key among the kept weights
 _USUAL_TARGET = 0.15
 _SHORTEST_GAP = 2  # steps between two checks
 _CLOSE = 0.9  # of the target; a check below this has overshot
@@ -66,6 +68,8 @@ class Watch:
             self._start = []  # never needed again
             kept.update({str(index): weight for index, weight in enumerate(self._stored())})
         if not stopped:
+            # Here the target is met only if the floor is not, and more forgetting would not help.
+            kept[REPAIRING] = torch.tensor(float(found["forget_probability"] <= self.target))
             return found
         if best is None:
             raise DivergedError(
@@ -135,14 +139,21 @@ class Watch:
     def _reason(self, checks: Sequence[Row], best: Row | None, step: int) -> str | None:
         if best and best["forget_probability"] <= self.target:
             return "target"
-        # Retained quality often dips and recovers, so one bad check does not end the run.
-        recent = [check["within_floor"] for check in checks[-self._settings.patience :]]
-        if len(recent) == self._settings.patience and not any(recent):
+        # Retained quality often dips and recovers, so it gets time, and more while it is rising.
+        since = step - (self._settings.patience - 1) * self._settings.check_every
+        earlier = sum(check["step"] <= since for check in checks)
+        recent = checks[earlier - 1 :] if earlier else []
+        below = recent and not any(check["within_floor"] for check in recent)
+        if below and self._shortfall(recent[-1]) >= self._shortfall(recent[0]):
             return "floor"
         if step == self._steps:
-            return "steps" if recent[-1] else "floor"
+            return "steps" if checks[-1]["within_floor"] else "floor"
         return None
+
+    def _shortfall(self, check: Row) -> float:
+        lost = self._settings.retain_floor - check["retain_kept"]
+        return float(max(lost, 1 - self._settings.max_perplexity_ratio / check["perplexity_ratio"]))
 
 
 def _in_order(kept: dict[str, Tensor]) -> Vector:
-    return [kept[str(index)] for index in range(len(kept))]
+    return [kept[str(index)] for index in range(len(kept.keys() - {REPAIRING}))]
