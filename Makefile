@@ -6,7 +6,8 @@ ASK = $(TLLM) generate --quiet --max-new-tokens 14
 SHOW = $(BIN)/python examples/show_answers.py out/before.jsonl out/after.jsonl
 SETS = --forget examples/unlearn/forget.jsonl --retain examples/unlearn/retain.jsonl
 
-.PHONY: demo example-edit example-unlearn example-align example-steer example-reason test lint install
+.PHONY: demo example-edit example-unlearn example-align example-steer example-reason example-dp-tune \
+	test lint install
 
 demo: example-edit
 
@@ -51,6 +52,17 @@ example-steer: $(INSTALLED)
 example-reason: $(INSTALLED)
 	$(TLLM) steer reason --questions examples/steer/questions.jsonl --rounds 1 --candidates 3 \
 		--lookahead 3 --samples 4 --max-new-tokens 160 --summary-tokens 60
+
+# These rows are invented, so the ledger can start afresh. Never delete a real one.
+example-dp-tune: $(INSTALLED)
+	@mkdir -p out
+	rm -f out/tickets.ledger
+	$(BIN)/python examples/dp-tune/tickets.py 600 private > out/tickets.jsonl
+	$(BIN)/python examples/dp-tune/tickets.py 90 public > out/public.jsonl
+	$(TLLM) dp-tune plan --records 600 --epsilon 3 --proxy out/public.jsonl --plot out/plan.png --force
+	$(TLLM) dp-tune --data out/tickets.jsonl --epsilon 3 --labels billing,delivery,repair \
+		--ledger out/tickets.ledger --eval-data out/public.jsonl --out out/sorter --force
+	$(TLLM) dp-tune account --ledger out/tickets.ledger
 
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist worksteal

@@ -7,6 +7,7 @@ import typer
 
 from tllm.cli.align import dpo, sft
 from tllm.cli.command import register
+from tllm.cli.dp_tune import account, dp_tune, plan
 from tllm.cli.edit import edit
 from tllm.cli.evaluate import evaluate
 from tllm.cli.generate import generate
@@ -21,6 +22,8 @@ _align = typer.Typer(no_args_is_help=True, help="Fit a model to examples or pref
 app.add_typer(_align, name="align")
 _steer = typer.Typer(no_args_is_help=True, help="Change a model's behaviour with no training.")
 app.add_typer(_steer, name="steer")
+_private = typer.Typer(no_args_is_help=True, subcommand_metavar="[COMMAND]")
+app.add_typer(_private, name="dp-tune")
 
 register(app, "edit", edit)
 register(app, "unlearn", unlearn)
@@ -30,6 +33,9 @@ register(_steer, "steer fit", fit)
 register(_steer, "steer bake", bake)
 register(_steer, "steer export", export)
 register(_steer, "steer reason", reason)
+register(_private, "dp-tune", dp_tune, default=True)
+register(_private, "dp-tune plan", plan)
+register(_private, "dp-tune account", account)
 register(app, "generate", generate)
 register(app, "eval", evaluate)
 register(app, "inspect", inspect)

@@ -43,17 +43,18 @@ class Streamed:
 Command = Callable[..., Result | Streamed]
 
 
-def register(app: typer.Typer, name: str, command: Command) -> None:
+def register(app: typer.Typer, name: str, command: Command, *, default: bool = False) -> None:
     """Add `command(run, **its own flags)` to the app, with the shared flags.
 
-    `name` is what follows `tllm`. A `training` parameter stands for the training flags.
+    `name` is what follows `tllm`. A `training` parameter stands for the training flags. With
+    `default`, it is what the app does when no subcommand is named.
     """
     own = dict(list(inspect.signature(command).parameters.items())[1:])
     trains = own.pop("training", None) is not None
     shared = (TRAINING_FLAGS if trains else {}) | RUN_FLAGS | SHELL_FLAGS
     parameters = [*own.values()] + [
-        inspect.Parameter(flag, inspect.Parameter.KEYWORD_ONLY, annotation=kind, default=default)
-        for flag, (kind, default) in shared.items()
+        inspect.Parameter(flag, inspect.Parameter.KEYWORD_ONLY, annotation=kind, default=value)
+        for flag, (kind, value) in shared.items()
     ]
 
     def call(run: Run, **flags: Any) -> Result | Streamed:
@@ -61,12 +62,20 @@ def register(app: typer.Typer, name: str, command: Command) -> None:
             flags["training"] = TrainSettings(**{flag: flags.pop(flag) for flag in TRAINING_FLAGS})
         return command(run, **flags)
 
-    def invoke(**flags: Any) -> None:
-        raise typer.Exit(_execute(name, call, flags))
+    def invoke(context: typer.Context, **flags: Any) -> None:
+        if not context.invoked_subcommand:
+            raise typer.Exit(_execute(name, call, flags))
+        if any(getattr(context.get_parameter_source(f), "name", "") != "DEFAULT" for f in flags):
+            context.fail(f"Put the flags after '{context.invoked_subcommand}'.")
 
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    parameters.insert(0, inspect.Parameter("context", kind, annotation=typer.Context))
     invoke.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     invoke.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    app.command(name.split()[-1], help=command.__doc__)(invoke)
+    if default:
+        app.callback(invoke_without_command=True, help=command.__doc__)(invoke)
+    else:
+        app.command(name.split()[-1], help=command.__doc__)(invoke)
 
 
 def _execute(name: str, command: Command, flags: dict[str, Any]) -> int:

@@ -18,6 +18,8 @@ class Family:
     mlp_norm: str | None = None  # a norm between the MLP and the residual stream
     transposed: bool = False  # weights are stored [in, out]
     bias_switch: str | None = None  # a config key that gives every MLP projection a bias
+    # An encoder's classifier: the layer before its tanh, and the last. {} is the base's prefix.
+    encoder_head: tuple[str, ...] = ()
 
 
 _OPT_TAIL = ("model.decoder.final_layer_norm", "model.decoder.project_out")
@@ -37,6 +39,14 @@ FAMILIES = {
     "gemma3_text": Family("Gemma 3", mlp_norm="post_feedforward_layernorm"),
     "phi": Family("Phi", mlp_output="mlp.fc2", tail=("model.final_layernorm",)),
     "phi3": Family("Phi-3"),
+}
+
+# They predict no text, so they serve only beneath a classifier.
+_ROBERTA_HEAD = ("classifier.dense", "classifier.out_proj")
+ENCODERS = {
+    "bert": Family("BERT", encoder_head=("{}pooler.dense", "classifier")),
+    "roberta": Family("RoBERTa", encoder_head=_ROBERTA_HEAD),
+    "xlm-roberta": Family("XLM-RoBERTa", encoder_head=_ROBERTA_HEAD),
 }
 
 
@@ -69,13 +79,16 @@ class Architecture:
         return f"{self.family.blocks}.{layer}.{self.family.mlp_output}"
 
 
-def read_architecture(config: Mapping[str, Any], where: str) -> Architecture:
+def read_architecture(
+    config: Mapping[str, Any], where: str, *, encoders: bool = False
+) -> Architecture:
     """Look a parsed config.json up in the table. The model's name plays no part."""
     model_type = config.get("model_type")
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
+    families = FAMILIES | ENCODERS if encoders else FAMILIES
+    if not isinstance(model_type, str) or model_type not in families:
         raise InputError(
             f"{where}: model type {model_type!r} is not supported. "
-            f"Supported types: {', '.join(FAMILIES)}."
+            f"Supported types: {', '.join(families)}."
         )
 
     def size(*keys: str, default: int | None = None) -> int:
@@ -87,7 +100,7 @@ def read_architecture(config: Mapping[str, Any], where: str) -> Architecture:
     width = size("hidden_size", "n_embd")
     return Architecture(
         model_type=model_type,
-        family=FAMILIES[model_type],
+        family=families[model_type],
         depth=size("num_hidden_layers", "n_layer"),
         width=width,
         mlp_width=size("intermediate_size", "n_inner", "ffn_dim", default=4 * width),

@@ -27,7 +27,7 @@ PATCH_FILE = "tllm-patch.json"
 PATCH_WEIGHTS = "patch.safetensors"
 PATCH_VERSION = 1
 _PICKLES = {".bin", ".pt", ".pth", ".ckpt"}
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 _MOST_BASES = 8
 
 
@@ -111,9 +111,13 @@ class Checkpoint:
         }
 
 
-def open_checkpoint(reference: str | os.PathLike[str], base: str | None = None) -> Checkpoint:
+def open_checkpoint(
+    reference: str | os.PathLike[str], base: str | None = None, *, encoders: bool = False
+) -> Checkpoint:
     """Resolve a folder or hub name. `base` overrides the base that a patch or adapter names."""
     checkpoint = _open(os.fspath(reference), base, 0)
+    if not encoders:
+        read_architecture(checkpoint.config, os.fspath(reference))
     if base is not None and checkpoint.kind == "full":
         raise InputError(f"--base is for a patch or an adapter, but {reference} is a full model.")
     return checkpoint
@@ -159,7 +163,7 @@ def _read_config(path: Path, where: str) -> tuple[dict[str, Any], Architecture]:
     config = read_json(path)
     if config.get("quantization_config"):
         raise InputError(f"{where}: quantised (quantization_config). Use the unquantised model.")
-    return config, read_architecture(config, where)
+    return config, read_architecture(config, where, encoders=True)
 
 
 def _has_tokenizer(folder: Path) -> bool:

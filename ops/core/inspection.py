@@ -9,7 +9,7 @@ METRICS = ("parameters", "layers", "width", "mlp_width", "vocabulary", "context"
 
 def inspect_checkpoint(reference: str, options: RunOptions, *, verify: bool = False) -> Result:
     requirements = parse_requirements(options.require, METRICS)
-    checkpoint = open_checkpoint(reference, options.base)
+    checkpoint = open_checkpoint(reference, options.base, encoders=True)
     shape, steps = checkpoint.architecture, checkpoint.lineage.steps
     metrics = {
         "parameters": checkpoint.parameters,

@@ -33,13 +33,14 @@ def open_for_output(
     requirements: Sequence[Requirement],
     *,
     force: bool,
+    encoders: bool = False,
 ) -> tuple[Checkpoint, Path]:
     """The source and the destination, once it is clear that writing costs the user no input."""
     destination = Path(out).expanduser().resolve()
     paths = (Path(s).expanduser() for s in (*data, model) if isinstance(s, str | os.PathLike))
     inputs = [path for path in paths if path.exists()]
     check_destination(destination, force, inputs)  # before a download
-    checkpoint = open_checkpoint(model, options.base)
+    checkpoint = open_checkpoint(model, options.base, encoders=encoders)
     inputs += [checkpoint.base_folder, checkpoint.lineage_folder]
     check_destination(destination, force, inputs)
     if requirements:

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 PROMPT_FIELDS = ("prompt", "question", "instruction")
 _RESPONSE_FIELDS = ("response", "answer", "completion", "output")
-_COLUMNS = ("text", "messages", *PROMPT_FIELDS, *_RESPONSE_FIELDS)
+COLUMNS = ("text", "messages", *PROMPT_FIELDS, *_RESPONSE_FIELDS)
 _ROLES = {"system", "developer", "user", "assistant", "tool"}
 
 Data = Source | Iterable[Mapping[str, Any]]
@@ -79,8 +79,8 @@ def running_text(tokens: Sequence[int]) -> Example:
 def read_passages(source: Data) -> list[Passage]:
     """Records, a text file, or a folder of either."""
     if isinstance(source, str | PathLike):
-        return read_documents(source, _passage, _COLUMNS)
-    return parse_rows(enumerate(source, 1), "data", _passage, _COLUMNS)
+        return read_documents(source, parse_passage, COLUMNS)
+    return parse_rows(enumerate(source, 1), "data", parse_passage, COLUMNS)
 
 
 def conversation(record: Record, messages: Sequence[Message]) -> Passage:
@@ -99,7 +99,7 @@ def prompt_of(record: Record) -> str:
     return f"{prompt}\n\n{context}" if context else prompt
 
 
-def _passage(record: Record) -> Passage:
+def parse_passage(record: Record) -> Passage:
     if record.get("messages") is not None:
         messages = record.messages("messages")
     elif record.get(*_RESPONSE_FIELDS) is None and record.get("text") is not None:

@@ -51,6 +51,7 @@ class OutputFile:
     path: Path
     force: bool
     is_ours: Callable[[Path], bool]
+    flag: str = "--out"
 
     def check(self, inputs: Iterable[object] = ()) -> None:
         named = (Path(s).expanduser() for s in inputs if isinstance(s, str | os.PathLike))
@@ -64,7 +65,7 @@ class OutputFile:
             )
         if self.path.exists() and not self.force:
             raise InputError(
-                f"{self.path} exists. Add --force to replace it, or choose another --out."
+                f"{self.path} exists. Add --force to replace it, or choose another {self.flag}."
             )
 
     def publish(self, content: bytes, *, accepted: bool = True) -> Path:
@@ -169,8 +170,9 @@ def workspace(out: Path, *, force: bool, needed_bytes: int = 0) -> Iterator[Work
         yield space
     finally:
         shutil.rmtree(space.staged, ignore_errors=True)
-        with suppress(OSError):
-            space.progress.rmdir()
+        for folder in (*space.progress.glob("*"), space.progress):
+            with suppress(OSError):
+                folder.rmdir()
         with suppress(OSError):
             Path(lock.lock_file).unlink()
         lock.release()

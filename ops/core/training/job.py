@@ -41,6 +41,7 @@ def open_job(
     options: RunOptions | None,
     force: bool,
     resume: bool,
+    encoders: bool = False,
 ) -> TrainingJob:
     """`metrics` are the method's own, and `data` whatever it reads, which --out must not cover."""
     settings, options = settings or TrainSettings(), options or RunOptions()
@@ -50,7 +51,9 @@ def open_job(
         raise InputError("--epochs and --steps both set the length of training. Give one.")
     if options.device_map and world_size() > 1:
         raise InputError("--device-map is for one process. Under torchrun, shard with FSDP.")
-    checkpoint, destination = open_for_output(model, out, data, options, requirements, force=force)
+    checkpoint, destination = open_for_output(
+        model, out, data, options, requirements, force=force, encoders=encoders
+    )
     if settings.adapter and checkpoint.kind != "full":
         raise InputError(
             f"--adapter needs a full model beneath it, and {checkpoint.folder} is not one. "

@@ -5,9 +5,9 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -16,12 +16,33 @@ from tllm.ops.core import ranks
 from tllm.ops.core.errors import RunError
 from tllm.ops.core.journal import Journal
 from tllm.ops.core.progress import log, progress
-from tllm.ops.core.training.rules import Row, Rule
+from tllm.ops.core.training.rules import Row
 from tllm.ops.core.training.settings import TrainPlan
 
 
 class DivergedError(RunError):
     """Training failed in a way that resuming would only repeat."""
+
+
+class Tunable(Protocol):
+    @property
+    def weights(self) -> list[Tensor]: ...
+    @property
+    def sharded(self) -> bool: ...
+    def norm(self, vector: list[Tensor]) -> float: ...
+
+
+class Stepper(Protocol):
+    """What the loop needs of a rule. `Rule` explains each part."""
+
+    kept: dict[str, Tensor]
+
+    @property
+    def trainee(self) -> Tunable: ...
+    def gradient(self, step: int) -> tuple[list[Tensor], Row]: ...
+    def review(self, log: Sequence[Row]) -> Row: ...
+    def exhausted(self) -> bool: ...
+    def workload(self) -> Row: ...
 
 
 @contextmanager
@@ -48,7 +69,11 @@ class Loop:
     """Changes the rule's trainee in place."""
 
     def __init__(
-        self, rule: Rule, plan: TrainPlan, journal: Journal | None = None, save_seconds: float = 0
+        self,
+        rule: Stepper,
+        plan: TrainPlan,
+        journal: Journal | None = None,
+        save_seconds: float = 0,
     ) -> None:
         self._rule, self._plan, self._trainee = rule, plan, rule.trainee
         self._journal, self._save_seconds = journal, save_seconds
@@ -75,29 +100,29 @@ class Loop:
         except KeyboardInterrupt:
             # Ranks are stopped at different moments, so only a lone process can save now.
             if self._log and ranks.world_size() == 1:
-                self._save()
+                self.save()
             raise
         return self._log
 
     def _train(self, on_row: Callable[[Row], None]) -> None:
         saved_at = time.monotonic()
         with progress("Training", self._plan.steps - len(self._log)) as advance:
-            while not self._finished():
+            while not self._finished() and not self._rule.exhausted():
                 on_row(self._step())
                 advance(1)
                 due = time.monotonic() - saved_at >= self._save_seconds
                 if self._journal and ranks.everywhere(due):
-                    self._save()
+                    self.save()
                     saved_at = time.monotonic()
 
     def _finished(self) -> bool:
         return len(self._log) == self._plan.steps or bool(self._log and "stopped" in self._log[-1])
 
     def _step(self) -> Row:
-        step, started, tokens = len(self._log), time.perf_counter(), self._trainee.tokens_seen
+        step, before = len(self._log), self._rule.workload()
         gradient, row = self._rule.gradient(step)
         norm = self._trainee.norm(gradient)
-        if not math.isfinite(norm + row["loss"]):
+        if not math.isfinite(norm + row.get("loss", 0)):
             raise DivergedError(
                 f"The loss or its gradient is not finite at step {step + 1}, so nothing was "
                 "saved. Lower --lr."
@@ -117,14 +142,14 @@ class Loop:
                 **row,
                 "lr": self._plan.rate(step),
                 "gradient_norm": norm,
-                "tokens": self._trainee.tokens_seen - tokens,
-                "seconds": round(time.perf_counter() - started, 4),
+                **{key: round(now - before[key], 4) for key, now in self._rule.workload().items()},
             }
             row |= self._rule.review([*self._log, row])
             self._log.append(row)
         return row
 
-    def _save(self) -> None:
+    def save(self) -> None:
+        """Keep the state that --resume needs."""
         if self._journal is None:
             return
         name = f"state-{len(self._log)}-{self._part}"

@@ -1,5 +1,6 @@
 """What a training method gives the loop, and the plainest one: imitate the examples."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -30,6 +31,14 @@ class Rule(ABC):
     def review(self, log: Sequence[Row]) -> Row:
         """More figures, once the step in the log's last row is made. A `stopped` ends training."""
         return {}
+
+    def exhausted(self) -> bool:
+        """Whether no further step may be taken."""
+        return False
+
+    def workload(self) -> Row:
+        """Running totals. The log gets each step's part of them."""
+        return {"tokens": self.trainee.tokens_seen, "seconds": time.perf_counter()}
 
 
 def cross_entropy(examples: Sequence[Example]) -> Loss:

@@ -43,6 +43,10 @@ class TrainSettings:
         if self.schedule is not None:
             check_choice("schedule", self.schedule, get_args(Schedule))
 
+    @property
+    def modules(self) -> tuple[str, ...]:
+        return tuple(filter(None, map(str.strip, (self.lora_targets or "").split(","))))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Defaults:
@@ -91,7 +95,6 @@ def make_plan(
     steps = settings.steps or max(steps, 1 if settings.epochs else defaults.fewest_steps)
     rank = settings.lora_rank or _DEFAULT_RANK * bool(settings.adapter or settings.lora_targets)
     lr = defaults.lr * min(_REFERENCE_WIDTH / shape.width, 10) * (_LORA_FACTOR if rank else 1)
-    targets = (name.strip() for name in (settings.lora_targets or "").split(","))
     return TrainPlan(
         steps=steps,
         lr=settings.lr or float(f"{lr:.2g}"),
@@ -101,6 +104,6 @@ def make_plan(
         weight_decay=settings.weight_decay,
         max_grad_norm=settings.max_grad_norm,
         lora_rank=rank,
-        modules=tuple(filter(None, targets)),
+        modules=settings.modules,
         micro_batch_tokens=settings.micro_batch_tokens,
     )

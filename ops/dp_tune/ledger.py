@@ -1,0 +1,123 @@
+"""Every noisy step ever taken on a data set. It lives outside checkpoints, so none refunds it."""
+
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from filelock import FileLock, Timeout
+from pydantic import Field, ValidationError
+
+from tllm.ops.core.errors import InputError
+from tllm.ops.core.lineage import Stored, check_version
+from tllm.ops.core.publishing import replace_file
+from tllm.ops.dp_tune.accounting import Charge, merged
+
+LEDGER_VERSION = 1
+SUFFIX = ".ledger"
+_KIND = "tllm privacy ledger"
+
+
+class Header(Stored):
+    kind: Literal["tllm privacy ledger"]
+    format_version: int
+    id: str  # random: it tells a lineage which steps drew on the same data
+    unit: str
+
+
+class Entry(Stored):
+    """One step."""
+
+    run: str  # a digest of public settings, by which --resume finds its noise multiplier
+    sample_rate: float = Field(gt=0, le=1)
+    noise_multiplier: float = Field(gt=0, allow_inf_nan=False)
+    private: bool
+
+
+@dataclass
+class Ledger:
+    path: Path
+    header: Header
+    entries: list[Entry] = field(default_factory=list)
+    _whole_bytes: int = 0  # anything after these is a line that a kill cut short
+
+    @property
+    def charges(self) -> list[Charge]:
+        return merged([Charge(e.sample_rate, e.noise_multiplier, 1) for e in self.entries])
+
+    def charge(self, entry: Entry) -> None:
+        """On disk before this returns, so call it before the step's result exists."""
+        if not self._whole_bytes:
+            replace_file(self.path, header := self.header.model_dump_json().encode())
+            self._whole_bytes = len(header)
+        line = b"\n" + entry.model_dump_json().encode()
+        with self.path.open("r+b") as file:
+            file.truncate(self._whole_bytes)
+            file.seek(self._whole_bytes)
+            file.write(line)
+            file.flush()
+            os.fsync(file.fileno())
+        self._whole_bytes += len(line)
+        self.entries.append(entry)
+
+
+def default_place(data: object) -> Path | None:
+    """Beside the data, so that every run on one file shares it."""
+    if not isinstance(data, str | os.PathLike) or not Path(data).expanduser().exists():
+        return None
+    path = Path(data).expanduser().resolve()
+    regular = path.is_file() or path.is_dir()
+    return path.with_name(path.name + SUFFIX) if regular else None
+
+
+def read_ledger(path: Path, unit: str | None = None) -> Ledger:
+    """An empty one, if there is no file and a `unit` to start one with."""
+    if unit and not path.exists():
+        fresh = {"kind": _KIND, "format_version": LEDGER_VERSION, "id": uuid.uuid4().hex}
+        return Ledger(path, Header.model_validate(fresh | {"unit": unit}))
+    try:
+        content = path.read_bytes().rstrip()
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Check --ledger.") from error
+    first, *lines = content.split(b"\n")
+    try:
+        stated = dict(json.loads(first))
+        if stated.get("kind") == _KIND:
+            check_version(stated, path, LEDGER_VERSION)
+        ledger = Ledger(path, Header.model_validate(stated), [], len(content))
+    except (ValueError, TypeError, RecursionError):
+        raise InputError(f"{path} is not a privacy ledger. Restore it, or name another.") from None
+    for number, line in enumerate(lines, 2):
+        try:
+            ledger.entries.append(Entry.model_validate_json(line))
+        except ValidationError:
+            # A step begins only once its line is whole, so half a last line cost nothing.
+            if number <= len(lines) or b"}" in line:
+                raise InputError(f"{path}:{number}: the ledger is damaged. Restore it.") from None
+            ledger._whole_bytes -= len(line) + 1
+    if unit and unit != ledger.header.unit:
+        raise InputError(
+            f"{path} protects each {ledger.header.unit}, and this run each {unit}. Their budgets "
+            "do not add up, so use --user-field as the earlier runs did."
+        )
+    return ledger
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """One run at a time, or two could each spend what is left. The lock file stays."""
+    lock = FileLock(f"{path}.lock", timeout=0)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise InputError(f"Another run is drawing on {path}. Wait for it.") from None
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Give --ledger a writable place.") from error
+    try:
+        yield
+    finally:
+        lock.release()

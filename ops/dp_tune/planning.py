@@ -1,0 +1,119 @@
+"""`dp-tune plan`: recommend settings, from N and public data alone."""
+
+from dataclasses import asdict
+from pathlib import Path
+from statistics import quantiles
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+from tllm.ops.core.checkpoints import open_checkpoint
+from tllm.ops.core.errors import InputError, check_range
+from tllm.ops.core.options import RunOptions
+from tllm.ops.core.outputs import Place
+from tllm.ops.core.passages import Data
+from tllm.ops.core.progress import collecting_warnings, warn
+from tllm.ops.core.results import Result, parse_requirements, unmet
+from tllm.ops.core.training.job import TrainingJob
+from tllm.ops.dp_tune import plot as plots
+from tllm.ops.dp_tune.accounting import spent
+from tllm.ops.dp_tune.allowance import check_unspent
+from tllm.ops.dp_tune.batch_size import Budget, candidates, recommend, sizes
+from tllm.ops.dp_tune.data import Unit, read_units, task_of
+from tllm.ops.dp_tune.ledger import default_place, read_ledger
+from tllm.ops.dp_tune.settings import EPOCHS, PrivacySettings, Task, default_model
+
+if TYPE_CHECKING:
+    from tllm.ops.dp_tune.clip_bound import ProxyStudy
+
+METRICS = ("batch_size", "steps", "sample_rate", "noise_multiplier", "epsilon", "delta", "clip")
+
+
+def plan(
+    records: int,
+    settings: PrivacySettings,
+    *,
+    task: Task | None = None,
+    proxy: Data | None = None,
+    model: Place | None = None,
+    ledger: Place | None = None,
+    plot: Place | None = None,
+    options: RunOptions | None = None,
+    force: bool = False,
+) -> Result:
+    """The settings that `dp_tune` would choose for that many records or users. Nothing is spent."""
+    options = options or RunOptions()
+    with collecting_warnings() as warnings:
+        requirements = parse_requirements(options.require, METRICS)
+        check_range(SimpleNamespace(records=records), "records", above=0)
+        delta, public = settings.delta_for(records), _public(proxy)
+        if public and task not in {None, task_of(public)}:
+            raise InputError(
+                f"--task {task} does not suit --proxy, whose 'label' field decides it."
+            )
+        task = task or (task_of(public) if public else "causal")
+        picture = plots.destination(plot, force) if plot else None
+        book = read_ledger(Path(ledger).expanduser()) if ledger else None
+        if book:
+            check_unspent(book, settings.epsilon, delta)
+        earlier, epochs = book.charges if book else [], settings.epochs or EPOCHS[task]
+        budget = Budget(records, epochs, settings.epsilon, delta, earlier)
+        details: dict[str, Any] = {"task": task, "epochs": epochs}
+        if options.dry_run:
+            return Result(None, dict.fromkeys(METRICS), details | {"dry_run": True}, warnings)
+        table = candidates(budget, sorted({*sizes(budget), *sizes(budget, settings.min_steps)}))
+        size = recommend(table, settings.min_steps)
+        steps, noise = budget.steps(size), budget.noise(size)
+        studied = _study(public, model, settings, options, (steps, size, noise)) if public else None
+        if public and len(public) < 40:
+            warn("The proxy has few rows, so its clipping bound is rough.")
+    metrics = {
+        "batch_size": size,
+        "steps": steps,
+        "sample_rate": size / records,
+        "noise_multiplier": noise,
+        "epsilon": spent([*earlier, budget.charge(size, noise)], delta),
+        "delta": delta,
+        "clip": studied.clip if studied else None,
+    }
+    details["batches"] = [
+        asdict(row) | {"cumulative_noise": row.cumulative_noise, "step_noise": row.step_noise}
+        for row in table
+    ]
+    if studied:
+        cuts = quantiles(studied.norms * 2, n=20, method="inclusive")
+        details["gradient_norms"] = {f"p{5 * (i + 1)}": cuts[i] for i in (0, 4, 9, 14, 18)}
+        details["class_weights"] = studied.class_weights
+    written = picture and picture.publish(plots.draw(table, size, settings.min_steps, studied))
+    return Result(written or None, metrics, details, warnings, unmet(requirements, metrics))
+
+
+def _public(proxy: Data | None) -> list[Unit]:
+    if (ledger := default_place(proxy)) and ledger.exists():
+        raise InputError(f"--proxy is read without noise, but {ledger} marks this data as private.")
+    return read_units(proxy) if proxy else []
+
+
+def _study(
+    proxy: list[Unit],
+    model: Place | None,
+    settings: PrivacySettings,
+    options: RunOptions,
+    chosen: tuple[int, int, float],
+) -> "ProxyStudy":
+    task, (steps, size, noise) = task_of(proxy), chosen
+    job = TrainingJob(
+        command="dp-tune plan",
+        metrics=METRICS,
+        checkpoint=open_checkpoint(
+            model or default_model(task), options.base, encoders=task == "classifier"
+        ),
+        settings=settings.training,
+        options=options,
+        requirements=[],
+        out=Path(),
+        force=False,
+        resume=False,
+    )
+    from tllm.ops.dp_tune.learners import study_proxy, training_plan  # torch is slow to import
+
+    return study_proxy(job, training_plan(job, steps, size), proxy, noise)

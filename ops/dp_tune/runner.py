@@ -1,0 +1,221 @@
+"""Carry out `dp-tune`: train under the ledger, save, state the guarantee, publish."""
+
+import gc
+import json
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tllm.ops.core import ranks
+from tllm.ops.core.checkpoints import Checkpoint, open_checkpoint
+from tllm.ops.core.devices import choose_device
+from tllm.ops.core.errors import InputError
+from tllm.ops.core.journal import Journal
+from tllm.ops.core.likelihood import loss_per_token, token_scores
+from tllm.ops.core.lineage import Claim
+from tllm.ops.core.loading import check_loadable, load_model, skeleton
+from tllm.ops.core.outputs import Findings, conclude, evidence_name
+from tllm.ops.core.progress import log, warn
+from tllm.ops.core.publishing import Workspace, workspace
+from tllm.ops.core.results import Result
+from tllm.ops.core.saving import saved_size
+from tllm.ops.core.secure_random import SecureRandom
+from tllm.ops.core.training.job import TrainingJob
+from tllm.ops.core.training.loop import Loop
+from tllm.ops.core.training.parallel import wants_sharding
+from tllm.ops.core.training.parameters import linear_layers
+from tllm.ops.core.training.settings import TrainPlan
+from tllm.ops.core.uncertainty import mean_of, uncertainty
+from tllm.ops.dp_tune.accounting import spent
+from tllm.ops.dp_tune.allowance import spent_budget
+from tllm.ops.dp_tune.causal import all_examples, private_formatter
+from tllm.ops.dp_tune.classifier import correct
+from tllm.ops.dp_tune.job import Request
+from tllm.ops.dp_tune.learner import Learner
+from tllm.ops.dp_tune.learners import make_learner, study_proxy, training_plan
+from tllm.ops.dp_tune.mechanism import Mechanism, PrivateRule
+from tllm.ops.dp_tune.settings import CLIP
+from tllm.ops.dp_tune.statement import statement
+
+
+@dataclass(frozen=True)
+class _Trial:
+    lr: float
+    clip: float | None
+    steps: int
+    public_score: float | None
+
+
+def run(job: TrainingJob, request: Request) -> Result:
+    source, allowance, settings = job.checkpoint, request.allowance, request.settings
+    plan = training_plan(job, allowance.steps, allowance.batch_size)
+    _check(job, request, plan)
+    if not allowance.step.private:
+        warn("NOT PRIVATE: the noise comes from --seed. Use this output only for tests.")
+    stated = {
+        "task": request.task,
+        "unit": settings.unit,
+        "units": len(request.units),
+        "batch_size": allowance.batch_size,
+        "steps": allowance.steps,
+        "trials": settings.trials,
+        "sample_rate": allowance.step.sample_rate,
+        "noise_multiplier": allowance.step.noise_multiplier,
+        "delta": allowance.delta,
+        "epsilon_before": spent(request.ledger.charges, allowance.delta),
+        "lora_rank": plan.lora_rank if request.task == "causal" else 0,
+        "modules": plan.modules,
+    }
+    details: dict[str, Any] = {"ledger": str(request.ledger.path), "plan": stated}
+    if job.options.dry_run:
+        details |= {"dry_run": True, "model": str(source.folder), "out": str(job.out)}
+        return Result(None, dict.fromkeys(job.metrics), details)
+    needed = 0 if job.settings.adapter else saved_size(source, job.options.dtype)
+    held = workspace(job.out, force=job.force, needed_bytes=needed)
+    with nullcontext(Workspace(job.out, job.force)) if ranks.rank() else held as space:
+        with ranks.joined(choose_device(job.options.device)):
+            learner, best, trials = _train(job, request, plan, space)
+        if ranks.rank():
+            return Result()
+        kept = learner.save(space.staged)
+        del learner
+        gc.collect()  # one model in memory at a time
+        privacy = statement(request.ledger, allowance, len(request.units), best.steps)
+        name = evidence_name(source, job.command, "privacy.json")
+        (space.staged / name).parent.mkdir(parents=True)
+        (space.staged / name).write_text(json.dumps(privacy, indent=2) + "\n", encoding="ascii")
+        base = str(source.base_folder) if job.settings.adapter else None
+        saved = open_checkpoint(space.staged, base, encoders=True)
+        measured, spread = _measure(job, request, saved)
+        metrics = {key: privacy.get(key) for key in job.metrics} | measured | {"update_kept": kept}
+        details |= spread | {"privacy": privacy, "trials": list(map(asdict, trials))}
+        chosen = {"lr": best.lr, "clip": best.clip, "private": allowance.step.private}
+        return conclude(
+            space,
+            source,
+            saved,
+            Findings(metrics, _claims(privacy, name), details),
+            command=job.command,
+            settings=stated | chosen,
+            seed=job.options.seed,
+            requirements=job.requirements,
+            files={"statement": name},
+        )
+
+
+def _check(job: TrainingJob, request: Request, plan: TrainPlan) -> None:
+    """What can go wrong with the model or a row is refused before any budget is spent."""
+    source = job.checkpoint
+    if wants_sharding():
+        raise InputError("dp-tune needs each record's whole gradient, so it cannot use FSDP.")
+    if source.architecture.family.encoder_head:
+        choose_device(job.options.device)
+        if source.kind != "full":
+            raise InputError(f"{source.folder}: merge this adapter into its encoder first.")
+        return
+    check_loadable(source, job.options)
+    if request.task == "causal":
+        linear_layers(skeleton(source), source.architecture, plan.modules)
+        words = private_formatter(source, job.settings.chat, job.settings.window)
+        all_examples(words, [*request.units, *request.public, *request.proxy])
+
+
+def _train(
+    job: TrainingJob, request: Request, plan: TrainPlan, space: Workspace
+) -> tuple[Learner, _Trial, list[_Trial]]:
+    """The learner is left with the best trial's weights."""
+    settings, allowance, step = request.settings, request.allowance, request.allowance.step
+    _check_ranks_agree(request)
+    clips: tuple[float | None, ...] = settings.clip
+    if settings.clipping == "automatic":
+        clips = (None,)
+    elif not clips:
+        proxy = request.proxy and study_proxy(job, plan, request.proxy, step.noise_multiplier)
+        clips = (proxy.clip if proxy else CLIP,)
+    learner = make_learner(job, plan, request.labels)
+    learner.load(ranks.my_share(request.units))
+    log.info(f"Tuning {learner.size:,} numbers, with noise multiplier {step.noise_multiplier:.3g}.")
+    seed = None if step.private else f"{job.options.seed}-{len(request.ledger.entries)}"
+    mechanism = Mechanism(
+        len(request.units),
+        allowance.batch_size,
+        step.noise_multiplier,
+        SecureRandom(seed),
+        partial(request.ledger.charge, step),
+        allowance.steps_left,
+    )
+    grid = list(product(settings.lr or (learner.default_rate(plan.steps),), clips))
+    start = [weight.clone() for weight in learner.weights] if len(grid) > 1 else []
+    trials: list[tuple[_Trial, list[Tensor]]] = []
+    for index, (lr, clip) in enumerate(grid):
+        if index:
+            torch._foreach_copy_(learner.weights, start)
+        journal = Journal(space.progress / str(index), step.run, resume=job.resume)
+        if job.resume and _saved_steps(journal) > allowance.charged:
+            raise InputError(
+                f"{request.ledger.path} lacks steps that the interrupted run took, so ε would be "
+                "too low. Restore it, or name it with --ledger."
+            )
+        rule = PrivateRule(learner, mechanism, clip)
+        loop = Loop(rule, replace(plan, lr=lr), journal, job.settings.save_seconds)
+        if steps := len(loop.run()):
+            loop.save()  # these steps are paid for, whatever fails later
+            score = learner.score(request.public) if start else None
+            weights = [weight.clone() for weight in learner.weights] if start else []
+            trials.append((_Trial(lr, clip, steps, score), weights))
+    if not trials:
+        used = spent(request.ledger.charges, allowance.delta)
+        raise spent_budget(request.ledger, used, settings.epsilon)
+    if (done := sum(trial.steps for trial, _ in trials)) < (wanted := len(grid) * plan.steps):
+        warn(f"Repeated steps were charged again, so the budget ran out after {done} of {wanted}.")
+    best, weights = min(trials, key=lambda pair: pair[0].public_score or 0)
+    if weights:
+        torch._foreach_copy_(learner.weights, weights)
+    return learner, best, [trial for trial, _ in trials]
+
+
+def _saved_steps(journal: Journal) -> int:
+    return max((int(name.split("-")[1]) for name in journal.names("state-*")), default=0)
+
+
+def _check_ranks_agree(request: Request) -> None:
+    allowance = request.allowance
+    figures = [len(request.units), allowance.batch_size, allowance.steps, allowance.steps_left]
+    mine = torch.tensor(figures)
+    if not ranks.everywhere(ranks.total(mine.clone()).equal(mine * ranks.world_size())):
+        raise InputError("The ranks see different data or ledgers. Give all the same files.")
+
+
+def _measure(
+    job: TrainingJob, request: Request, saved: Checkpoint
+) -> tuple[dict[str, float], dict[str, Any]]:
+    """Only ever on public rows."""
+    if not request.public:
+        return {}, {}
+    log.info("Scoring the saved files.")
+    if request.task == "classifier":
+        accuracy = mean_of(correct(job, saved, request.public))
+        return {"eval_accuracy": accuracy.value}, uncertainty({"eval_accuracy": accuracy})
+    words = private_formatter(saved, job.settings.chat, job.settings.window)
+    model = load_model(saved, replace(job.options, dtype="auto"))
+    scores = token_scores(model, all_examples(words, request.public), "Scoring")
+    return {"eval_loss": loss_per_token(scores)}, {}
+
+
+def _claims(privacy: dict[str, Any], file: str) -> list[Claim]:
+    if not privacy["private"]:
+        return []
+    claim = Claim(
+        check="dp.epsilon",
+        value=privacy["epsilon"],
+        tolerance=0,
+        better="lower",
+        files={"statement": file},
+        parameters={key: privacy[key] for key in ("delta", "unit", "ledger_id")},
+    )
+    return [claim]
