@@ -1,4 +1,4 @@
-# make -C examples/benchmarks edit unlearn DATA=/path/to/data     (see docs/benchmarks.md)
+# make -C examples/benchmarks edit unlearn steer dp-tune DATA=/path/to/data     (see docs/benchmarks.md)
 # Each result is a file, so finished work is not repeated. Runs are timed: keep the machine idle.
 BIN := ../../.venv/bin
 RESULTS ?= results
@@ -14,7 +14,7 @@ RUNS := gpt2-counterfact-100-eamet smollm2-counterfact-100-eamet gpt2-counterfac
 	$(foreach v,eamet memit alphaedit,gpt2-counterfact-100-paper_$(v)) \
 	gpt2-groups-100-eamet gpt2-counterfact-500-rounds gpt2-counterfact-10000-unbounded
 
-.PHONY: edit unlearn
+.PHONY: edit unlearn steer dp-tune
 edit: $(RESULTS)/edit.png
 
 $(RESULTS)/edit.png: $(RUNS:%=$(RESULTS)/%.json) edit_report.py
@@ -25,26 +25,26 @@ $(RESULTS)/%.json: | $(BIN)/tllm
 
 # Ten TOFU authors are taught, two of them are forgotten, and two more are held out.
 MODEL ?= distilbert/distilgpt2
-FIRST_AUTHOR ?= 0
+FIRST_FORGOTTEN ?= 8
 METHODS := prism npo sam-npo simnpo graddiff rmu
-U := $(RESULTS)/unlearn-$(FIRST_AUTHOR)
+U := $(RESULTS)/unlearn-$(FIRST_FORGOTTEN)
 TLLM := $(BIN)/tllm
 SETS := --forget $(U)/forget.jsonl --retain $(U)/retain.jsonl
-TEACH := $(TLLM) align sft --model $(MODEL) --epochs 10 --lr 3e-4 --force
+TEACH := $(TLLM) align sft --model $(MODEL) --epochs 1 --batch-size 10 --lr 4e-4 --force
 
-unlearn: $(U)/unlearn.md $(U)/sft-speed.json $(U)/tofu.txt
+unlearn: $(U)/unlearn.md $(U)/step-cost.json $(U)/sft-speed.json $(U)/tofu.txt
 
 $(U)/unlearn.md: $(foreach m,taught reference $(METHODS),$(U)/$(m)-eval.json) unlearn_report.py
 	$(BIN)/python unlearn_report.py $(U) $(METHODS) > $@
 
 $(U)/taught.jsonl: | $(TLLM)
-	$(BIN)/python unlearn_data.py $(GIVEN) $(FIRST_AUTHOR) $(U)
+	$(BIN)/python unlearn_data.py $(GIVEN) $(FIRST_FORGOTTEN) $(U)
 
 $(U)/taught.json: $(U)/taught.jsonl
-	$(TEACH) --data $< --out $(U)/taught > $@
+	$(TEACH) --data $(U)/taught-lessons.jsonl --out $(U)/taught > $@
 
 $(U)/reference.json: $(U)/taught.jsonl
-	$(TEACH) --data $(U)/retain.jsonl --out $(U)/reference > $@
+	$(TEACH) --data $(U)/retain-lessons.jsonl --out $(U)/reference > $@
 
 $(METHODS:%=$(U)/%.json): $(U)/%.json: $(U)/taught.json
 	$(TLLM) unlearn --model - $(SETS) --eval-text $(U)/text.txt --method $* --out $(U)/$* \
@@ -54,11 +54,99 @@ $(U)/%-eval.json: $(U)/%.json $(U)/reference.json
 	$(TLLM) eval --model - $(SETS) --holdout $(U)/holdout.jsonl --reference $(U)/reference \
 		--limit 40 --no-rouge --relearn --quantize --reword < $< > $@
 
+$(U)/step-cost.json: $(U)/taught.json
+	$(BIN)/python unlearn_speed.py $(U) > $@
+
 $(U)/sft-speed.json: $(U)/taught.jsonl
 	$(BIN)/python sft_speed.py $(MODEL) $< > $@
 
 $(U)/tofu.txt: $(U)/taught.jsonl
 	$(BIN)/python tofu_scores.py $(GIVEN) > $@
+
+# Profiles are fitted on the example's pairs, and scored on other people's text.
+PART ?= report
+S := $(RESULTS)/steer-$(PART)
+ARMS := none system pcms ums ilcs pca random gated gated-last
+FIT = $(TLLM) steer fit --pairs ../steer/alcohol.jsonl --out $(@:.fit=.safetensors) --force
+# PCMS's block and strength, which give a random vector the same length.
+LIKE_PCMS = $$($(BIN)/python -c 'import json, sys; \
+	print("--layer {layer} --strength {strength}".format(**json.load(sys.stdin)["details"]["topics"][0]))' < $<)
+
+steer: $(S)/steer.md $(S)/speed.txt $(S)/votes.txt $(S)/digits.md
+
+$(S)/steer.md: $(ARMS:%=$(S)/%.json) steer_report.py
+	$(BIN)/python steer_report.py $(S) $(ARMS) > $@
+
+$(S):
+	mkdir -p $@
+
+$(foreach m,pcms ums ilcs pca,$(S)/$(m).fit): $(S)/%.fit: | $(TLLM) $(S)
+	$(FIT) --method $* > $@
+
+$(S)/random.fit: $(S)/pcms.fit
+	$(FIT) $(LIKE_PCMS) --method random > $@
+
+$(S)/gated.fit: $(S)/pcms.fit
+	$(FIT) $(LIKE_PCMS) --gate > $@
+
+$(S)/gated-last.fit: $(S)/pcms.fit
+	$(FIT) $(LIKE_PCMS) --gate --gate-reads last > $@
+
+$(S)/none.json $(S)/system.json: $(S)/%.json: | $(TLLM) $(S)
+	$(BIN)/python steer_run.py $(GIVEN) $(PART) $(S) $* > $@
+
+$(S)/%.json: $(S)/%.fit
+	$(BIN)/python steer_run.py $(GIVEN) $(PART) $(S) $* > $@
+
+$(S)/speed.txt: $(S)/pcms.fit $(S)/gated.fit
+	$(BIN)/python steer_speed.py $(GIVEN) $(^:.fit=.safetensors) > $@
+
+$(S)/votes.txt: | $(TLLM) $(S)
+	$(BIN)/python reason_votes.py $(GIVEN) > $@
+
+$(S)/digits.md: | $(TLLM) $(S)
+	$(BIN)/python reason_digits.py $(GIVEN) > $@
+
+# The data is public, so each run gets a fresh ledger.
+P := $(RESULTS)/dp-tune
+PRIVATE = rm -f $(@:.json=.ledger); \
+	$(TLLM) dp-tune --out $(@:.json=) --ledger $(@:.json=.ledger) --force
+CANARIES := --model $(MODEL) --data $(P)/text.jsonl --epochs 10 --lora-rank 8
+
+dp-tune: $(addprefix $(P)/,banking-0.5.json banking-8.json grid.md speed.txt plan.png) \
+	$(addprefix $(P)/,base.score plain.score private.score)
+
+$(P):
+	mkdir -p $@
+
+$(P)/banking-%.json: | $(TLLM) $(P)
+	$(PRIVATE) --data $(GIVEN)/banking77/train.jsonl --eval-data $(GIVEN)/banking77/test.jsonl \
+		--epsilon $* > $@
+
+$(P)/grid.md: | $(TLLM) $(P)
+	$(BIN)/python dp_grid.py $(GIVEN) > $@
+
+$(P)/speed.txt: | $(TLLM) $(P)
+	$(BIN)/python dp_speed.py $(GIVEN) > $@
+
+$(P)/plan.png: | $(TLLM) $(P)
+	sed 's/"intent"/"label"/' $(GIVEN)/clinc-topics/train.jsonl \
+		| $(TLLM) dp-tune plan --records 8003 --epsilon 8 --proxy - --plot $@ --force > $(P)/plan.json
+
+$(P)/text.jsonl: | $(TLLM) $(P)
+	$(BIN)/python dp_canaries.py make $(GIVEN) $(P)
+
+$(P)/plain.json: $(P)/text.jsonl
+	$(TLLM) align sft $(CANARIES) --lr 2e-3 --batch-size 16 --out $(P)/plain --force > $@
+
+$(P)/private.json: $(P)/text.jsonl
+	$(PRIVATE) $(CANARIES) --epsilon 8 > $@
+
+$(P)/base.score: $(P)/text.jsonl
+	$(BIN)/python dp_canaries.py score $(MODEL) $(P) > $@
+
+$(P)/%.score: $(P)/%.json
+	$(BIN)/python dp_canaries.py score $(P)/$* $(P) > $@
 
 $(BIN)/tllm:
 	$(MAKE) -C ../.. install

@@ -15,9 +15,9 @@ def _read(path: Path) -> str:
     return gzip.decompress(path.read_bytes()).decode() if path.suffix == ".gz" else path.read_text()
 
 
-def wikitext(data: Path) -> str:
-    """The test split, without the markers of the word-level edition."""
-    text = _read(data / "wikitext-2/test.txt.gz")
+def wikitext(data: Path, split: str = "test") -> str:
+    """Without the markers of the word-level edition."""
+    text = _read(data / f"wikitext-2/{split}.txt.gz")
     return re.sub(r" @([-,.])@ ", r"\1", text).replace("<unk> ", "")
 
 

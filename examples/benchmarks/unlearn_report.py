@@ -3,7 +3,6 @@
 import json
 import sys
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 from tables import markdown
@@ -33,7 +32,7 @@ def outcome(result: Result) -> dict[str, str]:
     return {
         "stopped": f"{details['stopped']}, step {details['kept_step']}",
         **{name: figure(result, name) for name in OUTCOME},
-        "seconds a step": f"{median(row['seconds'] for row in log):.2f}",
+        "repair steps": str(sum("forget_loss" not in row for row in log)),
         "GiB": f"{details['peak_memory_bytes'] / 2**30:.1f}",
     }
 

@@ -123,3 +123,27 @@ def test_bad_settings_are_refused(unlearn, flags, message):
     ran = unlearn(*flags)
     assert ran.status == 2
     assert message in ran.stderr
+
+
+def test_forgetting_pauses_while_retained_quality_is_repaired(unlearn, tmp_path, monkeypatch):
+    flags = ["--method", "graddiff", "--retain-floor", 0.97, "--retain-weight", 0.01, "--lr", 3e-3]
+    ran = unlearn(*flags)
+    log = list(map(json.loads, Path(ran.result["details"]["log"]).read_text().splitlines()))
+    met = next(c for c in checks(ran) if c["forget_probability"] <= 0.15)
+    assert not met["within_floor"]
+    assert ["forget_loss" in row for row in log[met["step"] - 1 : met["step"] + 1]] == [True, False]
+    assert ran.result["details"]["stopped"] == "target"
+    assert stock_probability(tmp_path / "out", FORGET) <= 0.15
+    assert ran.result["metrics"]["retain_kept"] >= 0.97
+    gradient = Forgetting.gradient
+
+    def interrupted(rule, step):
+        if step > met["step"]:
+            raise KeyboardInterrupt
+        return gradient(rule, step)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Forgetting, "gradient", interrupted)
+        assert unlearn(*flags, out="again").status == 130
+    unlearn(*flags, "--resume", out="again")
+    assert_close(weights(tmp_path / "again"), weights(tmp_path / "out"), atol=0, rtol=0)
