@@ -30,6 +30,8 @@ METHODS := prism npo sam-npo simnpo graddiff rmu
 U := $(RESULTS)/unlearn-$(FIRST_FORGOTTEN)
 TLLM := $(BIN)/tllm
 SETS := --forget $(U)/forget.jsonl --retain $(U)/retain.jsonl
+# With its published beta, SimNPO's gradient vanishes long before the target.
+FLAGS_simnpo := --beta 1 --retain-weight 0.05 --text-weight 0.1
 TEACH := $(TLLM) align sft --model $(MODEL) --epochs 1 --batch-size 10 --lr 4e-4 --force
 
 unlearn: $(U)/unlearn.md $(U)/step-cost.json $(U)/sft-speed.json $(U)/tofu.txt
@@ -48,7 +50,7 @@ $(U)/reference.json: $(U)/taught.jsonl
 
 $(METHODS:%=$(U)/%.json): $(U)/%.json: $(U)/taught.json
 	$(TLLM) unlearn --model - $(SETS) --eval-text $(U)/text.txt --method $* --out $(U)/$* \
-		--force < $< > $@
+		$(FLAGS_$*) --force < $< > $@
 
 $(U)/%-eval.json: $(U)/%.json $(U)/reference.json
 	$(TLLM) eval --model - $(SETS) --holdout $(U)/holdout.jsonl --reference $(U)/reference \

@@ -31,7 +31,7 @@ from tllm.ops.unlearn.leash import Leash
 from tllm.ops.unlearn.objectives import Misdirection, Objective, Unlikelihood
 from tllm.ops.unlearn.probe import train_probe
 from tllm.ops.unlearn.rule import Forgetting
-from tllm.ops.unlearn.settings import TRAINING, tuned_modules
+from tllm.ops.unlearn.settings import training_defaults, tuned_modules
 from tllm.ops.unlearn.stopping import Watch, Watched
 
 _REPORTED_ROWS = 1024
@@ -55,7 +55,8 @@ class Unlearning(Method):
             request.eval_text, words.encoder, shape.context
         )
         self._text = list(map(running_text, text or []))
-        plan = make_plan(job.settings, TRAINING, shape, len(self._forget))
+        defaults = training_defaults(request.recipe, lora=bool(job.settings.rank))
+        plan = make_plan(job.settings, defaults, shape, len(self._forget))
         self.plan = plan.confined(tuned_modules(request.recipe, shape))
         self.settings = asdict(request.settings) | asdict(request.recipe) | words.settings
         sets = (self._forget, self._retain, self._text)

@@ -64,8 +64,15 @@ _RECIPES: dict[MethodName, Recipe] = {
     "rmu": Recipe(loss="misdirection"),
 }
 # The epochs only bound the run; the target or the floor is meant to end it.
-TRAINING = Defaults(lr=1e-5, batch_size=4, epochs=10, schedule="constant", fewest_steps=200)
+_TRAINING = Defaults(lr=1e-5, batch_size=4, epochs=10, schedule="constant", fewest_steps=200)
 _RMU_LAYERS = 3
+_RMU_RATE = 20  # times the others', since its few matrices must move further
+
+
+def training_defaults(recipe: Recipe, *, lora: bool) -> Defaults:
+    """LoRA's rate is raised already."""
+    faster = recipe.loss == "misdirection" and not lora
+    return replace(_TRAINING, lr=_RMU_RATE * _TRAINING.lr) if faster else _TRAINING
 
 
 def make_recipe(settings: UnlearnSettings, shape: Architecture) -> Recipe:

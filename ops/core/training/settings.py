@@ -44,6 +44,11 @@ class TrainSettings:
             check_choice("schedule", self.schedule, get_args(Schedule))
 
     @property
+    def rank(self) -> int:
+        """LoRA's, or 0 to tune the weights themselves."""
+        return self.lora_rank or _DEFAULT_RANK * bool(self.adapter or self.lora_targets)
+
+    @property
     def modules(self) -> tuple[str, ...]:
         return tuple(filter(None, map(str.strip, (self.lora_targets or "").split(","))))
 
@@ -93,7 +98,7 @@ def make_plan(
     batch_size = settings.batch_size or defaults.batch_size
     steps = math.ceil((settings.epochs or defaults.epochs) * math.ceil(rows / batch_size))
     steps = settings.steps or max(steps, 1 if settings.epochs else defaults.fewest_steps)
-    rank = settings.lora_rank or _DEFAULT_RANK * bool(settings.adapter or settings.lora_targets)
+    rank = settings.rank
     lr = defaults.lr * min(_REFERENCE_WIDTH / shape.width, 10) * (_LORA_FACTOR if rank else 1)
     return TrainPlan(
         steps=steps,

@@ -9,13 +9,14 @@ from torch.nn.functional import cross_entropy, logsigmoid
 from torch.testing import assert_close
 
 from support import FORGET, RETAIN, examples_of, load, stock, stock_log_probs
+from tllm.ops.core.training.rules import IMITATION
 from tllm.ops.core.training.settings import TrainSettings, make_plan
 from tllm.ops.core.training.trainee import Trainee
 from tllm.ops.unlearn.leash import Leash
 from tllm.ops.unlearn.objectives import Misdirection, Unlikelihood
 from tllm.ops.unlearn.probe import Classifier, Probe, fit_classifier, robust_loss
 from tllm.ops.unlearn.rule import Forgetting
-from tllm.ops.unlearn.settings import TRAINING, UnlearnSettings, make_recipe, tuned_modules
+from tllm.ops.unlearn.settings import UnlearnSettings, make_recipe, tuned_modules
 
 LAYER = 1
 
@@ -32,7 +33,7 @@ class Case:
         self.forget, self.retain = examples_of(folder, FORGET), examples_of(folder, RETAIN)
         shape = model.architecture
         self.recipe = replace(make_recipe(UnlearnSettings(method=method), shape), **changes)
-        plan = make_plan(TrainSettings(micro_batch_tokens=50), TRAINING, shape, 4)
+        plan = make_plan(TrainSettings(micro_batch_tokens=50), IMITATION, shape, 4)
         self.trainee = Trainee(model, plan.confined(tuned_modules(self.recipe, shape)), 0)
         self.tuned = [self.net.get_parameter(name) for name in self.trainee.tuned()]
         torch.manual_seed(0)
