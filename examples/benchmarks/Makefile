@@ -68,7 +68,7 @@ $(U)/tofu.txt: $(U)/taught.jsonl
 # Profiles are fitted on the example's pairs, and scored on other people's text.
 PART ?= report
 S := $(RESULTS)/steer-$(PART)
-ARMS := none system pcms ums ilcs pca random gated gated-last
+ARMS := none system pcms late ums ilcs pca random gated gated-last
 FIT = $(TLLM) steer fit --pairs ../steer/alcohol.jsonl --out $(@:.fit=.safetensors) --force
 # PCMS's block and strength, which give a random vector the same length.
 LIKE_PCMS = $$($(BIN)/python -c 'import json, sys; \
@@ -84,6 +84,9 @@ $(S):
 
 $(foreach m,pcms ums ilcs pca,$(S)/$(m).fit): $(S)/%.fit: | $(TLLM) $(S)
 	$(FIT) --method $* > $@
+
+$(S)/late.fit: | $(TLLM) $(S)
+	$(FIT) --layer 27 --budget 0.2 > $@
 
 $(S)/random.fit: $(S)/pcms.fit
 	$(FIT) $(LIKE_PCMS) --method random > $@

@@ -16,7 +16,7 @@ class FitSettings:
     """Each field is the flag of the same name; None is chosen on held-out pairs."""
 
     method: Estimator = "pcms"
-    budget: float = 0.1
+    budget: float = 0.16
     layer: int | None = None
     strength: float | None = None
     gate: bool = False

@@ -143,7 +143,7 @@ def test_the_vector_and_the_figures_match_stock_transformers(tiny, tmp_path):
     before, after = logs(ids(short[0]["text"], ()))
     harm = torch.nn.functional.kl_div(after, before, reduction="batchmean", log_target=True)
     assert alone.metrics["harm"] == pytest.approx(harm.item(), abs=1e-4)
-    assert 0.09 <= alone.metrics["harm"] <= 0.1
+    assert 0.9 * 0.16 <= alone.metrics["harm"] <= 0.16
     best = max(alone.details["tried"], key=lambda choice: choice["avoidance"])
     assert alone.details["topics"][0]["layer"] == best["layer"]
 
@@ -154,7 +154,7 @@ def test_each_method_gives_its_own_vector_and_ungated_topics_share_the_budget(ti
     assert len({vector.tobytes() for vector in found}) == len(methods)
     result, (first, second) = fitted(tiny(), tmp_path / "both", PAIRS + HARPS, layer=2)
     assert (first.topic.name, second.topic.name) == ("colour", "harps")
-    assert result.metrics["harm"] <= 0.1
+    assert result.metrics["harm"] <= 0.16
     assert first.topic.strength < read_profile(tmp_path / "pcms").directions[0].topic.strength
 
 
