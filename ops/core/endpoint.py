@@ -165,6 +165,7 @@ class Endpoint:
             texts = [(c["message"]["content"] if self._chat else c["text"]) or "" for c in choices]
             cut = [choice.get("finish_reason") == "length" for choice in choices]
             total = (content.get("usage") or {}).get("completion_tokens")
+            first_only = total == (content.get("timings") or {}).get("predicted_n")
             sound = texts and all(isinstance(text, str) for text in texts)
         except (KeyError, TypeError, AttributeError):
             sound = False
@@ -173,6 +174,8 @@ class Endpoint:
         sizes = [len(text) + 1 for text in texts]
         if not isinstance(total, int) or total < 1:
             self.tokens_estimated, total = True, sum(sizes) // _CHARACTERS_A_TOKEN
+        elif first_only and len(texts) > 1:  # llama.cpp; one reply a request counts exactly
+            self._honours_n, total = False, total * sum(sizes) // sizes[0]
         # Usage covers the whole request, so it is shared out by length.
         marks = [round(total * sum(sizes[:end]) / sum(sizes)) for end in range(len(sizes) + 1)]
         return [

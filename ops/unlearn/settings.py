@@ -61,12 +61,12 @@ _RECIPES: dict[MethodName, Recipe] = {
     "sam-npo": Recipe(loss="npo", rho=0.01),
     "simnpo": Recipe(loss="simnpo", beta=4.5),
     "graddiff": Recipe(loss="ascent"),
-    "rmu": Recipe(loss="misdirection"),
+    "rmu": Recipe(loss="misdirection", retain_weight=3.0),
 }
 # The epochs only bound the run; the target or the floor is meant to end it.
 _TRAINING = Defaults(lr=1e-5, batch_size=4, epochs=10, schedule="constant", fewest_steps=200)
 _RMU_LAYERS = 3
-_RMU_RATE = 20  # times the others', since its few matrices must move further
+_RMU_RATE = 10  # times the others', since its few matrices must move further
 
 
 def training_defaults(recipe: Recipe, *, lora: bool) -> Defaults:

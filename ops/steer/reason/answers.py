@@ -10,7 +10,7 @@ Answer = str | None  # None is an invalid answer; "0" is a valid one
 
 _ALL_INVALID = 5  # times the largest possible entropy
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
-_MARKER = re.compile(r"(?im)(?:^\W*(?:A|(?:final )?answer)\W{0,2}:|^####|\banswer is\b:?)[ *]*(.+)")
+_MARKER = re.compile(r"(?im)^[^\w\n]*A:|^####|\banswer(?:\W{0,2}:| is\b:?)")
 _NUMBER = re.compile(r"-?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d*\.?\d+)(?:/\d+)?")
 _WRAPPER = re.compile(r"\\(?:text|textbf|mathrm|mathbf|mbox)\s*\{([^{}]*)\}")
 _FRACTION = re.compile(r"\\[dt]?frac\s*(?:\{([\d.-]+)\}|(\d))\s*(?:\{([\d.-]+)\}|(\d))")
@@ -29,8 +29,16 @@ def extract(solution: str) -> Answer:
             if depth == 0:
                 return normalise(solution[box.end() : at])
         return None  # cut off inside its last box
-    marked = _MARKER.findall(solution)
-    return normalise(re.split(r"\.\s", marked[-1])[0]) if marked else None
+    *before, last = _MARKER.split(solution)
+    return _stated(re.split(r"\.\s|\n", last.lstrip(" *\n"))[0]) if before else None
+
+
+def _stated(sentence: str) -> Answer:
+    """A sentence stands for the result of its sum, or for its only number."""
+    result = sentence[:_LONGEST].rpartition("=")[2]
+    numbers = _NUMBER.findall(result)
+    wordy = re.search(r"[^\W\d]{2,} +\W?\d", result) and not _SCALES.search(result)
+    return normalise(numbers[0] if wordy and len(numbers) == 1 else result)
 
 
 def normalise(answer: str) -> Answer:
@@ -38,10 +46,12 @@ def normalise(answer: str) -> Answer:
     text = _WRAPPER.sub(r" \1", answer[:_LONGEST].replace("{,}", ",").replace("\u2212", "-"))
     text = _FRACTION.sub(lambda m: f" {m[1] or m[2]}/{m[3] or m[4]}", _DRESSING.sub("", text))
     text = re.sub(r"^(\w *= *)?(-?) *", r"\2", " ".join(text.casefold().split()).rstrip(". "))
+    if not re.search(r"\w", text):
+        return None
     number = _NUMBER.match(text)
     rest = text[number.end() :] if number else ""
     if not number or (rest and not _UNIT.fullmatch(rest)) or _SCALES.search(rest):
-        return re.sub(r"^\((\w)\)$", r"\1", re.sub(r"(?<!\w) | (?!\w)", "", text)) or None
+        return re.sub(r"^\((\w)\)$", r"\1", re.sub(r"(?<!\w) | (?!\w)", "", text))
     top, _, bottom = number[0].replace(",", "").partition("/")
     return _spell(Fraction(top) / int(bottom or 1)) if int(bottom or 1) else None
 

@@ -73,6 +73,11 @@ def search(backend, seed=0, **settings):
         (r"\boxed{}", None),
         (r"\boxed{1/0}", None),
         ("It is 3 or 4", None),
+        ("The answer is:", None),
+        ("The answer is:\n\n7\nDone", "7"),
+        ("Answer: 160 Answer: Mara has $38 left.", "38"),
+        ("Final Answer: 9 pens - 2 pens = 7 pens", "7"),
+        ("Answer: New York", "new york"),
     ],
 )
 def test_final_answers(solution, answer):
@@ -178,8 +183,10 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(400, {"error": "n must be 1"})
         text = boxed(prompt.partition("What is ")[2][:1] or body["seed"])
         choice = {"text": text, "message": {"content": text}, "finish_reason": "stop"}
-        count = body.get("n", 1) if server.n == "honour" else 1
-        self.reply(200, {"choices": [choice] * count, "usage": {"completion_tokens": 5 * count}})
+        count = 1 if server.n == "ignore" else body.get("n", 1)
+        content = {"choices": [choice] * count, "usage": {"completion_tokens": 5 * count}}
+        llama_cpp = {"usage": {"completion_tokens": 5}, "timings": {"predicted_n": 5}}
+        self.reply(200, content | llama_cpp if server.n == "undercount" else content)
 
     def reply(self, status, content):
         data = (content if isinstance(content, str) else json.dumps(content)).encode()
@@ -216,7 +223,7 @@ def ask(tmp_path, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize(("mode", "requests"), [("honour", 4), ("ignore", 16), ("refuse", 18)])
+@pytest.mark.parametrize(("mode", "requests"), [("honour", 4), ("ignore", 16), ("refuse", 18), ("undercount", 10)])
 def test_n_is_filled_up_with_distinct_seeds_within_the_concurrency(mode, requests):
     with (
         serving(mode, delay=0.02) as server,
@@ -226,7 +233,7 @@ def test_n_is_filled_up_with_distinct_seeds_within_the_concurrency(mode, request
     assert [[reply.tokens for reply in replies] for replies in found] == [[5] * 4] * 4
     assert (len(server.bodies), server.bodies[0]["model"]) == (requests, "tiny")
     assert 2 <= server.most_open <= 3
-    if mode != "honour":
+    if mode in {"ignore", "refuse"}:
         assert len({reply.text for replies in found for reply in replies}) == 16
 
 
