@@ -1,5 +1,6 @@
 """A bias-free linear head on frozen features, under private training."""
 
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from tllm.ops.dp_tune.backbones import Backbone, Reader, load_stock
 from tllm.ops.dp_tune.data import Unit
 from tllm.ops.dp_tune.learner import Factors, Learner
 
-_TRAVEL = 30.0  # learning rate times steps: about how far each weight has to go
+_WANDER = 2.3  # learning rate times √steps: how far Adam lets noise carry each weight
 _UNITS_AT_ONCE = 256
 
 
@@ -105,7 +106,7 @@ class Classifier(Learner):
         return 1.0
 
     def default_rate(self, steps: int) -> float:
-        return _TRAVEL / steps
+        return _WANDER / math.sqrt(steps)
 
 
 @torch.no_grad()

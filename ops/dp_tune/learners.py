@@ -38,4 +38,4 @@ def study_proxy(
     """A classifier is studied on the proxy's own labels."""
     task = task_of(proxy)
     learner = make_learner(job, plan, label_list(proxy) if task == "classifier" else [])
-    return study(learner, proxy, task, plan.batch_size, noise_multiplier)
+    return study(learner, proxy, task, plan, noise_multiplier)

@@ -11,7 +11,7 @@ from tllm.ops.core.errors import InputError, check_range
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.outputs import Place
 from tllm.ops.core.passages import Data
-from tllm.ops.core.progress import collecting_warnings, warn
+from tllm.ops.core.progress import collecting_warnings
 from tllm.ops.core.results import Result, parse_requirements, unmet
 from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.dp_tune import plot as plots
@@ -64,8 +64,6 @@ def plan(
         size = recommend(table, settings.min_steps)
         steps, noise = budget.steps(size), budget.noise(size)
         studied = _study(public, model, settings, options, (steps, size, noise)) if public else None
-        if public and len(public) < 40:
-            warn("The proxy has few rows, so its clipping bound is rough.")
     metrics = {
         "batch_size": size,
         "steps": steps,

@@ -67,6 +67,7 @@ def _norms(axes: Any, proxy: "ProxyStudy") -> None:
     axes.ecdf(proxy.norms)
     axes.axvline(proxy.clip, color="C1", label=f"clipping bound: {proxy.clip:.3g}")
     axes.set(xscale="log", xlabel="gradient norm", ylabel="share of proxy rows below")
+    axes.set_xlim(left=max(min(*proxy.norms, proxy.clip) / 2, max(proxy.norms) * 1e-6))
     axes.legend()
 
 
