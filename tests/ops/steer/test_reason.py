@@ -223,7 +223,9 @@ def ask(tmp_path, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize(("mode", "requests"), [("honour", 4), ("ignore", 16), ("refuse", 18), ("undercount", 10)])
+@pytest.mark.parametrize(
+    ("mode", "requests"), [("honour", 4), ("ignore", 16), ("refuse", 18), ("undercount", 10)]
+)
 def test_n_is_filled_up_with_distinct_seeds_within_the_concurrency(mode, requests):
     with (
         serving(mode, delay=0.02) as server,
