@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from tllm.ops.core.progress import progress
 from tllm.ops.dp_tune.accounting import Charge, calibrate
 
-_SMALLEST = 32
+_SMALLEST = 128  # below it, sampling error costs accuracy that cumulative noise does not show
 NEAR = 1.1  # of the least cumulative noise
 _MOST_STEPS = 50_000  # batches that need more are never near it, and are slow to account
 

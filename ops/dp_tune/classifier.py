@@ -17,7 +17,7 @@ from tllm.ops.dp_tune.backbones import Backbone, Reader, load_stock
 from tllm.ops.dp_tune.data import Unit
 from tllm.ops.dp_tune.learner import Factors, Learner
 
-_WANDER = 2.3  # learning rate times √steps: how far Adam lets noise carry each weight
+_WANDER = 2.0  # learning rate times √steps: how far Adam lets noise carry each weight
 _UNITS_AT_ONCE = 256
 
 

@@ -59,8 +59,7 @@ def dp_tune(
 
     `eval_data` and `proxy` must be public. The other arguments are the flags of `tllm dp-tune`.
     """
-    for module in ("dp_accounting", "cryptography"):
-        import_extra(module, "dp")
+    import_extra("dp_accounting", "dp")
     units = read_units(data, settings.user_field)  # remarks on private rows stay out of the result
     with collecting_warnings() as warnings:
         task, delta = task_of(units), settings.delta_for(len(units))

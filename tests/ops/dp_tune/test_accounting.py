@@ -78,7 +78,7 @@ def test_plan_gives_a_table_and_a_picture(tmp_path):
     flags = ["dp-tune", "plan", "--records", 500, "--epochs", 4, "--plot", tmp_path / "p.png"]
     result = tllm(*flags, "--epsilon", 1).result
     metrics, table = result["metrics"], result["details"]["batches"]
-    assert [row["batch_size"] for row in table] == [32, 64, 128, 256, 500]
+    assert [row["batch_size"] for row in table] == [128, 256, 500]
     assert min(table, key=lambda row: row["step_noise"]) is table[-1]
     assert gaussian_epsilon(2 / table[-1]["noise_multiplier"]) == pytest.approx(1, abs=0.01)
     assert (metrics["steps"] >= 20, 0.99 < metrics["epsilon"] <= 1) == (True, True)
