@@ -11,18 +11,32 @@ from torch import Tensor
 
 _CHUNK = 2**16  # Gaussians at a time, which keeps the work in the processor's cache
 _DRAWS = 4
+_ZEROS = memoryview(bytes(2**18))
+KEY_BYTES = 32
 
 
 class SecureRandom:
-    def __init__(self, insecure_seed: str | None = None) -> None:
-        """With a seed, anyone who knows it can repeat every number. That is for tests."""
+    def __init__(self, insecure_seed: str | None = None, *, key: bytes | None = None) -> None:
+        """With a seed, anyone who knows it can repeat every number. That is for tests.
+
+        A secret `key` lets two processes draw the same numbers.
+        """
         seeded = insecure_seed is not None and hashlib.sha256(insecure_seed.encode()).digest()
-        key = algorithms.AES(seeded or os.urandom(32))
-        self._stream = Cipher(key, modes.CTR(bytes(16))).encryptor()
+        cipher = algorithms.AES(key or seeded or os.urandom(KEY_BYTES))
+        self._stream = Cipher(cipher, modes.CTR(bytes(16))).encryptor()
+
+    def words(self, *shape: int) -> Tensor:
+        """Uniform int64."""
+        size = 8 * math.prod(shape)
+        found = torch.empty(size // 8 + 2, dtype=torch.int64)  # the cipher asks for a spare block
+        place = found.numpy().data.cast("B")
+        for start in range(0, size, len(_ZEROS)):
+            self._stream.update_into(_ZEROS[: size - start], place[start:])
+        return found[:-2].view(shape)
 
     def uniform(self, count: int) -> Tensor:
         """Float64 multiples of 2⁻⁵³ in (0, 1]."""
-        words = np.frombuffer(self._stream.update(bytes(8 * count)), dtype="<u8")
+        words = self.words(count).numpy().view(np.uint64)
         return torch.from_numpy(((words >> 11) + 1).view(np.int64) * 2.0**-53)
 
     def normal(self, count: int) -> Tensor:

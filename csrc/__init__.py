@@ -1,0 +1,1 @@
+"""C++ and CUDA sources. `tllm.ops.core.native` builds them on first use."""

@@ -1,0 +1,1 @@
+"""Two-party private inference."""
