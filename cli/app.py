@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from tllm.cli import mpc_infer
 from tllm.cli.align import dpo, sft
 from tllm.cli.command import register
 from tllm.cli.dp_tune import account, dp_tune, plan
@@ -24,6 +25,8 @@ _steer = typer.Typer(no_args_is_help=True, help="Change a model's behaviour with
 app.add_typer(_steer, name="steer")
 _private = typer.Typer(no_args_is_help=True, subcommand_metavar="[COMMAND]")
 app.add_typer(_private, name="dp-tune")
+_mpc = typer.Typer(no_args_is_help=True, subcommand_metavar="[COMMAND]")
+app.add_typer(_mpc, name="mpc-infer")
 
 register(app, "edit", edit)
 register(app, "unlearn", unlearn)
@@ -36,6 +39,12 @@ register(_steer, "steer reason", reason)
 register(_private, "dp-tune", dp_tune, default=True)
 register(_private, "dp-tune plan", plan)
 register(_private, "dp-tune account", account)
+register(_mpc, "mpc-infer", mpc_infer.mpc_infer, default=True)
+register(_mpc, "mpc-infer calibrate", mpc_infer.calibrate)
+register(_mpc, "mpc-infer certificates", mpc_infer.certificates)
+register(_mpc, "mpc-infer dealer", mpc_infer.dealer)
+register(_mpc, "mpc-infer serve", mpc_infer.serve)
+register(_mpc, "mpc-infer query", mpc_infer.query)
 register(app, "generate", generate)
 register(app, "eval", evaluate)
 register(app, "inspect", inspect)

@@ -77,11 +77,12 @@ class OutputFile:
         return target.path
 
 
-def replace_file(path: Path, content: bytes) -> None:
+def replace_file(path: Path, content: bytes, *, private: bool = False) -> None:
     """The file is the old one or the new one, whenever the machine stops."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
+        partial.touch(0o600 if private else 0o666)
         partial.write_bytes(content)
         sync(partial)
         partial.replace(path)

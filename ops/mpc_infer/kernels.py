@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tllm.ops.core.devices import choose_device
 from tllm.ops.core.native import load_kernels
+from tllm.ops.core.options import RunOptions
 from tllm.ops.core.progress import warn
 from tllm.ops.mpc_infer import plain_kernels
 
@@ -83,8 +85,13 @@ def best_kernels(device: torch.device) -> Kernels:
             "CPU. Install a C++20 compiler."
         )
         return Kernels(plain_kernels, cpu)
-    if device.type != "cpu":
-        if failure := load_kernels("mpc.cu") if device.type == "cuda" else "not CUDA":
-            warn(f"There are no kernels for {device} ({failure}), so the CPU does the work.")
-            device = cpu
+    failure = load_kernels("mpc.cu") if device.type == "cuda" else "it is not a CUDA device"
+    if failure and device.type != "cpu":
+        warn(f"There are no kernels for {device} ({failure}), so the CPU does the work.")
+        device = cpu
     return Kernels(torch.ops.tllm_mpc, device, torch.ops.tllm_mpc.fastest_path())
+
+
+def kernels_for(options: RunOptions) -> Kernels:
+    """A GPU must be asked for by name: hundreds of small rounds a token may not suit it."""
+    return best_kernels(choose_device("cpu" if options.device == "auto" else options.device))
