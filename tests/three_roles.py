@@ -46,7 +46,7 @@ class Tapped(Channel):
 
 
 def run_roles(program, *, exact=False, owned=None):
-    """`program(engine, role)` gives each role's outcome. Also gives the channels, by (own, peer)."""
+    """`program(engine, role)` is each role's outcome. Then the channels, by (own, peer)."""
     links = {}
     for a, b in (("client", "server"), ("client", "dealer"), ("server", "dealer")):
         links[a, b], links[b, a] = map(Tapped, socket.socketpair(), (b, a))

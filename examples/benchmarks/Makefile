@@ -1,4 +1,4 @@
-# make -C examples/benchmarks edit unlearn steer dp-tune DATA=/path/to/data     (see docs/benchmarks.md)
+# make -C examples/benchmarks edit unlearn steer dp-tune mpc-infer DATA=/path/to/data     (see docs/benchmarks.md)
 # Each result is a file, so finished work is not repeated. Runs are timed: keep the machine idle.
 BIN := ../../.venv/bin
 RESULTS ?= results
@@ -14,7 +14,7 @@ RUNS := gpt2-counterfact-100-eamet smollm2-counterfact-100-eamet gpt2-counterfac
 	$(foreach v,eamet memit alphaedit,gpt2-counterfact-100-paper_$(v)) \
 	gpt2-groups-100-eamet gpt2-counterfact-500-rounds gpt2-counterfact-10000-unbounded
 
-.PHONY: edit unlearn steer dp-tune
+.PHONY: edit unlearn steer dp-tune mpc-infer
 edit: $(RESULTS)/edit.png
 
 $(RESULTS)/edit.png: $(RUNS:%=$(RESULTS)/%.json) edit_report.py
@@ -152,6 +152,25 @@ $(P)/base.score: $(P)/text.jsonl
 
 $(P)/%.score: $(P)/%.json
 	$(BIN)/python dp_canaries.py score $(P)/$* $(P) > $@
+
+# A run is named MODEL-PROTOCOL-SPLIT, or MODEL-PROTOCOL-PROMPT_TOKENS.
+M := $(RESULTS)/mpc-infer
+FAITHFUL := $(foreach m,gpt2 smollm2,$(m)-soal-test $(m)-baseline-test)
+COSTED := gpt2-soal-128 smollm2-soal-128 gpt2-soal-512 gpt2-baseline-512
+
+mpc-infer: $(FAITHFUL:%=$(M)/%.fidelity) $(COSTED:%=$(M)/%.costs) $(M)/product.md
+
+$(M):
+	mkdir -p $@
+
+$(M)/%.fidelity: | $(TLLM) $(M)
+	$(BIN)/python mpc_fidelity.py $(GIVEN) $(subst -, ,$*) > $@
+
+$(M)/%.costs: | $(TLLM) $(M)
+	$(BIN)/python mpc_costs.py $(GIVEN) $(subst -, ,$*) > $@
+
+$(M)/product.md: | $(TLLM) $(M)
+	$(BIN)/python mpc_product.py > $@
 
 $(BIN)/tllm:
 	$(MAKE) -C ../.. install

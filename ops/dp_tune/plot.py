@@ -60,6 +60,9 @@ def _batches(axes: Any, table: Sequence[Candidate], chosen: int, fewest_steps: i
     axes.axhspan(least, NEAR * least, alpha=0.15, label="near the least")
     axes.axvline(chosen, color="C1", label=f"recommended: {chosen}")
     axes.set(xscale="log", xlabel="expected batch size", ylabel="cumulative noise σ√T")
+    sizes, _ = points(table)
+    axes.set_xticks(sizes, map(str, sizes), rotation=45)
+    axes.minorticks_off()
     axes.legend()
 
 

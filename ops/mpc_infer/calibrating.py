@@ -75,14 +75,15 @@ def outliers(folded: Folded, texts: Windows, prefix: list[int]) -> Counter[int]:
 
 
 def find_prefix(folded: Folded, texts: Windows, start: int) -> list[int]:
-    """The start token, after any outlying tokens that take the others' outliers away."""
+    """The start token, after each outlying token that takes half of the outliers away.
+
+    A prefix changes the model's answers a little, so a token must earn its place.
+    """
     prefix = [start]
     left = outliers(folded, texts, prefix)
-    for token, count in left.most_common(_MOST_OUTLIERS):
-        if (
-            count > 1
-            and (fewer := outliers(folded, texts, [token, *prefix])).total() < left.total()
-        ):
+    for token, _ in left.most_common(_MOST_OUTLIERS):
+        fewer = outliers(folded, texts, [token, *prefix])
+        if 2 * fewer.total() <= left.total() > 1:
             prefix, left = [token, *prefix], fewer
     return prefix
 

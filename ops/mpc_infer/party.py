@@ -116,7 +116,7 @@ class Party(Engine):
         if x.choice is None:
             floor, everything = opened + -half, torch.tensor(False)
         else:
-            # Compare the very integer that `mask` recovered: somewhat out of range, it may be right.
+            # Compare the very integer that `mask` recovered, which may be beyond half the ring.
             floor = torch.where(x.choice.reshape(-1, 1), -1, -half - 1)
             ends = ends.clamp(floor, floor + 2 * half)
             everything = ends == floor + 2 * half

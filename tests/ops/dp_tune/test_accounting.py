@@ -78,7 +78,7 @@ def test_plan_gives_a_table_and_a_picture(tmp_path):
     flags = ["dp-tune", "plan", "--records", 500, "--epochs", 4, "--plot", tmp_path / "p.png"]
     result = tllm(*flags, "--epsilon", 1).result
     metrics, table = result["metrics"], result["details"]["batches"]
-    assert [row["batch_size"] for row in table] == [128, 256, 500]
+    assert [row["batch_size"] for row in table] == [100, 128, 256, 500]
     assert min(table, key=lambda row: row["step_noise"]) is table[-1]
     assert gaussian_epsilon(2 / table[-1]["noise_multiplier"]) == pytest.approx(1, abs=0.01)
     assert (metrics["steps"] >= 20, 0.99 < metrics["epsilon"] <= 1) == (True, True)
@@ -150,3 +150,15 @@ def test_a_ledger_refuses_damage_other_units_and_a_second_writer(tmp_path):
 def test_the_version_1_ledger_still_adds_up():
     found = tllm("dp-tune", "account", "--ledger", SAMPLE).result["metrics"]
     assert (found["steps"], found["epsilon"]) == (4, pytest.approx(1.9931, abs=1e-3))
+
+
+def test_a_version_1_statement_travels_with_its_checkpoint(data, tmp_path):
+    sample, out = SAMPLE.with_name("private"), tmp_path / "later"
+    flags = ["--base", SAMPLE.with_name("base"), "--data", data / "forget.jsonl", "--steps", 2]
+    assert tllm("align", "sft", "--model", sample, "--out", out, *flags).status == 0
+    name = "tllm/1-dp-tune/privacy.json"
+    assert (out / name).read_text() == (sample / name).read_text()
+    (claim,) = json.loads((out / "tllm.json").read_text())["steps"][0]["claims"]
+    assert (
+        claim["value"] == json.loads((out / name).read_text())["epsilon"] == pytest.approx(3, 1e-3)
+    )

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 import torch
 from scipy import stats
+from three_roles import kernels, run_roles
 
 from support import rewrite_weights, stock
-from three_roles import kernels, run_roles
 from tllm.ops.core.checkpoints import open_checkpoint
 from tllm.ops.core.options import RunOptions
 from tllm.ops.mpc_infer import ServeSettings, calibrating

@@ -6,9 +6,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from three_roles import evaluate
 from torch.nn.functional import gelu, silu
 
-from three_roles import evaluate
 from tllm.ops.mpc_infer import operators
 from tllm.ops.mpc_infer.plan import Block, NarrowNorm
 
