@@ -58,7 +58,7 @@ class Curve:
     def payloads(self) -> Tensor:
         """[2^step, payload]: what a key carries for each r_low."""
         lows = torch.arange(2**self.step, dtype=torch.float64)
-        return (self._basis(lows) * 2**_BASIS_BITS).round().long()
+        return self._basis(lows).mul(2**_BASIS_BITS).round().long()
 
     def tables(self) -> dict[str, Tensor]:
         """Knots run downwards, because a larger mask means a smaller value."""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tllm.ops.core.errors import first_line
 from tllm.ops.core.progress import log
-from tllm.ops.mpc_infer.connections import Endpoint, PeerError, check_role
+from tllm.ops.mpc_infer.connections import Endpoint, PeerError, Role, check_role
 from tllm.ops.mpc_infer.dealing import Dealing
 from tllm.ops.mpc_infer.kernels import Kernels
 from tllm.ops.mpc_infer.masked_weights import masks
@@ -46,7 +46,8 @@ class Dealer:
             endpoint = self._endpoint
             channel = Channel(endpoint.secure(connection, "peer"), "peer", endpoint.timeout)
             join = channel.receive(Join)
-            channel.name = role = "server" if join.order else "client"
+            role: Role = "server" if join.order else "client"
+            channel.name = role
             check_role(channel.connection, role)
             if join.order:
                 with channel:

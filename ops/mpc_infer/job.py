@@ -213,7 +213,7 @@ def calibrate(
         failures = unmet(requirements, metrics)
         if file is None and not failures:
             cache_calibration(checkpoint, calibration)
-        output = file and file.publish(calibration.encode(), accepted=not failures)
+        output = file.publish(calibration.encode(), accepted=not failures) if file else None
     wide: dict[str, Any] = {
         name: [index for index, narrow in enumerate(chosen) if not narrow]
         for name, chosen in plan.narrow().items()

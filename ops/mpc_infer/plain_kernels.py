@@ -82,7 +82,8 @@ def compare(
         return (below ^ nodes[..., 0]) & 1
     low, high = (_leaf(nodes, 0) ^ keys[..., -2:] & _control(nodes)).unbind(-1)
     place = points & 2 ** (bits - depth) - 1
-    return (below ^ torch.where(place < 64, low, high) >> place % 64) & 1
+    inside: Tensor = torch.where(place < 64, low, high) >> place % 64
+    return (below ^ inside) & 1
 
 
 def look_up(

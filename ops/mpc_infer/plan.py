@@ -50,7 +50,7 @@ class Layout(Public):
         }
         blocks = {f"{i}.{name}": shape for i in range(self.depth) for name, shape in block.items()}
         ends = {"embed": (self.width, self.vocabulary), "head": (self.vocabulary, self.width)}
-        return blocks | ends
+        return {**blocks, **ends}
 
 
 def fractions(matrix: str) -> tuple[int, int]:

@@ -47,11 +47,11 @@ def rotate(x: Tensor, rotation: Tensor) -> Tensor:
     heads = x.unflatten(1, (-1, rotation.shape[-1]))
     first, second = heads.chunk(2, -1)
     cos, sin = rotation[:, :, None]
-    return (heads * cos + torch.cat([-second, first], -1) * sin).flatten(1)
+    return torch.flatten(heads * cos + torch.cat([-second, first], -1) * sin, 1)
 
 
 def read_logits(words: Tensor) -> Tensor:
-    return (words - (1 << WIDE + operators.LOGITS)) / 2**operators.LOGITS
+    return words.sub(1 << WIDE + operators.LOGITS).div(2**operators.LOGITS)
 
 
 class Transformer:

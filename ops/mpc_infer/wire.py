@@ -75,7 +75,7 @@ class Channel:
     def refuse(self, reason: str) -> None:
         """Say why the connection ends, if the peer still listens."""
         with suppress(OSError):
-            self.connection.send(*self._frame(REFUSAL, memoryview(reason.encode()[:1000])))
+            self.connection.send(self._frame(REFUSAL, memoryview(reason.encode()[:1000]))[0])
 
     def _nonsense(self) -> PeerError:
         return PeerError(
