@@ -7,7 +7,7 @@ SHOW = $(BIN)/python examples/show_answers.py out/before.jsonl out/after.jsonl
 SETS = --forget examples/unlearn/forget.jsonl --retain examples/unlearn/retain.jsonl
 
 .PHONY: demo example-edit example-unlearn example-align example-steer example-reason example-dp-tune \
-	test lint install
+	example-mpc-infer test lint install
 
 demo: example-edit
 
@@ -63,6 +63,9 @@ example-dp-tune: $(INSTALLED)
 	$(TLLM) dp-tune --data out/tickets.jsonl --epsilon 3 --labels billing,delivery,repair \
 		--ledger out/tickets.ledger --eval-data out/public.jsonl --out out/sorter --force
 	$(TLLM) dp-tune account --ledger out/tickets.ledger
+
+example-mpc-infer: $(INSTALLED)
+	examples/mpc-infer/three_roles.sh $(TLLM) out/keys
 
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist worksteal

@@ -15,10 +15,14 @@ namespace tllm {
                              Size stride) {                                                       \
     Sum sums[Rows][Columns] = {};                                                                 \
     const Size whole = inner - inner % kWidth;                                                    \
-    for (Size k = 0; k < whole; k += kWidth)                                                      \
-      _Pragma("GCC unroll 8") for (int c = 0; c < Columns; ++c)                                   \
-        _Pragma("GCC unroll 8") for (int r = 0; r < Rows; ++r)                                    \
-          add(sums[r][c], left + r * inner + k, right + c * inner + k);                           \
+    for (Size k = 0; k < whole; k += kWidth) {                                                    \
+      decltype(load(left)) rows[Rows];                                                            \
+      _Pragma("GCC unroll 8") for (int r = 0; r < Rows; ++r) rows[r] = load(left + r * inner + k);\
+      _Pragma("GCC unroll 8") for (int c = 0; c < Columns; ++c) {                                 \
+        const auto column = load(right + c * inner + k);                                          \
+        _Pragma("GCC unroll 8") for (int r = 0; r < Rows; ++r) add(sums[r][c], rows[r], column);  \
+      }                                                                                           \
+    }                                                                                             \
     _Pragma("GCC unroll 8") for (int r = 0; r < Rows; ++r)                                        \
       _Pragma("GCC unroll 8") for (int c = 0; c < Columns; ++c) {                                 \
         Word sum = total(sums[r][c]);                                                             \
@@ -30,7 +34,8 @@ namespace tllm {
 struct PortableLanes {
   using Sum = Word;
   static constexpr int kWidth = 1, kRows = 2, kColumns = 4;
-  static void add(Sum& sum, const Word* a, const Word* b) { sum += *a * *b; }
+  static Word load(const Word* from) { return *from; }
+  static void add(Sum& sum, Word x, Word y) { sum += x * y; }
   static Word total(Sum sum) { return sum; }
   TLLM_TILE()
 };
@@ -43,9 +48,10 @@ struct Avx2Lanes {
     __m256i low, cross;
   };
   static constexpr int kWidth = 4, kRows = 2, kColumns = 2;
-  TLLM_AVX2 static void add(Sum& sum, const Word* a, const Word* b) {
-    const __m256i x = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(a));
-    const __m256i y = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(b));
+  TLLM_AVX2 static __m256i load(const Word* from) {
+    return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
+  }
+  TLLM_AVX2 static void add(Sum& sum, __m256i x, __m256i y) {
     sum.low = _mm256_add_epi64(sum.low, _mm256_mul_epu32(x, y));
     sum.cross = _mm256_add_epi32(sum.cross, _mm256_mullo_epi32(x, _mm256_shuffle_epi32(y, 0xb1)));
   }
@@ -60,8 +66,13 @@ struct Avx2Lanes {
 struct Avx512Lanes {
   using Sum = __m512i;
   static constexpr int kWidth = 8, kRows = 4, kColumns = 4;
-  TLLM_AVX512 static void add(Sum& sum, const Word* a, const Word* b) {
-    sum = _mm512_add_epi64(sum, _mm512_mullo_epi64(_mm512_loadu_si512(a), _mm512_loadu_si512(b)));
+  TLLM_AVX512 static __m512i load(const Word* from) {
+    __m512i lanes = _mm512_loadu_si512(from);
+    asm("" : "+v"(lanes));  // keeps it in a register; GCC would read it again for each product
+    return lanes;
+  }
+  TLLM_AVX512 static void add(Sum& sum, __m512i x, __m512i y) {
+    sum = _mm512_add_epi64(sum, _mm512_mullo_epi64(x, y));
   }
   TLLM_AVX512 static Word total(Sum lanes) {
     Word sum = 0;

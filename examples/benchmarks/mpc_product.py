@@ -15,7 +15,7 @@ ROWS, INNER, COLUMNS = 64, 768, 3072
 
 
 def rate(product: Callable[[], torch.Tensor]) -> float:
-    return ROWS * INNER * COLUMNS / min(repeat(product, number=1, repeat=9)) / 1e9
+    return ROWS * INNER * COLUMNS / min(repeat(product, number=1, repeat=50)) / 1e9
 
 
 def main() -> None:
