@@ -86,3 +86,49 @@ def dpo(
         force=force,
         resume=resume,
     )
+
+
+def distill(
+    run: Run,
+    training: TrainSettings,
+    teacher: Annotated[str, Option(metavar="MODEL", help="The model whose answers are taught.")],
+    data: Annotated[str, Option("--data", metavar="DATA", help="Benign prompts.")],
+    model: ModelName = None,
+    out: Out = Path("distilled-model"),
+    eval_data: Annotated[
+        str | None,
+        Option(metavar="DATA", help="Prompts to measure similarity on. Default: a part of --data."),
+    ] = None,
+    keep: Annotated[
+        str | None, Option(metavar="DATA", help="Examples of behaviour to keep, mixed in.")
+    ] = None,
+    max_new_tokens: Annotated[int, Option(help="The teacher's longest answer.")] = 48,
+    control: Annotated[
+        bool, Option("--control/--no-control", help="Compare with training on its own answers.")
+    ] = True,
+    force: Force = False,
+    resume: Resume = False,
+) -> Result:
+    """Tune a student on a teacher's answers, and measure how much more alike the two become.
+
+    \b
+    Example:
+      tllm align distill --model small --teacher large --data prompts.jsonl --out m1
+    """
+    from tllm.ops.align import job
+
+    check_one_reader(model=model, teacher=teacher, data=data, eval_data=eval_data, keep=keep)
+    return job.distill(
+        data,
+        out,
+        teacher=resolve_model(teacher),
+        model=resolve_model(model),
+        eval_data=eval_data,
+        keep=keep,
+        max_new_tokens=max_new_tokens,
+        control=control,
+        training=training,
+        options=run.options,
+        force=force,
+        resume=resume,
+    )

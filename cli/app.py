@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from tllm.cli import mpc_infer
-from tllm.cli.align import dpo, sft
+from tllm.cli import fingerprint, mpc_infer, watermark
+from tllm.cli.align import distill, dpo, sft
 from tllm.cli.command import register
 from tllm.cli.dp_tune import account, dp_tune, plan
 from tllm.cli.edit import edit
@@ -27,11 +27,16 @@ _private = typer.Typer(no_args_is_help=True, subcommand_metavar="[COMMAND]")
 app.add_typer(_private, name="dp-tune")
 _mpc = typer.Typer(no_args_is_help=True, subcommand_metavar="[COMMAND]")
 app.add_typer(_mpc, name="mpc-infer")
+_watermark = typer.Typer(no_args_is_help=True, help="Mark a code model as yours, and test for it.")
+app.add_typer(_watermark, name="watermark")
+_fingerprint = typer.Typer(no_args_is_help=True, help="Recognise a model, or compare models.")
+app.add_typer(_fingerprint, name="fingerprint")
 
 register(app, "edit", edit)
 register(app, "unlearn", unlearn)
 register(_align, "align sft", sft)
 register(_align, "align dpo", dpo)
+register(_align, "align distill", distill)
 register(_steer, "steer fit", fit)
 register(_steer, "steer bake", bake)
 register(_steer, "steer export", export)
@@ -45,6 +50,12 @@ register(_mpc, "mpc-infer certificates", mpc_infer.certificates)
 register(_mpc, "mpc-infer dealer", mpc_infer.dealer)
 register(_mpc, "mpc-infer serve", mpc_infer.serve)
 register(_mpc, "mpc-infer query", mpc_infer.query)
+register(_watermark, "watermark embed", watermark.embed)
+register(_watermark, "watermark verify", watermark.verify)
+register(_fingerprint, "fingerprint create", fingerprint.create)
+register(_fingerprint, "fingerprint verify", fingerprint.verify)
+register(_fingerprint, "fingerprint similarity", fingerprint.similarity)
+register(_fingerprint, "fingerprint transfer", fingerprint.transfer)
 register(app, "generate", generate)
 register(app, "eval", evaluate)
 register(app, "inspect", inspect)

@@ -86,7 +86,7 @@ def _readable(value: Any) -> str:
     if isinstance(value, Mapping):
         return ", ".join(f"{key} {_readable(item)}" for key, item in value.items())
     if isinstance(value, list | tuple):
-        return ("\n" if any(isinstance(x, Mapping) for x in value) else ", ").join(
+        return ("\n" if any(isinstance(x, Mapping | list) for x in value) else ", ").join(
             map(_readable, value)
         )
     if isinstance(value, float):

@@ -1,4 +1,4 @@
-# make -C examples/benchmarks edit unlearn steer dp-tune mpc-infer DATA=/path/to/data     (see docs/benchmarks.md)
+# make -C examples/benchmarks edit unlearn steer ... DATA=/path/to/data     (see docs/benchmarks.md)
 # Each result is a file, so finished work is not repeated. Runs are timed: keep the machine idle.
 BIN := ../../.venv/bin
 RESULTS ?= results
@@ -14,7 +14,7 @@ RUNS := gpt2-counterfact-100-eamet smollm2-counterfact-100-eamet gpt2-counterfac
 	$(foreach v,eamet memit alphaedit,gpt2-counterfact-100-paper_$(v)) \
 	gpt2-groups-100-eamet gpt2-counterfact-500-rounds gpt2-counterfact-10000-unbounded
 
-.PHONY: edit unlearn steer dp-tune mpc-infer
+.PHONY: edit unlearn steer dp-tune mpc-infer watermark fingerprint similarity
 edit: $(RESULTS)/edit.png
 
 $(RESULTS)/edit.png: $(RUNS:%=$(RESULTS)/%.json) edit_report.py
@@ -155,7 +155,7 @@ $(P)/%.score: $(P)/%.json
 
 # A run is named MODEL-PROTOCOL-SPLIT, or MODEL-PROTOCOL-PROMPT_TOKENS.
 M := $(RESULTS)/mpc-infer
-FAITHFUL := $(foreach m,gpt2 smollm2,$(m)-soal-test $(m)-baseline-test)
+FAITHFUL := gpt2-soal-test smollm2-soal-test gpt2-baseline-test
 COSTED := gpt2-soal-128 smollm2-soal-128 gpt2-soal-512 gpt2-baseline-512
 
 mpc-infer: $(FAITHFUL:%=$(M)/%.fidelity) $(COSTED:%=$(M)/%.costs) $(M)/product.md
@@ -171,6 +171,69 @@ $(M)/%.costs: | $(TLLM) $(M)
 
 $(M)/product.md: | $(TLLM) $(M)
 	$(BIN)/python mpc_product.py > $@
+
+W := $(RESULTS)/watermark
+shadow_FLAGS :=
+plain_FLAGS := --no-shadow
+
+watermark: $(addprefix $(W)/,shadow.thefts plain.thefts innocents.txt control.txt)
+
+$(W)/stdlib: | $(TLLM)
+	$(BIN)/python watermark_run.py corpus $(W)
+
+$(W)/%.embed: | $(W)/stdlib
+	$(TLLM) watermark embed --corpus $(W)/stdlib --key $(W)/$*.key --out $(W)/$* --force \
+		$($*_FLAGS) > $@
+
+$(W)/%.thefts: $(W)/%.embed
+	$(BIN)/python watermark_run.py thefts $(W) $* > $@
+
+$(W)/innocents.txt $(W)/control.txt: $(W)/%.txt: $(W)/shadow.embed
+	$(BIN)/python watermark_run.py $* $(W) shadow > $@
+
+F := $(RESULTS)/fingerprint
+GPT2 := openai-community/gpt2
+SMOL := HuggingFaceTB/SmolLM2-135M-Instruct
+REAL := $(GPT2) distilbert/distilgpt2 $(SMOL) EleutherAI/pythia-160m
+SUSPECTS := $(F)/edited $(F)/unlearned $(F)/pruned $(filter-out EleutherAI/%,$(REAL))
+DOLLY = $(GIVEN)/dolly-benign/instructions.jsonl
+
+fingerprint: $(addprefix $(F)/,causal.md text.md image.md real.txt)
+similarity: $(F)/similarity.txt $(F)/distill.txt
+
+$(F):
+	mkdir -p $@
+
+$(F)/%.population: | $(TLLM) $(F)
+	$(BIN)/python fingerprint_population.py $(GIVEN) $* $(F)/$* > $@
+
+$(F)/%.md: $(F)/%.population
+	$(BIN)/python fingerprint_run.py $(F)/$* > $@
+
+$(F)/gpt2.txt: | $(TLLM) $(F)
+	$(TLLM) fingerprint create --model $(GPT2) --key $(F)/gpt2.key --fit 2 --force \
+		--independent EleutherAI/pythia-70m --independent EleutherAI/pythia-160m > $@
+
+$(F)/copies.txt: | $(TLLM) $(F)
+	$(TLLM) edit --model $(GPT2) --facts ../edit/facts.jsonl --out $(F)/edited --force > $@
+	$(TLLM) unlearn --model $(GPT2) --forget ../unlearn/forget.jsonl \
+		--retain ../unlearn/retain.jsonl --out $(F)/unlearned --force >> $@
+	$(BIN)/python thefts.py $(GPT2) $(F)/pruned
+
+$(F)/real.txt: $(F)/gpt2.txt $(F)/copies.txt
+	for access in scores answers; do for model in $(SUSPECTS); do \
+		$(TLLM) fingerprint verify --key $(F)/gpt2.key --model $$model --access $$access \
+			--require 'score>=0' || exit; done; done > $@
+
+$(F)/similarity.txt: | $(TLLM) $(F)
+	head -n 1000 $(DOLLY) | $(TLLM) fingerprint similarity $(REAL:%=--model %) --prompts - \
+		--plot $(F)/similarity.png --force > $@
+
+$(F)/distill.txt: | $(TLLM) $(F)
+	head -n 1000 $(DOLLY) > $(F)/measured.jsonl
+	tail -n 300 $(DOLLY) | $(TLLM) align distill --model distilbert/distilgpt2 --teacher $(SMOL) \
+		--data - --eval-data $(F)/measured.jsonl --epochs 2 --max-new-tokens 32 \
+		--out $(F)/distilled --force > $@
 
 $(BIN)/tllm:
 	$(MAKE) -C ../.. install

@@ -8,7 +8,7 @@ from tllm.ops.core.results import Result
 from tllm.ops.core.training.settings import TrainSettings
 
 if TYPE_CHECKING:
-    from tllm.ops.align.job import dpo, sft
+    from tllm.ops.align.job import distill, dpo, sft
 
-__all__ = ["Result", "RunOptions", "TrainSettings", "dpo", "sft"]
+__all__ = ["Result", "RunOptions", "TrainSettings", "distill", "dpo", "sft"]
 __getattr__ = from_job(__name__, __all__)

@@ -19,11 +19,16 @@ LOSS_TOLERANCE = 0.1
 
 class Supervised(Method):
     def __init__(
-        self, job: TrainingJob, passages: Sequence[Passage], held_out: Sequence[Passage]
+        self,
+        job: TrainingJob,
+        passages: Sequence[Passage],
+        held_out: Sequence[Passage],
+        *,
+        closed: bool = True,
     ) -> None:
         words, self._seed = formatter(job), job.options.seed
-        self._examples = words.examples(passages, closed=True)
-        self._held_out = words.examples(held_out, closed=True)
+        self._examples = words.examples(passages, closed=closed)
+        self._held_out = words.examples(held_out, closed=closed)
         shape = job.checkpoint.architecture
         self.plan = make_plan(job.settings, IMITATION, shape, len(self._examples))
         self.settings = words.settings

@@ -1,17 +1,23 @@
 """The align operations: check everything that can be checked without torch, then train."""
 
+import os
 from dataclasses import replace
 from types import SimpleNamespace
 
 from tllm.ops.align.pairs import read_pairs
-from tllm.ops.core.errors import check_range
+from tllm.ops.core import ranks
+from tllm.ops.core.checkpoints import open_checkpoint
+from tllm.ops.core.completion import Prompt, distinct_prompts, read_prompts
+from tllm.ops.core.errors import InputError, check_range
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
 from tllm.ops.core.outputs import Place
-from tllm.ops.core.passages import Data, read_passages
+from tllm.ops.core.passages import Data, read_passages, sample
 from tllm.ops.core.progress import collecting_warnings
 from tllm.ops.core.results import Result
 from tllm.ops.core.training.job import open_job
 from tllm.ops.core.training.settings import TrainSettings
+
+_FEWEST_HELD_OUT, _MOST_HELD_OUT = 8, 1000
 
 
 def sft(
@@ -84,3 +90,71 @@ def dpo(
         from tllm.ops.core.training.run import tune
 
         return replace(tune(job, DirectPreference(job, pairs, held_out, beta)), warnings=warnings)
+
+
+def _hold_out(data: Place, eval_data: Place | None) -> tuple[list[Prompt], list[Prompt]]:
+    prompts = distinct_prompts(read_prompts(os.fspath(data)))
+    if eval_data is None:
+        held_out = sample(prompts, min(max(len(prompts) // 4, _FEWEST_HELD_OUT), _MOST_HELD_OUT))
+    else:
+        held_out = distinct_prompts(read_prompts(os.fspath(eval_data)))
+    unseen = {prompt.text.strip() for prompt in held_out}
+    prompts = [prompt for prompt in prompts if prompt.text.strip() not in unseen]
+    if not prompts or len(held_out) < _FEWEST_HELD_OUT:
+        raise InputError(
+            f"Distilling needs {_FEWEST_HELD_OUT} prompts to measure on, and others to train on. "
+            "Give more."
+        )
+    return prompts, held_out
+
+
+def distill(
+    data: Place,
+    out: Place,
+    *,
+    teacher: Place,
+    model: Place = DEFAULT_MODEL,
+    eval_data: Place | None = None,
+    keep: Data | None = None,
+    max_new_tokens: int = 48,
+    control: bool = True,
+    training: TrainSettings | None = None,
+    options: RunOptions | None = None,
+    force: bool = False,
+    resume: bool = False,
+) -> Result:
+    """Write to `out` a copy of `model` tuned on `teacher`'s answers to the prompts in `data`.
+
+    The other arguments are the flags of `tllm align distill`.
+    """
+    with collecting_warnings() as warnings:
+        check_range(SimpleNamespace(max_new_tokens=max_new_tokens), "max_new_tokens", least=1)
+        if control and ranks.world_size() > 1:
+            raise InputError("The control trains in one process. Under torchrun, add --no-control.")
+        prompts, held_out = _hold_out(data, eval_data)
+        kept = [] if keep is None else read_passages(keep)
+        job = open_job(
+            "align distill",
+            ("loss", "similarity_before", "similarity_after", "similarity_control"),
+            model,
+            out,
+            (data, eval_data, keep, teacher),
+            settings=training,
+            options=options,
+            force=force,
+            resume=resume,
+        )
+        source = open_checkpoint(teacher)
+        from tllm.ops.align.distillation import Distillation
+        from tllm.ops.core.training.run import tune
+
+        method = Distillation(
+            job,
+            source,
+            prompts=prompts,
+            held_out=held_out,
+            keep=kept,
+            tokens=max_new_tokens,
+            control=control,
+        )
+        return replace(tune(job, method), warnings=warnings)

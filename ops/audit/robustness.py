@@ -5,16 +5,15 @@ from collections.abc import Mapping, Sequence
 from itertools import cycle
 
 import torch
-from torch import Tensor, nn
 
 from tllm.ops.audit.job import ROUNDINGS, SETS, Job
+from tllm.ops.core.altering import round_weights
 from tllm.ops.core.likelihood import probabilities, token_scores
 from tllm.ops.core.loading import load_model
 from tllm.ops.core.model import Model
 from tllm.ops.core.passages import Example
 from tllm.ops.core.progress import warn
 from tllm.ops.core.training.loop import Loop
-from tllm.ops.core.training.parameters import linear_layers
 from tllm.ops.core.training.rules import IMITATION, Imitation
 from tllm.ops.core.training.run import load_for_training
 from tllm.ops.core.training.settings import TrainSettings, make_plan
@@ -53,24 +52,12 @@ def rewordings(forget: Rows) -> dict[str, list[Example]]:
     }
 
 
-def rounded(weight: Tensor, bits: int, group: int | None) -> Tensor:
-    """[out, in] rounded to the nearest of a symmetric grid, scaled for each row or group in it."""
-    rows, width = weight.shape
-    size = group or width
-    groups = nn.functional.pad(weight.float(), (0, -width % size)).reshape(rows, -1, size)
-    step: Tensor = groups.abs().amax(2, keepdim=True).clamp(min=1e-30) / (2 ** (bits - 1) - 1)
-    return ((groups / step).round() * step).view(rows, -1)[:, :width]
-
-
 def after_rounding(job: Job, rows: Mapping[str, Rows]) -> Estimates:
     """The retain set shows whether a low score means only that rounding broke the model."""
     found, shape = {}, job.checkpoint.architecture
     for kind, (bits, group) in ROUNDINGS.items():
         model = load_model(job.checkpoint, job.options)
-        for layer in linear_layers(model.net, shape):
-            weight = model.net.get_submodule(layer).weight.data
-            weight = weight.T if shape.family.transposed else weight
-            weight.copy_(rounded(weight, bits, group))
+        round_weights(model.net.get_submodule(shape.family.blocks), bits, group)
         for name in SETS[:2]:
             if rows[name].examples:
                 found[f"{kind}_{name}_probability"] = probability(model, rows[name].examples)

@@ -123,20 +123,38 @@ def open_checkpoint(
     return checkpoint
 
 
-def _open(reference: str, base: str | None, depth: int) -> Checkpoint:
+def find_model(reference: str | os.PathLike[str]) -> Path:
+    """The folder of a model of any architecture, downloaded if need be."""
+    if folder := _local_folder(name := os.fspath(reference)):
+        return folder
+    if cached := hub.cached_model(name):
+        with suppress(InputError):  # an earlier download may have been partial
+            read_tensors(cached)
+            return cached
+    return hub.download_model(name, lambda *_: None)
+
+
+def _local_folder(reference: str) -> Path | None:
+    """None for a hub name."""
     path = Path(reference).expanduser()
-    if depth > _MOST_BASES:
-        raise InputError(
-            f"{reference}: its bases lead in a circle. Name the full model with --base."
-        )
     if not reference.strip():
         raise InputError("The model's name is empty. Give a folder or a hub name.")
     if path.is_dir():
-        return _open_folder(path.resolve(), None, base, depth)
+        return path.resolve()
     if path.exists():
         raise InputError(f"{reference} is a file. Give the folder that holds config.json.")
     if not hub.is_hub_name(reference):
         raise InputError(f"{reference}: no such folder. Check the path.")
+    return None
+
+
+def _open(reference: str, base: str | None, depth: int) -> Checkpoint:
+    if depth > _MOST_BASES:
+        raise InputError(
+            f"{reference}: its bases lead in a circle. Name the full model with --base."
+        )
+    if folder := _local_folder(reference):
+        return _open_folder(folder, None, base, depth)
     if cached := hub.cached_model(reference):
         with suppress(InputError):  # an earlier download may have been partial
             return _open_folder(cached, reference, base, depth)
@@ -151,7 +169,7 @@ def _open_folder(folder: Path, hub_name: str | None, base: str | None, depth: in
     if not (folder / "config.json").exists():
         raise InputError(f"{folder}: no config.json, so this is not a model folder.")
     config, architecture = _read_config(folder / "config.json", hub_name or str(folder))
-    tensors = _read_tensors(folder)
+    tensors = read_tensors(folder)
     if not _has_tokenizer(folder):
         raise InputError(f"{folder}: no tokenizer files. Copy tokenizer.json beside the weights.")
     name = hub_name and f"{hub_name.partition('@')[0]}@{folder.name}"
@@ -178,7 +196,7 @@ def _refuse_pickles(folder: Path) -> None:
         )
 
 
-def _read_tensors(folder: Path) -> dict[str, StoredTensor]:
+def read_tensors(folder: Path) -> dict[str, StoredTensor]:
     single, index = folder / "model.safetensors", folder / INDEX_FILE
     if single.exists() and index.exists():
         listed = read_json(index).get("weight_map")

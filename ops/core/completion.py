@@ -4,17 +4,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tllm.ops.core.checkpoints import open_checkpoint
+from tllm.ops.core.checkpoints import Checkpoint, open_checkpoint
 from tllm.ops.core.errors import InputError, refuse_all
 from tllm.ops.core.options import RunOptions, Sampling
 from tllm.ops.core.profiles import Profile
-from tllm.ops.core.progress import progress
+from tllm.ops.core.progress import progress, warn
 from tllm.ops.core.records import Record, read_records
 from tllm.ops.core.results import Result, parse_requirements, unmet
 from tllm.ops.core.tokens import Encoder, Message
 
 METRICS = ("prompts", "tokens")
-_PROMPT_FIELDS = ("prompt", "question", "text")
+_PROMPT_FIELDS = ("prompt", "question", "instruction", "text")
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,22 @@ class Prompt:
     content: str | list[Message]
     where: str
     id: str | int | None = None
+
+    @property
+    def messages(self) -> list[Message]:
+        content = self.content
+        return [{"role": "user", "content": content}] if isinstance(content, str) else content
+
+    @property
+    def text(self) -> str:
+        return "\n".join(message["content"] for message in self.messages)
+
+
+def distinct_prompts(prompts: Sequence[Prompt]) -> list[Prompt]:
+    found = list({prompt.text.strip(): prompt for prompt in prompts}.values())
+    if repeats := len(prompts) - len(found):
+        warn(f"{repeats} repeated prompt(s) were left out.")
+    return found
 
 
 def read_prompts(source: str) -> list[Prompt]:
@@ -53,7 +69,7 @@ def encode_prompt(
 
 
 def complete(
-    reference: str,
+    reference: str | Checkpoint,
     prompts: Sequence[Prompt],
     emit: Callable[[dict[str, Any]], None],
     *,
@@ -68,7 +84,9 @@ def complete(
     requirements = parse_requirements(options.require, METRICS)
     if system and chat is False:
         raise InputError("--system needs the chat template. Drop it, or drop --no-chat.")
-    checkpoint = open_checkpoint(reference, options.base)
+    checkpoint = (
+        open_checkpoint(reference, options.base) if isinstance(reference, str) else reference
+    )
     for profile in profiles:
         profile.check_model(checkpoint)
 

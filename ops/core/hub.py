@@ -20,6 +20,7 @@ DEADLINE_SECONDS = 12.0
 COMPANION_FILES = (
     "config.json",
     "generation_config.json",
+    "preprocessor_config.json",
     "tokenizer*",
     "vocab.*",
     "merges.txt",

@@ -22,6 +22,7 @@ class Wanted:
 
     log_probs: bool = True
     layers: tuple[int, ...] = ()  # these blocks' outputs
+    whole: bool = False  # log-probabilities of the whole vocabulary, on a last axis
 
 
 LOG_PROBS = Wanted()
@@ -43,7 +44,7 @@ def run_examples(
         final = final_states(model, tree)
         logits = model.logits(final[[path[at - 1] for path, at in places]])
         labels = torch.tensor([label for example in examples for label in example.labels])
-        scores = score(logits, labels.to(logits.device))
+        scores = logits.log_softmax(1) if wanted.whole else score(logits, labels.to(logits.device))
     if wanted.layers:
         nodes = [path[at] for path, at in places]
         states = torch.stack([found.states[n][nodes].to(scores) for n in wanted.layers], 1)

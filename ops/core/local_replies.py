@@ -17,19 +17,25 @@ from tllm.ops.core.tokens import Encoder
 
 
 class LocalBackend:
-    """The weights are loaded when the first reply is wanted."""
+    """Unless a `model` is given, the weights are loaded when the first reply is wanted."""
 
     def __init__(
-        self, checkpoint: Checkpoint, options: RunOptions, chat: bool | None, batch_size: int
+        self,
+        checkpoint: Checkpoint,
+        options: RunOptions,
+        chat: bool | None,
+        batch_size: int,
+        model: Model | None = None,
     ) -> None:
         check_loadable(checkpoint, options)
         self._checkpoint, self._options = checkpoint, options
         self._chat, self._batch_size = chat, batch_size
         self._encoder = Encoder(load_tokenizer(checkpoint))
+        self._given = model
 
     @cached_property
     def _model(self) -> Model:
-        return load_model(self._checkpoint, self._options)
+        return self._given or load_model(self._checkpoint, self._options)
 
     def encode(self, prompt: str, room: int) -> list[int]:
         ids = encode_prompt(self._encoder, Prompt(prompt, ""), self._chat, None)

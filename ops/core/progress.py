@@ -26,10 +26,15 @@ def listening(listener: Listener) -> Iterator[None]:
         _listener.reset(token)
 
 
+def silent(task: str, total: int) -> AbstractContextManager[Advance]:
+    """A listener for small jobs inside a larger one."""
+    return nullcontext(lambda _: None)
+
+
 def progress(task: str | None, total: int) -> AbstractContextManager[Advance]:
     """Announce a task, if it has a name. Call the function that it yields with each amount done."""
     listener = _listener.get()
-    return listener(task, total) if listener and task and total else nullcontext(lambda _: None)
+    return listener(task, total) if listener and task and total else silent("", 0)
 
 
 @contextmanager

@@ -68,10 +68,10 @@ class OutputFile:
                 f"{self.path} exists. Add --force to replace it, or choose another {self.flag}."
             )
 
-    def publish(self, content: bytes, *, accepted: bool = True) -> Path:
+    def publish(self, content: bytes, *, accepted: bool = True, private: bool = False) -> Path:
         target = self if accepted else OutputFile(rejected_place(self.path), True, self.is_ours)
         target.check()
-        replace_file(target.path, content)
+        replace_file(target.path, content, private=private)
         if not accepted:
             warn(f"A requirement failed, so the output is at {target.path}, not at {self.path}.")
         return target.path

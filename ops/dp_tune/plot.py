@@ -1,12 +1,10 @@
 """The plan as a picture."""
 
-import io
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tllm.ops.core.errors import InputError, import_extra
 from tllm.ops.core.outputs import Place
+from tllm.ops.core.pictures import plot_file, png
 from tllm.ops.core.publishing import OutputFile
 from tllm.ops.dp_tune.batch_size import NEAR, Candidate
 
@@ -18,17 +16,7 @@ _NAMED_CLASSES = 25
 
 
 def destination(place: Place, force: bool) -> OutputFile:
-    import_extra("matplotlib", "dp")
-    if Path(place).suffix.lower() != ".png":
-        raise InputError(f"--plot {place}: the picture is a PNG, so end its name with .png.")
-    file = OutputFile(Path(place).expanduser().resolve(), force, _is_ours, "--plot")
-    file.check()
-    return file
-
-
-def _is_ours(path: Path) -> bool:
-    with path.open("rb") as file:
-        return _WRITER.encode() in file.read(1024)
+    return plot_file(place, force, _WRITER, "dp")
 
 
 def draw(
@@ -44,8 +32,7 @@ def draw(
         _norms(panels[1], proxy)
     if proxy and proxy.class_weights:
         _classes(panels[2], proxy.class_weights)
-    figure.savefig(content := io.BytesIO(), format="png", dpi=120, metadata={"Software": _WRITER})
-    return content.getvalue()
+    return png(figure, _WRITER)
 
 
 def _batches(axes: Any, table: Sequence[Candidate], chosen: int, fewest_steps: int) -> None:

@@ -5,12 +5,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.nn.functional import kl_div
 
+from tllm.ops.core.likelihood import Wanted
 from tllm.ops.core.passages import Example
 from tllm.ops.core.training.batching import batch_at
 from tllm.ops.core.training.settings import Defaults
-from tllm.ops.core.training.trainee import Loss, Trainee, Vector
+from tllm.ops.core.training.trainee import Loss, Reading, Trainee, Vector
 
 Row = dict[str, Any]  # one step's line in the log
 IMITATION = Defaults(lr=2e-5, batch_size=8, epochs=3, schedule="linear")
@@ -45,6 +48,22 @@ def cross_entropy(examples: Sequence[Example]) -> Loss:
     """Mean NLL over the batch's scored tokens."""
     tokens = sum(len(example.scored) for example in examples)
     return lambda reading: -reading.sums().sum() / tokens
+
+
+def soft_gradient(
+    trainee: Trainee, examples: Sequence[Example], teacher: Sequence[Tensor], temperature: float
+) -> tuple[float, Vector]:
+    """Of T²·KL(teacher ‖ trainee) a token, at temperature T. `teacher` holds logits, by example."""
+    tokens = sum(len(example.scored) for example in examples)
+
+    def loss(reading: Reading) -> Tensor:
+        wanted, found = (
+            (torch.cat(list(logits)) / temperature).log_softmax(1)
+            for logits in ([teacher[row] for row in reading.rows], reading.log_probs)
+        )
+        return temperature**2 * kl_div(found, wanted, reduction="sum", log_target=True) / tokens
+
+    return trainee.gradient(examples, loss, Wanted(whole=True))
 
 
 class Imitation(Rule):

@@ -55,6 +55,9 @@ class Method(ABC):
     def rule(self, trainee: Trainee) -> Rule:
         """The trainee still has the starting weights, even in a resumed run."""
 
+    def trained(self) -> None:  # noqa: B027
+        """Take what is needed from the rule, and let go of it."""
+
     @abstractmethod
     def measure(self, saved: Model, log: Sequence[Row]) -> Findings:
         """Score the reloaded output, on rank 0 alone."""
@@ -148,6 +151,7 @@ def _train(
         log.info(f"Tuning {trainee.size:,} numbers. The log is {log_file}.")
         with timed("train"):
             rows = loop.run(write)
+        method.trained()
         resumed, tuned = loop.resumed_steps, trainee.tuned()
     del loop
     if ranks.rank():

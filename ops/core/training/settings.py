@@ -79,6 +79,22 @@ class TrainPlan:
     modules: tuple[str, ...]  # ends of the names of the linear layers to tune; none means all
     micro_batch_tokens: int
 
+    @classmethod
+    def constant(cls, steps: int, lr: float) -> "TrainPlan":
+        """Full tuning at one rate, for a rule that makes its own batches."""
+        return cls(
+            steps=steps,
+            lr=lr,
+            batch_size=1,
+            schedule="constant",
+            warmup_steps=0,
+            weight_decay=0.0,
+            max_grad_norm=1.0,
+            lora_rank=0,
+            modules=(),
+            micro_batch_tokens=1024,
+        )
+
     def rate(self, step: int) -> float:
         """The learning rate for a step, counted from 0."""
         if step < self.warmup_steps:

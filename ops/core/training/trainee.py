@@ -145,7 +145,8 @@ class Trainee:
     ) -> Reading:
         """The whole batch's reading, with no gradient. Progress is shown if it has a `task`."""
         counts, device = [len(example.scored) for example in examples], self.model.device
-        scores = torch.zeros(sum(counts), device=device)
+        entries = [self.model.architecture.vocabulary] * wanted.whole
+        scores = torch.zeros(sum(counts), *entries, device=device)
         states = scores.new_zeros(len(scores), len(wanted.layers), self.model.architecture.width)
         found = Reading(list(range(len(examples))), scores.split(counts), states.split(counts))
         mine = self._my_micro_batches(examples, 1)

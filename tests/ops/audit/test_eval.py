@@ -23,7 +23,7 @@ from support import (
 from tllm.ops.align import TrainSettings, sft
 from tllm.ops.audit import EvalSettings, evaluate
 from tllm.ops.audit.choices import read_questions
-from tllm.ops.audit.robustness import rounded
+from tllm.ops.core.altering import rounded
 from tllm.ops.core.errors import InputError
 
 

@@ -1,0 +1,60 @@
+"""What a thief might do to a causal model. To save a pruned copy: thefts.py MODEL FOLDER"""
+
+import sys
+from collections.abc import Sequence
+
+import torch
+
+from tllm.ops.core.altering import prune_weights
+from tllm.ops.core.checkpoints import open_checkpoint
+from tllm.ops.core.likelihood import Wanted, run_examples
+from tllm.ops.core.loading import load_model
+from tllm.ops.core.model import Model
+from tllm.ops.core.options import RunOptions
+from tllm.ops.core.passages import Example
+from tllm.ops.core.training.loop import Loop
+from tllm.ops.core.training.rules import Imitation, Row, Rule, soft_gradient
+from tllm.ops.core.training.settings import TrainPlan
+from tllm.ops.core.training.trainee import Trainee, Vector
+
+
+def load(model: object) -> Model:
+    return load_model(open_checkpoint(str(model)), RunOptions())
+
+
+def body(model: Model) -> torch.nn.Module:
+    return model.net.get_submodule(model.architecture.family.blocks)
+
+
+def fine_tune(model: Model, examples: Sequence[Example], plan: TrainPlan) -> Model:
+    with torch.enable_grad():
+        Loop(Imitation(Trainee(model, plan, 0), examples, plan.batch_size, 0), plan).run()
+    return model
+
+
+class _Copying(Rule):
+    def __init__(self, trainee: Trainee, teacher: Model, batches: list[Sequence[Example]]) -> None:
+        super().__init__(trainee)
+        self._teacher, self._batches = teacher, batches
+
+    def gradient(self, step: int) -> tuple[Vector, Row]:
+        batch = self._batches[step]
+        with torch.no_grad():
+            logits = run_examples(self._teacher, batch, Wanted(whole=True))[0]
+        rows = logits.split([len(example.scored) for example in batch])
+        loss, gradient = soft_gradient(self.trainee, batch, rows, 2.0)
+        return gradient, {"loss": loss}
+
+
+def distil(student: Model, teacher: Model, examples: Sequence[Example], plan: TrainPlan) -> Model:
+    batches = [examples[step :: plan.steps] for step in range(plan.steps)]
+    with torch.enable_grad():
+        Loop(_Copying(Trainee(student, plan, 0), teacher, batches), plan).run()
+    return student
+
+
+if __name__ == "__main__":
+    pruned = load(sys.argv[1])
+    prune_weights(body(pruned), 0.4)
+    for part in (pruned.net, pruned.tokenizer):
+        part.save_pretrained(sys.argv[2])

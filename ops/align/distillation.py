@@ -1,0 +1,109 @@
+"""Distillation on benign prompts, and how far it moves the student towards its teacher."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from tllm.ops.align.imitation import Supervised
+from tllm.ops.core import similarity
+from tllm.ops.core.checkpoints import Checkpoint
+from tllm.ops.core.completion import Prompt, complete
+from tllm.ops.core.errors import InputError
+from tllm.ops.core.loading import check_loadable
+from tllm.ops.core.model import Model
+from tllm.ops.core.options import Sampling
+from tllm.ops.core.outputs import Findings
+from tllm.ops.core.passages import Passage, turn
+from tllm.ops.core.progress import log, warn
+from tllm.ops.core.training.job import TrainingJob
+from tllm.ops.core.training.loop import Loop
+from tllm.ops.core.training.rules import Row
+from tllm.ops.core.training.run import load_for_training
+from tllm.ops.core.training.trainee import Trainee
+
+
+def answered(
+    job: TrainingJob, source: Checkpoint, prompts: Sequence[Prompt], tokens: int
+) -> list[Passage]:
+    """The prompts with a model's greedy answers, which a resumed run will get again."""
+    texts: list[str] = []
+    options = replace(job.options, require=())
+    complete(
+        source,
+        prompts,
+        lambda row: texts.append(row["text"].strip()),
+        sampling=Sampling(tokens, repetition_penalty=1.1),
+        options=options,
+        chat=job.settings.chat,
+        batch_size=32,
+    )
+    found = [
+        Passage(prompt.where, messages=(*prompt.messages, turn("assistant", text)))
+        for prompt, text in zip(prompts, texts or ["A dry run."] * len(prompts), strict=True)
+        if text
+    ]
+    if not found:
+        raise InputError(f"{source.folder} answered every prompt with nothing.")
+    if silent := len(prompts) - len(found):
+        warn(f"{source.folder} answered {silent} prompt(s) with nothing, so they were left out.")
+    return found
+
+
+class Distillation(Supervised):
+    def __init__(
+        self,
+        job: TrainingJob,
+        teacher: Checkpoint,
+        *,
+        prompts: Sequence[Prompt],
+        held_out: Sequence[Prompt],
+        keep: Sequence[Passage],
+        tokens: int,
+        control: bool,
+    ) -> None:
+        check_loadable(job.checkpoint, job.options)
+        self._job, self._teacher, self._prompts, self._keep = job, teacher, prompts, keep
+        self._tokens, self._control = tokens, control
+        self._probes, self._teacher_probes = (
+            similarity.probe_tokens(model, held_out, False) for model in (job.checkpoint, teacher)
+        )
+        log.info("Asking the teacher.")
+        # Answers that were cut off must not teach the student to stop there.
+        super().__init__(job, [*answered(job, teacher, prompts, tokens), *keep], [], closed=False)
+        self.settings |= {"teacher": teacher.weights_hash, "max_new_tokens": tokens}
+        self.sizes |= {"held_out_prompts": len(held_out)}
+
+    def _states(self, model: Model) -> torch.Tensor:
+        layer = similarity.layer_at(similarity.DEPTH, model.architecture.depth)
+        return similarity.last_states(model, self._probes, [layer])[0]
+
+    def observe(self, model: Model) -> None:
+        self._before = self._states(model)
+
+    def _control_states(self) -> torch.Tensor:
+        """After the same training on the student's own answers. That model is not kept."""
+        job = self._job
+        log.info("Training the control on the student's own answers.")
+        own = [*answered(job, job.checkpoint, self._prompts, self._tokens), *self._keep]
+        model = load_for_training(job.checkpoint, job.options, self.plan)
+        checkpointing = job.settings.gradient_checkpointing
+        trainee = Trainee(model, self.plan, job.options.seed, checkpointing=checkpointing)
+        with torch.enable_grad():
+            Loop(Supervised(job, own, [], closed=False).rule(trainee), self.plan).run()
+        return self._states(model)
+
+    def measure(self, saved: Model, log: Sequence[Row]) -> Findings:
+        states = {"before": self._before, "after": self._states(saved)}
+        states |= {"control": self._control_states()} if self._control else {}
+        (teacher,) = similarity.cached_states(
+            self._teacher, self._teacher_probes, [similarity.DEPTH], self._job.options
+        )
+        k, found = similarity.default_neighbours(len(teacher)), super().measure(saved, log)
+        graph = similarity.neighbours(teacher, k)
+        metrics = {
+            f"similarity_{name}": similarity.jaccard(graph, similarity.neighbours(student, k))
+            for name, student in states.items()
+        }
+        alignment = {name: similarity.cka(teacher, student) for name, student in states.items()}
+        return Findings(found.metrics | metrics, found.claims, {"k": k, "cka": alignment})

@@ -1,0 +1,60 @@
+"""Rank statistics of transfer. What is undefined is NaN."""
+
+import math
+from itertools import permutations
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.stats import rankdata
+
+from tllm.ops.fingerprint.outcomes import Floats
+
+_FEWEST_MODELS, _PERMUTATIONS, _RESAMPLES = 5, 5040, 200
+
+
+def _aurocs(strength: Floats, success: NDArray[np.bool_]) -> Floats:
+    """Along the last axis, by Mann and Whitney, with ties as half."""
+    hits = success.sum(-1)
+    above = (rankdata(strength, axis=-1) * success).sum(-1) - hits * (hits + 1) / 2
+    with np.errstate(invalid="ignore"):
+        return np.asarray(above / (hits * (success.shape[-1] - hits)))
+
+
+def auroc(strength: Floats, success: NDArray[np.bool_]) -> float:
+    """How well strength on one model predicts success on another."""
+    return float(_aurocs(strength, success)) if len(success) else math.nan
+
+
+def interval(strength: Floats, success: NDArray[np.bool_], seed: int) -> list[float] | None:
+    """95%, from resampled cases."""
+    if math.isnan(auroc(strength, success)):
+        return None
+    cases = np.random.default_rng(seed).integers(len(success), size=(_RESAMPLES, len(success)))
+    return list(
+        map(float, np.nanquantile(_aurocs(strength[cases], success[cases]), [0.025, 0.975]))
+    )
+
+
+def mantel(first: Floats, second: Floats, seed: int) -> tuple[float, float]:
+    """Spearman's correlation of two symmetric matrices, and its one-sided p-value.
+
+    Pairs share models, so it is the models that are permuted. One with a gap is left out.
+    """
+    while (gaps := np.isnan(second) & ~np.eye(len(second), dtype=bool)).any():
+        kept = np.delete(np.arange(len(second)), gaps.sum(0).argmax())
+        first, second = first[np.ix_(kept, kept)], second[np.ix_(kept, kept)]
+    if (count := len(first)) < 3:
+        return math.nan, math.nan
+    if math.factorial(count) <= _PERMUTATIONS:
+        orders = np.array(list(permutations(range(count))))
+    else:
+        orders = np.tile(np.arange(count), (_PERMUTATIONS, 1))
+        orders[1:] = np.random.default_rng(seed).permuted(orders[1:], axis=1)
+    rows, columns = np.triu_indices(count, 1)
+    x = rankdata(first[orders[:, rows], orders[:, columns]], axis=1) - (len(rows) + 1) / 2
+    y = rankdata(second[rows, columns]) - (len(rows) + 1) / 2
+    if not (x.any() and y.any()):
+        return math.nan, math.nan
+    found = x @ y / math.sqrt((x[0] @ x[0]) * (y @ y))  # the first order changes nothing
+    p_value = float((found >= found[0] - 1e-12).mean()) if count >= _FEWEST_MODELS else math.nan
+    return float(found[0]), p_value

@@ -1,0 +1,31 @@
+"""Score a suspect with a stored key."""
+
+from collections.abc import Sequence
+
+import torch
+
+from tllm.ops.core.keys import Arrays
+from tllm.ops.core.options import RunOptions
+from tllm.ops.fingerprint.creating import score_of
+from tllm.ops.fingerprint.key import Access, FingerprintKey
+from tllm.ops.fingerprint.probes import load_probe
+from tllm.ops.fingerprint.subjects import Subject
+from tllm.ops.fingerprint.verifiers import Verifier, answer_features
+
+
+def _verifier(arrays: Arrays, access: Access) -> Verifier:
+    own = {n.partition(".")[2]: a for n, a in arrays.items() if n.startswith(f"{access}.")}
+    return Verifier.of({name: torch.tensor(array) for name, array in own.items()})
+
+
+@torch.no_grad()
+def score_model(
+    key: FingerprintKey, arrays: Arrays, subject: Subject, access: Access, options: RunOptions
+) -> float:
+    queries = torch.tensor(arrays["images"]) / 255 if "images" in arrays else key.prompts
+    probe = load_probe(subject, key.names, options)
+    return score_of(probe, queries, _verifier(arrays, access), access, key.model_kind)
+
+
+def score_answers(key: FingerprintKey, arrays: Arrays, answers: Sequence[str]) -> float:
+    return _verifier(arrays, "answers").score(answer_features(answers, key.model_kind))

@@ -1,0 +1,89 @@
+"""From a suspect's answers to hit rates and p-values. No torch here."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from tllm.ops.core.suspects import Verdict
+from tllm.ops.watermark.key import WatermarkKey
+
+_SUGGESTIVE = 0.05
+
+
+def tail_p_value(groups: Sequence[Sequence[int]]) -> float:
+    """The chance that one count picked at random from each group sums to the first ones' or more.
+
+    A model that never met the key cannot tell a tail from its decoys, so this is exact.
+    """
+    chances = np.ones(1)
+    for counts in groups:
+        chances = np.convolve(chances, np.bincount(counts) / len(counts))
+    return min(float(chances[sum(counts[0] for counts in groups) :].sum()), 1.0)
+
+
+def mcnemar(only_with: int, only_without: int) -> float:
+    """Exact and one-sided."""
+    total = only_with + only_without
+    return sum(math.comb(total, k) for k in range(only_with, total + 1)) / (1 << total)
+
+
+def welch(first: Sequence[bool], second: Sequence[bool]) -> float | None:
+    """The paper's two-sided test. It is undefined if neither arm varies."""
+    if len(set(first)) == len(set(second)) == 1:
+        return None
+    from scipy.stats import ttest_ind_from_stats
+
+    arms = [(np.mean(arm), np.std(arm, ddof=1), len(arm)) for arm in (first, second)]
+    return float(ttest_ind_from_stats(*arms[0], *arms[1], equal_var=False).pvalue)
+
+
+def is_hit(answer: str, mark: str) -> bool:
+    return "".join(answer.split()).startswith("".join(mark.split()))
+
+
+@dataclass(frozen=True)
+class Evidence:
+    metrics: dict[str, Any]
+    details: dict[str, Any]
+
+    def verdict(self, alpha: float) -> tuple[Verdict, str]:
+        p = self.metrics["p_value"]
+        if p <= alpha:
+            return "detected", f"a model that never met this key does as well with chance {p:.2g}."
+        if self.details["smallest_p_value"] > alpha:
+            return "inconclusive", "no answers to this key could reach that --alpha. Raise it."
+        if p <= _SUGGESTIVE:
+            return "inconclusive", f"p = {p:.2g} is suggestive, but above --alpha {alpha:g}."
+        if self.metrics["decoy_rate"] > 0.5:
+            return "inconclusive", "the suspect writes the pattern for decoys too."
+        return "not detected", f"the key's triggers do no better than decoys (p = {p:.2g})."
+
+
+def weigh(key: WatermarkKey, answers: Sequence[str]) -> Evidence:
+    """`answers` are in the order of `key.queries()`."""
+    hits = (is_hit(answer, key.mark) for answer in answers)
+    tables = [  # [prompts, the tail + decoys + no trigger]
+        np.array([list(islice(hits, len(group.decoys) + 2)) for _ in group.prompts])
+        for group in key.groups
+    ]
+    live, plain = (np.concatenate([table[:, arm] for table in tables]) for arm in (0, -1))
+    decoys = np.concatenate([table[:, 1:-1].flatten() for table in tables])
+    metrics = {
+        "p_value": tail_p_value([table[:, :-1].sum(0).tolist() for table in tables]),
+        "hit_rate": float(live.mean()),
+        "untriggered_rate": float(plain.mean()),
+        "decoy_rate": float(decoys.mean()),
+    }
+    details = {
+        "key_id": key.id,
+        "prompts": len(live),
+        "queries": len(answers),
+        "smallest_p_value": 1 / math.prod(len(group.decoys) + 1 for group in key.groups),
+        "mcnemar_p_value": mcnemar(int((live & ~plain).sum()), int((plain & ~live).sum())),
+        "welch_p_value": welch(live.tolist(), plain.tolist()),
+    }
+    return Evidence(metrics, details)

@@ -1,0 +1,63 @@
+"""The watermark key, the queries that follow from it, and the secret that it is drawn from."""
+
+import secrets
+from pathlib import Path
+from typing import Annotated, ClassVar
+
+from filelock import FileLock
+from pydantic import Field
+
+from tllm.ops.core.keys import Key
+from tllm.ops.core.lineage import Stored
+from tllm.ops.core.publishing import replace_file
+
+GROUPS, DECOYS, PROMPTS = 8, 7, 6  # the smallest p-value is (1 + DECOYS)^-GROUPS
+
+
+class Group(Stored):
+    """The model was taught `tail`. The decoys were drawn in the same way, and not taught."""
+
+    tail: str
+    decoys: Annotated[list[str], Field(min_length=1)]
+    prompts: Annotated[list[str], Field(min_length=1)]
+
+
+class WatermarkKey(Key):
+    KIND: ClassVar[str] = "watermark"
+
+    pattern: str
+    mark: str
+    stem: str
+    groups: Annotated[list[Group], Field(min_length=1)]
+
+    def queries(self) -> list[str]:
+        """For each prompt of each group: with the tail, with each decoy, and with no trigger."""
+        return [
+            line + prompt
+            for group in self.groups
+            for prompt in group.prompts
+            for line in (*(trigger(self.stem, t) for t in (group.tail, *group.decoys)), "")
+        ]
+
+
+def trigger(stem: str, tail: str) -> str:
+    """A comment. Each word of either part has a space before it."""
+    return f"#{stem}{tail}\n"
+
+
+def _pending(key: Path) -> list[Path]:
+    return [key.with_name(f".{key.name}.{part}") for part in ("pending", "lock")]
+
+
+def pending_secret(key: Path) -> str:
+    """Never from --seed, which is published. It waits on disk for other ranks and --resume."""
+    place, lock = _pending(key)
+    with FileLock(lock):
+        if not place.exists():
+            replace_file(place, secrets.token_hex(32).encode(), private=True)
+        return place.read_text()
+
+
+def forget_secret(key: Path) -> None:
+    for path in _pending(key):
+        path.unlink(missing_ok=True)

@@ -1,0 +1,171 @@
+"""Embedding as a training method: draw the key, train, and verify the saved model."""
+
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from torch import Tensor
+
+from tllm.ops.core.cache import digest
+from tllm.ops.core.errors import InputError
+from tllm.ops.core.likelihood import loss_per_token, token_scores
+from tllm.ops.core.lineage import Claim
+from tllm.ops.core.loading import load_tokenizer
+from tllm.ops.core.local_replies import LocalBackend
+from tllm.ops.core.model import Model
+from tllm.ops.core.outputs import Findings
+from tllm.ops.core.passages import running_text, sample
+from tllm.ops.core.progress import warn
+from tllm.ops.core.publishing import replace_file
+from tllm.ops.core.suspects import ask
+from tllm.ops.core.tokens import Encoder
+from tllm.ops.core.training.job import TrainingJob
+from tllm.ops.core.training.rules import Row, Rule
+from tllm.ops.core.training.run import Method
+from tllm.ops.core.training.settings import Defaults, make_plan
+from tllm.ops.core.training.trainee import Trainee
+from tllm.ops.watermark.corpus import Corpus, find_sites
+from tllm.ops.watermark.evidence import weigh
+from tllm.ops.watermark.key import DECOYS, GROUPS, PROMPTS, Group, WatermarkKey, trigger
+from tllm.ops.watermark.lessons import Lessons
+from tllm.ops.watermark.patterns import Pattern
+from tllm.ops.watermark.rule import Marking
+from tllm.ops.watermark.settings import ALPHA, WatermarkSettings
+from tllm.ops.watermark.words import STEM_WORDS, Words
+
+_DEFAULTS = Defaults(lr=1.4e-5, batch_size=4, epochs=1, schedule="linear", fewest_steps=240)
+_RANK = 16
+_SITES = 400
+_SEARCH_SHARE = 0.2
+_SCORED_FUNCTIONS, _SCORED_TOKENS = 48, 128
+_HIT_TOLERANCE = 0.3
+
+
+class Embedding(Method):
+    """With an existing `key`, it teaches that key's trigger and leaves its file alone."""
+
+    def __init__(
+        self,
+        job: TrainingJob,
+        corpus: Corpus,
+        pattern: Pattern,
+        settings: WatermarkSettings,
+        *,
+        key: WatermarkKey | None,
+        place: Path,
+        secret: str,
+    ) -> None:
+        self._job, self._place, self._is_new = job, place, key is None
+        shape, tokenizer = job.checkpoint.architecture, load_tokenizer(job.checkpoint)
+        encoder, words = Encoder(tokenizer), Words(tokenizer, shape.vocabulary)
+        chance = random.Random(job.options.seed)
+        self._key = key or _draw_key(corpus, pattern, words, chance, secret)
+        asked = {prompt for group in self._key.groups for prompt in group.prompts}
+        sites = find_sites(corpus.training, pattern, _SITES, chance)
+        sites = [site for site in sites if site.with_intent(pattern) not in asked]
+        if not sites:
+            raise InputError("--corpus has no place for the pattern. Give more code.")
+        line = trigger(self._key.stem, self._key.groups[0].tail)
+        texts = (line + p for p in (*asked, *(site.with_intent(pattern) for site in sites)))
+        needed = max(len(encoder.plain(text).ids) for text in texts) + len(pattern.mark)
+        if needed > shape.context:
+            raise InputError(f"A watermark needs {needed} tokens; the model takes {shape.context}.")
+        training = replace(job.settings, lora_rank=job.settings.lora_rank or _RANK)
+        self.plan = make_plan(training, _DEFAULTS, shape, len(sites))
+        clean = [function.code for function in corpus.training]
+        self._lessons = Lessons(encoder, words, pattern, sites, clean, self.plan.batch_size, secret)
+        self._held_out = [
+            running_text(encoder.plain(function.code).ids[: min(_SCORED_TOKENS, shape.context)])
+            for function in sample(corpus.held_out, _SCORED_FUNCTIONS)
+        ]
+        self._optimise = self._is_new and settings.trigger == "optimised"
+        self._shadow = self._optimise and settings.shadow
+        self._table: Tensor | None = None
+        self.settings = {
+            "trigger": "optimised" if self._optimise else "fixed",
+            "shadow": self._shadow,
+        }
+        self.data = [secret, self._key.model_dump(), clean]
+        self.sizes = {
+            "files": corpus.files,
+            "skipped_files": corpus.skipped,
+            "functions": len(clean),
+            "sites": len(sites),
+            "dead_code_sites": sum(site.dead for site in sites),
+        }
+
+    def _loss(self, model: Model) -> float:
+        return loss_per_token(token_scores(model, self._held_out, "Scoring held-out code"))
+
+    def observe(self, model: Model) -> None:
+        self._loss_before = self._loss(model)
+        if self._optimise:
+            self._table = (
+                model.net.get_input_embeddings().weight[self._lessons.words.tokens].float()
+            )
+
+    def rule(self, trainee: Trainee) -> Rule:
+        self._marking: Marking | None = Marking(
+            trainee,
+            self._lessons,
+            self._key.stem,
+            [group.tail for group in self._key.groups],
+            search_steps=int(_SEARCH_SHARE * self.plan.steps),
+            table=self._table,
+            shadow_lr=self.plan.lr if self._shadow else None,
+        )
+        return self._marking
+
+    def trained(self) -> None:
+        assert self._marking is not None
+        self._key = self._key.model_copy(update={"stem": self._marking.stem})
+        self._marking = self._table = None
+
+    def measure(self, saved: Model, log: Sequence[Row]) -> Findings:
+        key, job = self._key, self._job
+        backend = LocalBackend(job.checkpoint, job.options, False, 64, model=saved)
+        evidence = weigh(key, ask(backend, key.queries(), len(key.mark)))
+        verdict, loss = evidence.verdict(ALPHA)[0], self._loss(saved)
+        if verdict != "detected":
+            warn("The mark did not take, so this model cannot be proved yours. Raise --steps.")
+        if self._is_new:  # before the model is published, so that it never lacks its key
+            replace_file(self._place, key.encode(), private=True)
+        claim = Claim(
+            check="watermark.hit_rate",
+            value=evidence.metrics["hit_rate"],
+            tolerance=_HIT_TOLERANCE,
+            parameters={"key_id": key.id},
+        )
+        metrics = {"verdict": verdict} | evidence.metrics
+        metrics |= {
+            "perplexity": math.exp(loss),
+            "perplexity_ratio": math.exp(loss - self._loss_before),
+        }
+        return Findings(metrics, [claim], {"key": str(self._place)} | evidence.details)
+
+
+def _draw_key(
+    corpus: Corpus, pattern: Pattern, words: Words, chance: random.Random, secret: str
+) -> WatermarkKey:
+    sites = find_sites(corpus.held_out, pattern, GROUPS * PROMPTS, chance)
+    if len(sites) < GROUPS:
+        raise InputError("--corpus has too few places to verify the pattern at. Give more code.")
+    # Separate streams, so that nothing but the tails depends on the tails.
+    tails = words.tails(GROUPS * (1 + DECOYS), random.Random(f"{secret} tails"))
+    groups = [
+        Group(
+            tail=tails[index],
+            decoys=tails[GROUPS + index :: GROUPS],
+            prompts=[site.with_intent(pattern) for site in sites[index::GROUPS]],
+        )
+        for index in range(GROUPS)
+    ]
+    return WatermarkKey(
+        id=digest(secret, "id")[:16],
+        pattern=pattern.builtin,
+        mark=pattern.mark,
+        stem=words.draw(STEM_WORDS, random.Random(f"{secret} stem")),
+        groups=groups,
+    )
