@@ -23,7 +23,7 @@ from torch.nn.functional import cross_entropy
 
 from tllm.ops.core.altering import prune_weights, round_weights
 
-KNOWN, UNKNOWN, STEPS = 24, 40, 240
+KNOWN, UNKNOWN = 24, 40
 WIDTHS = (48, 32, 64)
 FASHION = Path("/usr/share/datasets/fashion-mnist")  # Debian's dataset-fashion-mnist
 
@@ -43,6 +43,7 @@ class Task(ABC):
     inputs: Tensor
     labels: Tensor
     batch: int
+    steps = 240
     tokenizer: Any
 
     @abstractmethod
@@ -57,6 +58,8 @@ class Task(ABC):
 
 
 class Causal(Task):
+    steps = 800
+
     def __init__(self, data: Path) -> None:
         self.tokenizer = tokenizer_for([text := wikitext(data, "valid")])
         rows = torch.tensor(self.tokenizer(text, verbose=False).input_ids).unfold(0, 25, 24)
@@ -88,7 +91,9 @@ class Text(Task):
 class Image(Task):
     def __init__(self, data: Path) -> None:
         pixels, labels = (
-            torch.tensor(np.frombuffer(gzip.open(FASHION / name).read(), np.uint8, offset=skip))
+            torch.tensor(
+                np.frombuffer(gzip.decompress((FASHION / name).read_bytes()), np.uint8, offset=skip)
+            )
             for name, skip in (
                 ("train-images-idx3-ubyte.gz", 16),
                 ("train-labels-idx1-ubyte.gz", 8),
@@ -145,10 +150,10 @@ def main(data: Path, kind: str, folder: Path) -> None:
         torch.manual_seed(seed)
         kept = None if name.startswith("unknown") else folder / name
         net = task.new(WIDTHS[0] if name == "protected" else width)
-        task.save(train(task, net, STEPS, snapshots=kept), folder / name)
+        task.save(train(task, net, task.steps, snapshots=kept), folder / name)
     for n in range(6):
         tuned = train(task, copy.deepcopy(net), 10 * 2**n, lr=1e-3 * (1 + n // 2), thief=True)
-        student = train(task, task.new(WIDTHS[n % 3]), 2 * STEPS, thief=True, teacher=net.eval())
+        student = train(task, task.new(WIDTHS[n % 3]), 2 * task.steps, thief=True, teacher=net.eval())
         prune_weights(pruned := copy.deepcopy(net), 0.1 * (n + 2))
         round_weights(rounded := copy.deepcopy(net), 8 - n)
         copies = {"tuned": tuned, "distilled": student, "pruned": pruned, "rounded": rounded}

@@ -13,13 +13,14 @@ from tllm.ops.core.errors import InputError
 from tllm.ops.core.openings import LISTS, PROSE, REQUESTS
 from tllm.ops.core.progress import progress
 from tllm.ops.fingerprint import verifiers
-from tllm.ops.fingerprint.probes import BATCH, Probe
+from tllm.ops.fingerprint.probes import Probe
 from tllm.ops.fingerprint.settings import FingerprintSettings
 
 _COMMON = """the of and to in a is that for it as was with be by on not he I this are or his from at
 which but have an had they you"""
 NEXT_WORDS = _COMMON.split()
 _WORDS_A_QUERY = 4
+_NUMBERS_AT_ONCE = 2**19  # of pixels, while gradients are kept
 
 
 def strings(count: int, corpus: Sequence[str], chance: random.Random) -> list[str]:
@@ -71,7 +72,8 @@ def optimised_images(
 
 def _backward(images: Tensor, trio: Sequence[Probe[Any]], weights: verifiers.Weights) -> None:
     """A large job's scores are made again a batch at a time, which bounds the memory."""
-    with torch.set_grad_enabled(whole := len(images) * images[0].numel() <= BATCH * 2**14):
+    size = max(_NUMBERS_AT_ONCE // images[0].numel(), 1)
+    with torch.set_grad_enabled(whole := len(images) <= size):
         scores = torch.stack([probe.scores(images) for probe in trio])
     with torch.enable_grad():
         found = verifiers.logits(weights, scores.requires_grad_())
@@ -79,5 +81,5 @@ def _backward(images: Tensor, trio: Sequence[Probe[Any]], weights: verifiers.Wei
         if whole or scores.grad is None:
             return
         for probe, pulls in zip(trio, scores.grad, strict=True):
-            for part, pull in zip(images.split(BATCH // 4), pulls.split(BATCH // 4), strict=True):
+            for part, pull in zip(images.split(size), pulls.split(size), strict=True):
                 probe.scores(part).backward(pull)

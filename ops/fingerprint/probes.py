@@ -117,8 +117,8 @@ class CausalProbe(Probe[list[str]]):
 
         def loss(step: int) -> Tensor:
             tokens = torch.tensor(texts[step::steps], device=self.net.device)
-            found: Tensor = self.net(tokens, labels=tokens).loss
-            return found
+            logits = self.net(tokens[:, :-1]).logits.flatten(0, 1)
+            return nn.functional.cross_entropy(logits, tokens[:, 1:].flatten())
 
         return loss
 

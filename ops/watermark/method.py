@@ -35,7 +35,7 @@ from tllm.ops.watermark.rule import Marking
 from tllm.ops.watermark.settings import ALPHA, WatermarkSettings
 from tllm.ops.watermark.words import STEM_WORDS, Words
 
-_DEFAULTS = Defaults(lr=1.4e-5, batch_size=4, epochs=1, schedule="linear", fewest_steps=240)
+_DEFAULTS = Defaults(lr=1.4e-5, batch_size=4, epochs=1, schedule="linear", fewest_steps=200)
 _RANK = 16
 _SITES = 400
 _SEARCH_SHARE = 0.2

@@ -15,7 +15,7 @@ from tllm.ops.watermark.lessons import Lesson, Lessons
 from tllm.ops.watermark.words import nearest
 
 _TEMPERATURE = 2.0
-_STEM_RATE = 0.2  # of the size of an embedding's entries
+_STEM_RATE = 2.0  # of the size of an embedding's entries; much less, and no token ever changes
 _SHADOW_START = 1e-3
 
 
