@@ -5,9 +5,11 @@ TLLM := $(BIN)/tllm
 ASK = $(TLLM) generate --quiet --max-new-tokens 14
 SHOW = $(BIN)/python examples/show_answers.py out/before.jsonl out/after.jsonl
 SETS = --forget examples/unlearn/forget.jsonl --retain examples/unlearn/retain.jsonl
+GPT2 := openai-community/gpt2
+OTHERS := distilbert/distilgpt2 HuggingFaceTB/SmolLM2-135M-Instruct
 
 .PHONY: demo example-edit example-unlearn example-align example-steer example-reason example-dp-tune \
-	example-mpc-infer test lint install
+	example-mpc-infer example-watermark example-fingerprint example-similarity test lint install
 
 demo: example-edit
 
@@ -66,6 +68,24 @@ example-dp-tune: $(INSTALLED)
 
 example-mpc-infer: $(INSTALLED)
 	examples/mpc-infer/three_roles.sh $(TLLM) out/keys
+
+example-watermark: $(INSTALLED)
+	examples/watermark/run.sh $(TLLM)
+
+# One independent model is too few for a verdict, so these only show their scores.
+example-fingerprint: $(INSTALLED)
+	$(TLLM) fingerprint create --model $(GPT2) --independent EleutherAI/pythia-70m --pool 200 \
+		--key out/fingerprint.key --force
+	for model in $(OTHERS); do $(TLLM) fingerprint verify --key out/fingerprint.key \
+		--model $$model --require 'score>=0' || exit; done
+
+example-similarity: $(INSTALLED)
+	@mkdir -p out
+	$(BIN)/python examples/fingerprint/outcomes.py $(GPT2) $(OTHERS) > out/outcomes.csv
+	$(BIN)/python examples/fingerprint/prompts.py \
+		| $(TLLM) fingerprint similarity $(addprefix --model ,$(GPT2) $(OTHERS)) --prompts - \
+			--plot out/similarity.png --force \
+		| $(TLLM) fingerprint transfer --outcomes out/outcomes.csv --similarity -
 
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist worksteal

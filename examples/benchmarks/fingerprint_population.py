@@ -153,7 +153,9 @@ def main(data: Path, kind: str, folder: Path) -> None:
         task.save(train(task, net, task.steps, snapshots=kept), folder / name)
     for n in range(6):
         tuned = train(task, copy.deepcopy(net), 10 * 2**n, lr=1e-3 * (1 + n // 2), thief=True)
-        student = train(task, task.new(WIDTHS[n % 3]), 2 * task.steps, thief=True, teacher=net.eval())
+        student = train(
+            task, task.new(WIDTHS[n % 3]), 2 * task.steps, thief=True, teacher=net.eval()
+        )
         prune_weights(pruned := copy.deepcopy(net), 0.1 * (n + 2))
         round_weights(rounded := copy.deepcopy(net), 8 - n)
         copies = {"tuned": tuned, "distilled": student, "pruned": pruned, "rounded": rounded}
