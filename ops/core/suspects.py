@@ -160,7 +160,7 @@ def judged(
     result: Result, verdict: Verdict, reason: str, requirements: Sequence[Requirement]
 ) -> Result:
     """Only `detected` passes, unless the user has said with --require what does."""
-    metrics: dict[str, Any] = {"verdict": verdict} | result.metrics | {"verdict": verdict}
+    metrics: dict[str, Any] = {"verdict": verdict} | result.metrics
     said_no = [] if verdict == "detected" else [f"{verdict}: {reason}"]
     failures = unmet(requirements, metrics) if requirements else said_no
     return replace(

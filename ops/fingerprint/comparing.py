@@ -37,6 +37,10 @@ def similarity(
         requirements = parse_requirements(options.require, _NUMBERS)
         if len(models) < 2:
             raise InputError("Give --model at least twice.")
+        if options.base:
+            raise InputError(
+                "--base cannot say which model it is for. Mend the adapter's own base."
+            )
         asked = distinct_prompts(read_prompts(os.fspath(prompts)))
         if len(asked) < _FEWEST_PROMPTS:
             raise InputError(

@@ -57,8 +57,8 @@ class Marking(Rule):
     def stem(self) -> str:
         if self._table is None:
             return self._fixed
-        words = self._lessons.words
-        return words.spell([words.tokens[at] for at in nearest(self.kept["stem.0"], self._table)])
+        words, vectors = self._lessons.words, self.kept["stem.0"].to(self._table)
+        return words.spell([words.tokens[at] for at in nearest(vectors, self._table)])
 
     def _stem_tokens(self, stem: str) -> tuple[int, list[int]]:
         """Where the stem starts in a marked example, and its tokens."""
