@@ -2,7 +2,6 @@
 
 import sys
 from pathlib import Path
-from statistics import fmean
 
 import numpy as np
 import transformers
@@ -40,7 +39,7 @@ def main(folder: Path) -> None:
                 "others": ~stolen,
             }.items():
                 row[f"{title} accused"] = f"{accused[among].sum()} of {among.sum()}"
-            table.append(row | {"others' mean score": f"{fmean(scores[~stolen]):.2f}"})
+            table.append(row)
     print(markdown(table))
 
 
