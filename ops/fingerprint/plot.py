@@ -19,7 +19,7 @@ def _short(name: str) -> str:
 def draw(metrics: Mapping[str, Any], pairs: Sequence[Mapping[str, Any]], writer: str) -> bytes:
     names, values = list(map(_short, metrics["models"])), metrics["jaccard"]
     side = max(4.5, len(names) / 4)
-    figure = Figure(figsize=(2.5 * side, side), layout="constrained")
+    figure = Figure(figsize=(2.5 * side + 3, side), layout="constrained")
     heat, layers = figure.subplots(1, 2)
     figure.colorbar(heat.imshow(values, vmin=0, vmax=1, cmap="Blues"), label="Jaccard")
     heat.set_xticks(range(len(names)), names, rotation=30, ha="right", parse_math=False)
@@ -34,5 +34,5 @@ def draw(metrics: Mapping[str, Any], pairs: Sequence[Mapping[str, Any]], writer:
         )
     layers.axhline(pairs[0]["shuffled"], color="grey", linestyle=":", label="shuffled")
     layers.set(xlabel="relative depth", ylabel="Jaccard", ylim=(0, None))
-    layers.legend(fontsize="small")
+    layers.legend(fontsize="small", loc="upper left", bbox_to_anchor=(1, 1))
     return png(figure, writer)
