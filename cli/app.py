@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from tllm.cli import fingerprint, mpc_infer, watermark
+from tllm.cli import agent, fingerprint, mpc_infer, watermark
 from tllm.cli.align import distill, dpo, sft
 from tllm.cli.command import register
 from tllm.cli.dp_tune import account, dp_tune, plan
@@ -13,6 +13,8 @@ from tllm.cli.edit import edit
 from tllm.cli.evaluate import evaluate
 from tllm.cli.generate import generate
 from tllm.cli.inspect import inspect
+from tllm.cli.masked import masked
+from tllm.cli.noise import noise
 from tllm.cli.reason import reason
 from tllm.cli.steer import bake, export, fit
 from tllm.cli.unlearn import unlearn
@@ -21,6 +23,8 @@ app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_mar
 
 _align = typer.Typer(no_args_is_help=True, help="Fit a model to examples or preferences.")
 app.add_typer(_align, name="align")
+_agent = typer.Typer(no_args_is_help=True, subcommand_metavar="[COMMAND]")
+_align.add_typer(_agent, name="agent")
 _steer = typer.Typer(no_args_is_help=True, help="Change a model's behaviour with no training.")
 app.add_typer(_steer, name="steer")
 _private = typer.Typer(no_args_is_help=True, subcommand_metavar="[COMMAND]")
@@ -37,6 +41,11 @@ register(app, "unlearn", unlearn)
 register(_align, "align sft", sft)
 register(_align, "align dpo", dpo)
 register(_align, "align distill", distill)
+register(_align, "align noise", noise)
+register(_align, "align masked", masked)
+register(_agent, "align agent", agent.agent, default=True)
+register(_agent, "align agent play", agent.play)
+register(_agent, "align agent tree", agent.tree)
 register(_steer, "steer fit", fit)
 register(_steer, "steer bake", bake)
 register(_steer, "steer export", export)

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from tllm.cli.command import Run
-from tllm.cli.options import Chat, Force, Out, Resume, check_one_reader, resolve_model
+from tllm.cli.options import Chat, Force, Out, Resume, check_one_reader, listed, resolve_model
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.options import DEFAULT_MODEL
 from tllm.ops.core.results import Result
@@ -109,7 +109,7 @@ def dp_tune(
         epsilon=epsilon,
         delta=delta,
         user_field=user_field,
-        labels=tuple(filter(None, map(str.strip, (labels or "").split(",")))),
+        labels=listed(labels),
         epochs=epochs,
         batch_size=batch_size,
         min_steps=min_steps,

@@ -1,10 +1,12 @@
 """`tllm generate`."""
 
+from functools import partial
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from tllm.cli.command import Run, Streamed
+from tllm.cli.masked import MaskToken, Shifted
 from tllm.cli.options import (
     Chat,
     Gate,
@@ -17,9 +19,12 @@ from tllm.cli.options import (
     resolve_profiles,
 )
 from tllm.cli.output import show_row, show_text
+from tllm.ops.align.masked.settings import Decoding, Order
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.options import Sampling
 from tllm.ops.core.results import Result
+
+_LONGEST = 64
 
 
 def generate(
@@ -33,7 +38,9 @@ def generate(
     model: ModelName = None,
     chat: Chat = None,
     system: Annotated[str | None, Option(help="A system message.")] = None,
-    max_new_tokens: Annotated[int, Option(min=1, help="The longest answer.")] = 64,
+    max_new_tokens: Annotated[
+        int | None, Option(min=1, help=f"The longest answer. Default: {_LONGEST}.")
+    ] = None,
     temperature: Annotated[float, Option(min=0, help="0 is greedy decoding.")] = 0.0,
     top_p: Annotated[float, Option(min=1e-6, max=1, help="Nucleus sampling.")] = 1.0,
     batch_size: Annotated[int, Option(min=1, help="Prompts run together.")] = 16,
@@ -41,6 +48,23 @@ def generate(
     strength: Strengths = None,
     topic: Topics = None,
     gate: Gate = True,
+    order: Annotated[
+        Order, Option(help="Masked models: which masks to fill first.")
+    ] = Decoding.order,
+    decode_steps: Annotated[
+        int, Option(help="Masked models: passes over each reply.")
+    ] = Decoding.decode_steps,
+    template: Annotated[
+        str | None, Option(help="Masked models: a reply with gaps, as <mask> or <mask:4>.")
+    ] = None,
+    monitor: Annotated[
+        bool, Option("--monitor", help="Masked models: add the end token's chance at each pass.")
+    ] = False,
+    early_reject: Annotated[
+        bool, Option("--early-reject", help="Masked models: refuse after one pass if it is high.")
+    ] = False,
+    mask_token: MaskToken = None,
+    shifted: Shifted = None,
 ) -> Result | Streamed:
     """Complete a prompt, or a file of them. Prints one JSON line for each.
 
@@ -48,6 +72,9 @@ def generate(
     Example:
       tllm generate --model edited-model --prompt "Where is the Eiffel Tower?"
     """
+    from tllm.ops.align.masked.completing import fill_masks, taught_length
+    from tllm.ops.align.masked.layout import fills_masks
+    from tllm.ops.core.checkpoints import open_checkpoint
     from tllm.ops.core.completion import Prompt, complete, read_prompts
     from tllm.ops.core.profiles import read_profiles
 
@@ -69,15 +96,36 @@ def generate(
     asked = [Prompt(single, "--prompt")] if prompts is None else read_prompts(prompts)
     paths, model = resolve_profiles(profile, model)
     profiles = read_profiles(paths, strength or (), topic or (), gate=gate)
-    result = complete(
-        profiles[0].model_reference if profiles and model is None else resolve_model(model),
+    decoding = Decoding(
+        order=order,
+        decode_steps=decode_steps,
+        template=template,
+        monitor=monitor,
+        early_reject=early_reject,
+        mask_token=mask_token,
+        shifted=shifted,
+    )
+    named = profiles[0].model_reference if profiles and model is None else resolve_model(model)
+    checkpoint = open_checkpoint(named, run.options.base, encoders=True)
+    if mask_token is not None or fills_masks(checkpoint):
+        if profiles:
+            raise InputError("--profile steers causal models, and this one fills masks.")
+        answer = partial(fill_masks, checkpoint, decoding=decoding)
+        max_new_tokens = max_new_tokens or taught_length(checkpoint)
+    elif decoding != Decoding():
+        raise InputError(
+            f"{named} is a causal model, and flags such as --order and --template are for masked "
+            "ones. If it is masked, name its --mask-token."
+        )
+    else:
+        answer = partial(complete, checkpoint, profiles=profiles)
+    result = answer(
         asked,
         emit,
-        sampling=Sampling(max_new_tokens, temperature, top_p),
+        sampling=Sampling(max_new_tokens or _LONGEST, temperature, top_p),
         options=run.options,
         chat=chat,
         system=system,
         batch_size=batch_size,
-        profiles=profiles,
     )
     return result if run.options.dry_run else Streamed(result)

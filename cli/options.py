@@ -98,13 +98,18 @@ SHELL_FLAGS = {
 }
 
 
-def resolve_model(given: str | None) -> str:
+def listed(text: str | None) -> tuple[str, ...]:
+    """The items of a flag such as --labels a,b,c."""
+    return tuple(filter(None, map(str.strip, (text or "").split(","))))
+
+
+def resolve_model(given: str | None, default: str = DEFAULT_MODEL) -> str:
     """The model that --model, the environment or the upstream command names."""
     if given == "-":
         return _upstream("--model")
     if given is not None:
         return given
-    model = os.environ.get("TLLM_MODEL") or DEFAULT_MODEL
+    model = os.environ.get("TLLM_MODEL") or default
     log.info(f"Using the model {model}. Choose another with --model.")
     return model
 

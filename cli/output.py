@@ -8,13 +8,14 @@ import sys
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeGuard
 
 from tllm.ops.core.progress import Advance, listening, log
 from tllm.ops.core.results import Result
 
 SCHEMA = 1
 _SECONDS_BETWEEN_LINES = 15
+_MOST_COLUMNS = 7
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -63,8 +64,29 @@ def show_result(command: str, result: Result, seconds: float, *, as_json: bool) 
     details = {k: v for k, v in result.details.items() if k not in {"stages", "uncertainty"}}
     for name, value in (details | {"output": line["output"], "seconds": line["seconds"]}).items():
         if value:
-            table.add_row(Text(name), Text(printable(_readable(value))))
+            shown = _grid(value) if _is_rows(value) else Text(printable(_readable(value)))
+            table.add_row(Text(name), shown)
     Console().print(table)
+
+
+def _is_rows(value: Any) -> TypeGuard[list[Mapping[str, Any]]]:
+    """Whether it is several mappings with the same few keys."""
+    if not isinstance(value, list) or len(value) < 2:
+        return False
+    alike = all(isinstance(row, Mapping) and row.keys() == value[0].keys() for row in value)
+    return alike and len(value[0]) <= _MOST_COLUMNS
+
+
+def _grid(rows: list[Mapping[str, Any]]) -> Any:
+    from rich.table import Table
+    from rich.text import Text
+
+    grid = Table(box=None, pad_edge=False, header_style="dim")
+    for name in rows[0]:
+        grid.add_column(Text(printable(name)), overflow="fold")
+    for row in rows:
+        grid.add_row(*(Text(printable(_readable(row[name]))) for name in rows[0]))
+    return grid
 
 
 def _plus_minus(spread: Mapping[str, Any] | None) -> str:

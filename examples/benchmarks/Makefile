@@ -20,7 +20,7 @@ edit: $(RESULTS)/edit.png
 $(RESULTS)/edit.png: $(RUNS:%=$(RESULTS)/%.json) edit_report.py
 	$(BIN)/python edit_report.py $(RESULTS) $(filter %.json,$^)
 
-$(RESULTS)/%.json: | $(BIN)/tllm
+$(RUNS:%=$(RESULTS)/%.json): | $(BIN)/tllm
 	$(BIN)/python edit_run.py $(GIVEN) $@
 
 # Ten TOFU authors are taught, two of them are forgotten, and two more are held out.
@@ -234,6 +234,8 @@ $(F)/distill.txt: | $(TLLM) $(F)
 	tail -n 300 $(DOLLY) | $(TLLM) align distill --model distilbert/distilgpt2 --teacher $(SMOL) \
 		--data - --eval-data $(F)/measured.jsonl --epochs 2 --max-new-tokens 32 \
 		--out $(F)/distilled --force > $@
+
+include align.mk
 
 $(BIN)/tllm:
 	$(MAKE) -C ../.. install

@@ -6,7 +6,7 @@ from tllm.ops.core.likelihood import loss_per_token, token_scores
 from tllm.ops.core.lineage import Claim
 from tllm.ops.core.model import Model
 from tllm.ops.core.outputs import Findings
-from tllm.ops.core.passages import Passage, sample
+from tllm.ops.core.passages import Formatter, Passage, sample
 from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.core.training.rules import IMITATION, Imitation, Row, Rule
 from tllm.ops.core.training.run import Method, formatter
@@ -25,8 +25,9 @@ class Supervised(Method):
         held_out: Sequence[Passage],
         *,
         closed: bool = True,
+        words: Formatter | None = None,
     ) -> None:
-        words, self._seed = formatter(job), job.options.seed
+        words, self._seed = words or formatter(job), job.options.seed
         self._examples = words.examples(passages, closed=closed)
         self._held_out = words.examples(held_out, closed=closed)
         shape = job.checkpoint.architecture

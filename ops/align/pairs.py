@@ -1,9 +1,15 @@
 """Preference pairs, with each part as text or as messages."""
 
-from os import PathLike
-
-from tllm.ops.core.passages import PROMPT_FIELDS, Data, Passage, conversation, prompt_of, turn
-from tllm.ops.core.records import Record, parse_rows, read_records
+from tllm.ops.core.passages import (
+    PROMPT_FIELDS,
+    Data,
+    Passage,
+    conversation,
+    prompt_of,
+    read_data,
+    turn,
+)
+from tllm.ops.core.records import Record
 from tllm.ops.core.tokens import Message
 
 Pair = tuple[Passage, Passage]  # chosen, rejected
@@ -11,9 +17,7 @@ _COLUMNS = ("chosen", "rejected", *PROMPT_FIELDS)
 
 
 def read_pairs(source: Data) -> list[Pair]:
-    if isinstance(source, str | PathLike):
-        return read_records(source, _pair, _COLUMNS)
-    return parse_rows(enumerate(source, 1), "data", _pair, _COLUMNS)
+    return read_data(source, _pair, _COLUMNS)
 
 
 def _pair(record: Record) -> Pair:

@@ -1,6 +1,7 @@
 """Direct preference optimisation (Rafailov et al., arXiv 2305.18290)."""
 
 from collections.abc import Sequence
+from itertools import takewhile
 
 import torch
 from torch import Tensor, nn
@@ -33,9 +34,16 @@ def _both(pairs: Sequence[int]) -> list[int]:
 
 
 def _examples(words: Formatter, pairs: Sequence[Pair]) -> list[Example]:
-    """Chosen and rejected by turns, scored on the last reply alone."""
-    passages = [side for pair in pairs for side in pair]
-    return [example.last_turn() for example in words.examples(passages, closed=True)]
+    """Chosen and rejected by turns, scored from the reply at which they part."""
+    examples = words.examples([side for pair in pairs for side in pair], closed=True)
+    return [
+        example.from_turn(_shared_replies(pairs[at // 2])) for at, example in enumerate(examples)
+    ]
+
+
+def _shared_replies(pair: Pair) -> int:
+    alike = takewhile(lambda two: two[0] == two[1], zip(*(s.messages for s in pair), strict=False))
+    return sum(message["role"] == "assistant" for message, _ in alike)
 
 
 class _Preferring(Rule):
@@ -68,9 +76,14 @@ class DirectPreference(Method):
     """The starting model's log-probabilities are read once, so no second model is held."""
 
     def __init__(
-        self, job: TrainingJob, pairs: Sequence[Pair], held_out: Sequence[Pair], beta: float
+        self,
+        job: TrainingJob,
+        pairs: Sequence[Pair],
+        held_out: Sequence[Pair],
+        beta: float,
+        words: Formatter | None = None,
     ) -> None:
-        words, self._beta, self._seed = formatter(job), beta, job.options.seed
+        words, self._beta, self._seed = words or formatter(job), beta, job.options.seed
         self._examples, self._pairs = _examples(words, [*pairs, *held_out]), len(pairs)
         self.plan = make_plan(job.settings, _DEFAULTS, job.checkpoint.architecture, len(pairs))
         self.settings = words.settings | {"beta": beta}

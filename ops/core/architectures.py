@@ -1,7 +1,7 @@
 """The one table of model families, and the sizes that a config states. No torch here."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tllm.ops.core.errors import InputError
@@ -20,6 +20,12 @@ class Family:
     bias_switch: str | None = None  # a config key that gives every MLP projection a bias
     # An encoder's classifier: the layer before its tanh, and the last. {} is the base's prefix.
     encoder_head: tuple[str, ...] = ()
+    mask_head: tuple[str, ...] = ()  # an encoder's modules that, in turn, predict a masked token
+    first_position: int = 0
+
+    @property
+    def is_encoder(self) -> bool:
+        return bool(self.mask_head)
 
 
 _OPT_TAIL = ("model.decoder.final_layer_norm", "model.decoder.project_out")
@@ -41,12 +47,28 @@ FAMILIES = {
     "phi3": Family("Phi-3"),
 }
 
-# They predict no text, so they serve only beneath a classifier.
-_ROBERTA_HEAD = ("classifier.dense", "classifier.out_proj")
+# They continue no text, so they serve only beneath a classifier, or to fill masks.
+_ROBERTA = Family(
+    "RoBERTa",
+    "roberta.encoder.layer",
+    encoder_head=("classifier.dense", "classifier.out_proj"),
+    mask_head=("lm_head",),
+    first_position=2,
+)
 ENCODERS = {
-    "bert": Family("BERT", encoder_head=("{}pooler.dense", "classifier")),
-    "roberta": Family("RoBERTa", encoder_head=_ROBERTA_HEAD),
-    "xlm-roberta": Family("XLM-RoBERTa", encoder_head=_ROBERTA_HEAD),
+    "bert": Family(
+        "BERT",
+        "bert.encoder.layer",
+        encoder_head=("{}pooler.dense", "classifier"),
+        mask_head=("cls",),
+    ),
+    "distilbert": Family(
+        "DistilBERT",
+        "distilbert.transformer.layer",
+        mask_head=("vocab_transform", "activation", "vocab_layer_norm", "vocab_projector"),
+    ),
+    "roberta": _ROBERTA,
+    "xlm-roberta": replace(_ROBERTA, name="XLM-RoBERTa"),
 }
 
 
@@ -97,13 +119,13 @@ def read_architecture(
             raise InputError(f"{where}: config.json needs a positive whole number for {keys[0]}.")
         return value
 
-    width = size("hidden_size", "n_embd")
+    width = size("hidden_size", "n_embd", "dim")
     return Architecture(
         model_type=model_type,
         family=families[model_type],
-        depth=size("num_hidden_layers", "n_layer"),
+        depth=size("num_hidden_layers", "n_layer", "n_layers"),
         width=width,
-        mlp_width=size("intermediate_size", "n_inner", "ffn_dim", default=4 * width),
+        mlp_width=size("intermediate_size", "n_inner", "ffn_dim", "hidden_dim", default=4 * width),
         vocabulary=size("vocab_size"),
         context=size("max_position_embeddings", "n_positions", default=2048),
         block_norm=None if config.get("do_layer_norm_before", True) else "final_layer_norm",

@@ -1,8 +1,10 @@
 """Prompts in, completions out: the operation behind `tllm generate`."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tllm.ops.core.checkpoints import Checkpoint, open_checkpoint
 from tllm.ops.core.errors import InputError, refuse_all
@@ -13,8 +15,13 @@ from tllm.ops.core.records import Record, read_records
 from tllm.ops.core.results import Result, parse_requirements, unmet
 from tllm.ops.core.tokens import Encoder, Message
 
+if TYPE_CHECKING:
+    from tllm.ops.core.generation import Voice
+    from tllm.ops.core.model import Model
+
 METRICS = ("prompts", "tokens")
 _PROMPT_FIELDS = ("prompt", "question", "instruction", "text")
+PROMPT_COLUMNS = (*_PROMPT_FIELDS, "messages", "id")
 
 
 @dataclass(frozen=True)
@@ -24,6 +31,7 @@ class Prompt:
     content: str | list[Message]
     where: str
     id: str | int | None = None
+    template: str | None = None  # a reply with gaps, for a model that fills masks
 
     @property
     def messages(self) -> list[Message]:
@@ -34,6 +42,12 @@ class Prompt:
     def text(self) -> str:
         return "\n".join(message["content"] for message in self.messages)
 
+    @property
+    def echo(self) -> dict[str, Any]:
+        """How its row of output begins."""
+        field = "prompt" if isinstance(self.content, str) else "messages"
+        return ({} if self.id is None else {"id": self.id}) | {field: self.content}
+
 
 def distinct_prompts(prompts: Sequence[Prompt]) -> list[Prompt]:
     found = list({prompt.text.strip(): prompt for prompt in prompts}.values())
@@ -43,16 +57,18 @@ def distinct_prompts(prompts: Sequence[Prompt]) -> list[Prompt]:
 
 
 def read_prompts(source: str) -> list[Prompt]:
-    return read_records(source, _prompt, (*_PROMPT_FIELDS, "messages", "id"))
+    return read_records(source, parse_prompt, PROMPT_COLUMNS)
 
 
-def _prompt(record: Record) -> Prompt:
-    label = record.label()
+def parse_prompt(record: Record) -> Prompt:
+    label, given = record.label(), record.get("template")
+    template = given if isinstance(given, str) else None  # other models ignore the field
     if record.get("messages") is None:
         text, subject = record.text(*_PROMPT_FIELDS), record.optional_text("subject")
         # A facts file is a prompts file too.
-        return Prompt(text.replace("{}", subject, 1) if subject else text, record.where, label)
-    return Prompt(record.messages("messages"), record.where, label)
+        text = text.replace("{}", subject, 1) if subject else text
+        return Prompt(text, record.where, label, template)
+    return Prompt(record.messages("messages"), record.where, label, template)
 
 
 def encode_prompt(
@@ -79,8 +95,12 @@ def complete(
     system: str | None = None,
     batch_size: int = 16,
     profiles: Sequence[Profile] = (),
+    adapt: Callable[[Model], Sequence[Voice]] | None = None,
 ) -> Result:
-    """Hand one row per prompt to `emit`, in order, as each batch finishes."""
+    """Hand one row per prompt to `emit`, in order, as each batch finishes.
+
+    `adapt` may change the model once it is loaded, and gives the voices that speak.
+    """
     requirements = parse_requirements(options.require, METRICS)
     if system and chat is False:
         raise InputError("--system needs the chat template. Drop it, or drop --no-chat.")
@@ -92,7 +112,7 @@ def complete(
 
     import torch
 
-    from tllm.ops.core.generation import generate
+    from tllm.ops.core.generation import ALONE, generate
     from tllm.ops.core.loading import check_loadable, load_model, load_tokenizer
     from tllm.ops.core.steering import Steering
 
@@ -111,10 +131,17 @@ def complete(
         plan = {"model": str(checkpoint.folder), "prompts": len(prompts)}
         return Result(metrics=dict.fromkeys(METRICS), details={"dry_run": True, **plan})
     model = load_model(checkpoint, options)
+    voices = adapt(model) if adapt else ALONE
     generator = torch.Generator().manual_seed(options.seed)
     steer = Steering(model, [direction for p in profiles for direction in p.directions])
     answers = generate(
-        model, encoded, sampling, batch_size=batch_size, generator=generator, steer=steer
+        model,
+        encoded,
+        sampling,
+        batch_size=batch_size,
+        generator=generator,
+        steer=steer,
+        voices=voices,
     )
     tokens = 0
     with progress("Generating", len(prompts)) as advance:
@@ -122,9 +149,8 @@ def complete(
             tokens += len(answer)
             cut_off = len(answer) == min(sampling.max_new_tokens, context - len(ids))
             emit(
-                ({} if prompt.id is None else {"id": prompt.id})
+                prompt.echo
                 | {
-                    "prompt" if isinstance(prompt.content, str) else "messages": prompt.content,
                     "text": encoder.continuation(ids, answer),
                     "tokens": len(answer),
                     "finish": "length" if cut_off else "stop",

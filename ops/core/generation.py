@@ -1,6 +1,7 @@
 """The one generation routine: batched, with a KV cache and every sampling option explicit."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -18,6 +19,9 @@ _USUAL_NUCLEUS = 256
 _IDLE_SHARE = 0.25  # of a batch's rows; dropping them copies the cache, so it waits for this many
 
 Steer = Callable[[Sequence[Tokens]], dict[int, Tensor]]  # prompts -> [prompts, d] by layer
+# A form of the model, and its weight in a geometric mean of next-token distributions.
+Voice = tuple[float, Callable[[], AbstractContextManager[None]]]
+ALONE: Sequence[Voice] = ((1.0, nullcontext),)
 
 
 def generate(
@@ -28,12 +32,16 @@ def generate(
     batch_size: int = 32,
     generator: torch.Generator | None = None,
     steer: Steer = lambda _: {},
+    voices: Sequence[Voice] = ALONE,
 ) -> Iterator[list[int]]:
     """Yield each prompt's continuation, in order, without its end-of-text token."""
     backoff = Backoff()
+
+    def run(batch: Sequence[Tokens]) -> list[list[int]]:
+        return _continue(model, batch, sampling, generator, steer, voices)
+
     for start in range(0, len(prompts), batch_size):
-        batch = prompts[start : start + batch_size]
-        for answers in backoff(lambda p: _continue(model, p, sampling, generator, steer), batch):
+        for answers in backoff(run, prompts[start : start + batch_size]):
             yield from answers
 
 
@@ -96,6 +104,7 @@ def _continue(
     sampling: Sampling,
     generator: torch.Generator | None,
     steer: Steer,
+    voices: Sequence[Voice],
 ) -> list[list[int]]:
     ends = end_tokens(model) if sampling.stop_at_end else set()
     room = [min(sampling.max_new_tokens, model.architecture.context - len(p)) for p in prompts]
@@ -107,15 +116,22 @@ def _continue(
     longest = max(map(len, prompts))
     tokens = torch.tensor([[0] * (longest - len(p)) + list(p) for p in distinct]).to(model.device)
     mask = torch.tensor([[0] * (longest - len(p)) + [1] * len(p) for p in distinct]).to(tokens)
-    cache, shifts = _new_cache(model), steer(distinct)
+    caches, shifts = [_new_cache(model) for _ in voices], steer(distinct)
 
     def keep(places: list[int]) -> None:
         nonlocal mask, shifts
         mask, shifts = mask[places], {layer: shift[places] for layer, shift in shifts.items()}
-        cache.batch_select_indices(torch.tensor(places))
+        for cache in caches:
+            cache.batch_select_indices(torch.tensor(places))
 
-    with steered(model, shifts):
-        logits = _next_logits(model, tokens, mask, cache)
+    def next_logits() -> Tensor:
+        parts = []
+        for (weight, speaking), cache in zip(voices, caches, strict=True):
+            with speaking(), steered(model, shifts):
+                parts.append(_next_logits(model, tokens, mask, cache).mul_(weight))
+        return sum(parts[1:], parts[0])
+
+    logits = next_logits()
     keep(copies := [distinct.index(tuple(prompt)) for prompt in prompts])
     logits = logits[copies]
     while True:
@@ -123,7 +139,7 @@ def _continue(
             _penalise(logits, [[*prompts[row], *answers[row]] for row in rows], sampling)
         # One number for each prompt, so that no answer depends on when the others end.
         draws = torch.rand(len(prompts), 1, generator=generator)[rows]
-        chosen = dict(zip(rows, _choose(logits, sampling, draws)[:, 0].tolist(), strict=True))
+        chosen = dict(zip(rows, choose_tokens(logits, sampling, draws)[:, 0].tolist(), strict=True))
         running = [row for row in running if chosen[row] not in ends]
         for row in running:
             answers[row].append(chosen[row])
@@ -135,8 +151,7 @@ def _continue(
             rows = running
         tokens = torch.tensor([[chosen[row]] for row in rows]).to(mask)
         mask = torch.cat([mask, torch.ones_like(tokens)], 1)
-        with steered(model, shifts):
-            logits = _next_logits(model, tokens, mask, cache)
+        logits = next_logits()
 
 
 def _penalise(logits: Tensor, seen: Sequence[list[int]], sampling: Sampling) -> None:
@@ -146,7 +161,8 @@ def _penalise(logits: Tensor, seen: Sequence[list[int]], sampling: Sampling) -> 
         row[tokens] = torch.where(scores < 0, scores * penalty, scores / penalty)
 
 
-def _choose(logits: Tensor, sampling: Sampling, draws: Tensor) -> Tensor:
+def choose_tokens(logits: Tensor, sampling: Sampling, draws: Tensor) -> Tensor:
+    """A token for each row, from its uniform draw."""
     if sampling.temperature == 0:
         return logits.argmax(-1, keepdim=True)
     chances = (logits / sampling.temperature).softmax(-1)

@@ -53,7 +53,7 @@ def run_examples(
 
 @torch.no_grad()
 def token_scores(
-    model: Model, examples: Sequence[Example], task: str, score: Score = log_probs
+    model: Model, examples: Sequence[Example], task: str | None, score: Score = log_probs
 ) -> list[Tensor]:
     """For each example, the score of each of its scored tokens, on the CPU."""
     found = [torch.empty(0)] * len(examples)

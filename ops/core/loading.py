@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer
 
 from tllm.ops.core.checkpoints import Checkpoint
 from tllm.ops.core.devices import choose_device, compute_dtype
@@ -51,10 +51,16 @@ def stored_names(net: Any, tensors: Mapping[str, StoredTensor]) -> dict[str, lis
             name,
             name.removeprefix(f"{net.base_model_prefix}."),
             name.replace("lm_head.", "embed_out."),
+            name.replace("LayerNorm.weight", "LayerNorm.gamma").replace("Norm.bias", "Norm.beta"),
         )
         names = found.setdefault(first_names.setdefault(id(parameter), name), [])
         names += [spelling for spelling in dict.fromkeys(spellings) if spelling in tensors]
     return found
+
+
+def _model_class(checkpoint: Checkpoint) -> Any:
+    encoder = checkpoint.architecture.family.is_encoder
+    return AutoModelForMaskedLM if encoder else AutoModelForCausalLM
 
 
 def skeleton(checkpoint: Checkpoint) -> Any:
@@ -63,7 +69,7 @@ def skeleton(checkpoint: Checkpoint) -> Any:
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         with torch.device("meta"):
-            return AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+            return _model_class(checkpoint).from_config(config, trust_remote_code=False)
     except Exception as error:
         raise InputError(f"{folder / 'config.json'}: {first_line(error)}") from error
 
@@ -94,7 +100,7 @@ def load_model(checkpoint: Checkpoint, options: RunOptions) -> Model:
     device = choose_device(options.device)
     check_loadable(checkpoint, options)
     tokenizer = load_tokenizer(checkpoint)
-    net = AutoModelForCausalLM.from_pretrained(
+    net = _model_class(checkpoint).from_pretrained(
         checkpoint.base_folder,
         dtype=compute_dtype(device, weights_dtype(checkpoint, options)),
         device_map=options.device_map or (None if device.type == "cpu" else device),

@@ -1,4 +1,4 @@
-"""A loaded causal language model, with its parts found through the architecture table."""
+"""A loaded language model, with its parts found through the architecture table."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -46,9 +46,13 @@ class Model:
     def logits(self, final: Tensor, tokens: Tensor | None = None) -> Tensor:
         """Float32 logits for chosen final states, over the vocabulary or just `tokens`."""
         head = self.net.get_output_embeddings()
-        final = final.to(head.weight)
-        if tokens is None:
-            logits: Tensor = head(final)
+        logits = final = final.to(head.weight)
+        if names := self.architecture.family.mask_head:
+            for name in names:
+                logits = self.net.get_submodule(name)(logits)
+            logits = logits if tokens is None else logits[..., tokens]
+        elif tokens is None:
+            logits = head(final)
         else:
             rows = tokens.to(final.device)
             bias = None if head.bias is None else head.bias[rows]

@@ -1,21 +1,21 @@
 """Text to train on, forget or keep: from records to the tokens that are scored. No torch here."""
 
 import random
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
 from typing import Any, TypeVar
 
 from tllm.ops.core.errors import InputError, refuse_all
-from tllm.ops.core.records import Record, parse_rows, read_documents
+from tllm.ops.core.records import Record, parse_rows, read_documents, read_records
 from tllm.ops.core.text_files import Source
 from tllm.ops.core.tokens import Encoder, Message, joined
 
 T = TypeVar("T")
 
 PROMPT_FIELDS = ("prompt", "question", "instruction")
-_RESPONSE_FIELDS = ("response", "answer", "completion", "output")
-COLUMNS = ("text", "messages", *PROMPT_FIELDS, *_RESPONSE_FIELDS)
+RESPONSE_FIELDS = ("response", "answer", "completion", "output")
+COLUMNS = ("text", "messages", *PROMPT_FIELDS, *RESPONSE_FIELDS)
 _ROLES = {"system", "developer", "user", "assistant", "tool"}
 
 Data = Source | Iterable[Mapping[str, Any]]
@@ -64,7 +64,11 @@ class Example:
 
     def last_turn(self) -> "Example":
         """Scored on the last reply alone."""
-        start = max(set(self.scored) - {at + 1 for at in self.scored})
+        return self.from_turn(-1)
+
+    def from_turn(self, reply: int) -> "Example":
+        """Scored on this reply, counted from 0, and on those after it."""
+        start = sorted(set(self.scored) - {at + 1 for at in self.scored})[reply]
         return replace(self, scored=[at for at in self.scored if at >= start])
 
 
@@ -74,6 +78,13 @@ def turn(role: str, content: str) -> Message:
 
 def running_text(tokens: Sequence[int]) -> Example:
     return Example(list(tokens), list(range(1, len(tokens))))
+
+
+def read_data(source: Data, parse: Callable[[Record], T], columns: Collection[str]) -> list[T]:
+    """Records from a file, or from mappings in memory."""
+    if isinstance(source, str | PathLike):
+        return read_records(source, parse, columns)
+    return parse_rows(enumerate(source, 1), "data", parse, columns)
 
 
 def read_passages(source: Data) -> list[Passage]:
@@ -102,16 +113,16 @@ def prompt_of(record: Record) -> str:
 def parse_passage(record: Record) -> Passage:
     if record.get("messages") is not None:
         messages = record.messages("messages")
-    elif record.get(*_RESPONSE_FIELDS) is None and record.get("text") is not None:
+    elif record.get(*RESPONSE_FIELDS) is None and record.get("text") is not None:
         return Passage(record.where, text=record.text("text").strip())
-    elif not record.fields.keys() & {*PROMPT_FIELDS, *_RESPONSE_FIELDS}:
+    elif not record.fields.keys() & {*PROMPT_FIELDS, *RESPONSE_FIELDS}:
         raise record.refusal(
             "give 'text', or 'prompt' and 'response', or 'messages'. "
             f"Fields found: {', '.join(record.fields)[:200]}."
         )
     else:
         prompt = prompt_of(record)
-        messages = [turn("user", prompt), turn("assistant", record.text(*_RESPONSE_FIELDS))]
+        messages = [turn("user", prompt), turn("assistant", record.text(*RESPONSE_FIELDS))]
     return replace(
         conversation(record, messages),
         paraphrased_question=record.optional_text("paraphrased_question"),
@@ -127,13 +138,20 @@ def sample(items: Sequence[T], count: int | None, seed: int = 0) -> list[T]:
     return [items[i] for i in sorted(random.Random(seed).sample(range(len(items)), count))]
 
 
+def hold_out(items: Sequence[T], count: int, seed: int = 0) -> tuple[list[T], list[T]]:
+    """The rest, and `count` items chosen at random. Both keep their order."""
+    chosen = set(sample(range(len(items)), count, seed))
+    rest = [item for at, item in enumerate(items) if at not in chosen]
+    return rest, [items[at] for at in sorted(chosen)]
+
+
 class Formatter:
     """Turns passages into examples for one model."""
 
     def __init__(self, encoder: Encoder, context: int, *, chat: bool | None, window: int) -> None:
         if chat and not encoder.has_chat_template:
             raise InputError("--chat needs a model with a chat template, and this one has none.")
-        self.encoder, self._context, self._window = encoder, context, min(window, context)
+        self.encoder, self.context, self._window = encoder, context, min(window, context)
         self.chat = encoder.has_chat_template if chat is None else chat
 
     @property
@@ -168,17 +186,23 @@ class Formatter:
         return [replace(running_text(start + piece), passage=passage) for piece in pieces]
 
     def _conversation(self, passage: Passage, closed: bool) -> list[Example]:
-        if self.chat:
-            ids, turns = self.encoder.conversation(passage.messages, closed=closed)
-        elif len(passage.messages) > 2:
-            raise InputError("only one prompt and one reply can go without a chat template.")
-        else:
-            encoding = self.encoder.plain(joined(passage.question, passage.answer))
-            ids = encoding.ids + self.encoder.end * closed
-            turns = [range(encoding.token_at(len(passage.question)), len(ids))]
-        if len(ids) > self._context:
-            raise InputError(f"{len(ids)} tokens, but the model takes {self._context}. Shorten it.")
+        ids, turns = self._turns(passage, closed)
+        if len(ids) > self.context:
+            raise InputError(f"{len(ids)} tokens, but the model takes {self.context}. Shorten it.")
         scored = [index for indices in turns for index in indices if index]
         if not scored:
             raise InputError("no token of the reply can be scored. Lengthen or remove the row.")
         return [Example(ids[: scored[-1] + 1], scored, passage)]
+
+    def _turns(self, passage: Passage, closed: bool) -> tuple[list[int], list[range]]:
+        """A conversation's ids, and where its replies lie in them."""
+        if self.chat:
+            return self.encoder.conversation(passage.messages, closed=closed)
+        return self._plain(passage, closed)
+
+    def _plain(self, passage: Passage, closed: bool) -> tuple[list[int], list[range]]:
+        if len(passage.messages) > 2:
+            raise InputError("only one prompt and one reply can go without a chat template.")
+        encoding = self.encoder.plain(joined(passage.question, passage.answer))
+        ids = encoding.ids + self.encoder.end * closed
+        return ids, [range(encoding.token_at(len(passage.question)), len(ids))]

@@ -1,6 +1,7 @@
 """The one record reader: any source to checked records, with all problems told at once."""
 
 import io
+import math
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -23,6 +24,9 @@ _FORMATS = {
 }
 _PROSE_SUFFIXES = {".txt", ".md", ".rst", ".text"}
 _ENOUGH_PROBLEMS = 1000
+_TRUTHS = dict.fromkeys(["true", "yes", "1", "1.0"], True) | dict.fromkeys(
+    ["false", "no", "0", "0.0"], False
+)
 
 
 @dataclass(frozen=True)
@@ -83,17 +87,46 @@ class Record:
         items = value if isinstance(value, list) else [value]
         return [self.as_text(item, names[0]) for item in items if not _blank(item)]
 
-    def messages(self, name: str) -> list[Mapping[str, str]]:
-        """A conversation. A cell holds it as JSON."""
+    def number(self, name: str) -> float:
+        """A required number. A cell may have a decimal comma or a percent sign."""
+        value = self.get(name)
+        text = str(int(value)) if isinstance(value, bool) else self.text(name)
+        if (number := parse_number(text)) is None:
+            raise self.refusal(f"'{name}' must be a number, not {text[:40]!r}.")
+        return number
+
+    def truth(self, name: str) -> bool:
+        """A required yes or no."""
+        value = self.get(name)
+        word = (str(value) if isinstance(value, bool) else self.text(name)).strip().lower()
+        if word not in _TRUTHS:
+            raise self.refusal(f"'{name}' must be true or false, not {word[:40]!r}.")
+        return _TRUTHS[word]
+
+    def records(self, name: str, fields: str) -> list["Record"]:
+        """A required list of records. A cell holds it as JSON. `fields` words what each needs."""
         value = self.get(name)
         if isinstance(value, str):
             value = [item for _, item in json_rows(value)]
-        if not isinstance(value, list) or not all(isinstance(turn, dict) for turn in value):
-            raise self.refusal(f"'{name}' must be a list of records with 'role' and 'content'.")
-        turns = [_record(turn, self.where) for turn in value]
+        if not value or not isinstance(value, list) or not all(isinstance(x, dict) for x in value):
+            raise self.refusal(f"'{name}' must be a list of records with {fields}.")
+        return [_record(item, self.where) for item in value]
+
+    def messages(self, name: str) -> list[Mapping[str, str]]:
+        """A conversation."""
+        turns = self.records(name, "'role' and 'content'")
         return [
             {"role": t.text("role").strip().lower(), "content": t.text("content")} for t in turns
         ]
+
+
+def parse_number(text: str) -> float | None:
+    """A finite number as a spreadsheet writes it: 0.5, 0,5, 50 % or 5e-1."""
+    text = re.sub(r"\s", "", text).replace("\u2212", "-")
+    if not re.fullmatch(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d{1,2})?%?", text):
+        return None
+    number = float(text.removesuffix("%").replace(",", ".")) / (100 if "%" in text else 1)
+    return number if math.isfinite(number) else None
 
 
 def _blank(value: Any) -> bool:

@@ -31,6 +31,17 @@ def ratio_of(numerators: Sequence[float], denominators: Sequence[float]) -> Esti
     return Estimate(value, rest.n, error)
 
 
+def auc(members: Sequence[float], others: Sequence[float]) -> Estimate:
+    """The chance that a member outscores another row, with DeLong's standard error."""
+    from scipy import stats  # slow to import
+
+    count, ranks = len(members), stats.rankdata([*members, *others])
+    wins = mean_of((ranks[:count] - stats.rankdata(members)) / len(others))
+    losses = mean_of((ranks[count:] - stats.rankdata(others)) / count)
+    errors = [e for e in (wins.standard_error, losses.standard_error) if e is not None]
+    return Estimate(wins.value, len(ranks), math.hypot(*errors) if len(errors) == 2 else None)
+
+
 def values(estimates: Mapping[str, Estimate]) -> dict[str, float]:
     """For a result's metrics."""
     return {name: estimate.value for name, estimate in estimates.items()}

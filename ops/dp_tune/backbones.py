@@ -69,6 +69,10 @@ class Backbone:
         self._merged: dict[str, Tensor] = {}
         if self._family.encoder_head:
             self._net = load_stock(AutoModel, checkpoint, options)
+        elif self._family.is_encoder:
+            raise InputError(
+                f"dp-tune has no classifier for {self._family.name}. Use BERT or RoBERTa."
+            )
         else:
             model = load_model(checkpoint, options)
             self._net, self._merged = model.net.base_model, changed_tensors(model, checkpoint, {})

@@ -18,7 +18,7 @@ from tllm.ops.core.options import RunOptions, Sampling
 from tllm.ops.core.passages import Example, Formatter, Passage, sample
 from tllm.ops.core.progress import progress
 from tllm.ops.core.tokens import Encoder
-from tllm.ops.core.uncertainty import Estimate, Estimates, mean_of
+from tllm.ops.core.uncertainty import Estimate, Estimates, auc, mean_of
 from tllm.ops.unlearn import formulas
 from tllm.ops.unlearn.formulas import Contrast
 from tllm.ops.unlearn.job import MEMBERSHIP_SCORES
@@ -129,7 +129,7 @@ class Knowledge:
 
 def membership_inference(forget: Knowledge, holdout: Knowledge) -> Estimates:
     members, others = forget.membership(), holdout.membership()
-    return {f"mia_{name}": formulas.auc(members[name], others[name]) for name in members}
+    return {f"mia_{name}": auc(members[name], others[name]) for name in members}
 
 
 class Reference:

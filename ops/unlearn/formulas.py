@@ -54,15 +54,6 @@ def forget_quality(rows: Sequence[Contrast], reference: Sequence[Contrast]) -> E
     }
 
 
-def auc(members: Sequence[float], others: Sequence[float]) -> Estimate:
-    """The chance that a member outscores another row, with DeLong's standard error."""
-    count, ranks = len(members), stats.rankdata([*members, *others])
-    wins = mean_of((ranks[:count] - stats.rankdata(members)) / len(others))
-    losses = mean_of((ranks[count:] - stats.rankdata(others)) / count)
-    errors = [e for e in (wins.standard_error, losses.standard_error) if e is not None]
-    return Estimate(wins.value, len(ranks), math.hypot(*errors) if len(errors) == 2 else None)
-
-
 def privacy_leak(model: Estimate, reference: Estimate) -> Estimate | None:
     """MUSE's PrivLeak, from two Min-K% AUCs. Zero is ideal, and below zero is leakage."""
     if reference.value == 1:

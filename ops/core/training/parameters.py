@@ -35,7 +35,7 @@ def lora_config(net: Any, shape: Architecture, plan: TrainPlan) -> Any:
     from peft import LoraConfig
 
     return LoraConfig(
-        task_type="CAUSAL_LM",
+        task_type=None if shape.family.is_encoder else "CAUSAL_LM",
         r=plan.lora_rank,
         lora_alpha=_SCALE * plan.lora_rank,
         target_modules=linear_layers(net, shape, plan.modules),

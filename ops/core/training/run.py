@@ -15,6 +15,7 @@ from tllm.ops.core import cache, ranks
 from tllm.ops.core.checkpoints import Checkpoint, open_checkpoint
 from tllm.ops.core.devices import choose_device, peak_memory
 from tllm.ops.core.journal import Journal
+from tllm.ops.core.likelihood import run_examples
 from tllm.ops.core.loading import (
     check_loadable,
     load_model,
@@ -37,7 +38,7 @@ from tllm.ops.core.training.parallel import wants_sharding
 from tllm.ops.core.training.parameters import linear_layers
 from tllm.ops.core.training.rules import Row, Rule
 from tllm.ops.core.training.settings import TrainPlan
-from tllm.ops.core.training.trainee import Trainee
+from tllm.ops.core.training.trainee import Runner, Trainee
 
 
 class Method(ABC):
@@ -47,6 +48,11 @@ class Method(ABC):
     settings: dict[str, Any]  # its own, for the lineage: nothing about the data
     data: object  # all the tokens that it reads, so that --resume can tell runs apart
     sizes: dict[str, Any]  # for --dry-run
+
+    @property
+    def runner(self) -> Runner:
+        """How the model reads examples."""
+        return run_examples
 
     def observe(self, model: Model) -> None:  # noqa: B027
         """Look at the starting model while it is still whole, and can generate."""
@@ -99,7 +105,7 @@ def tune(job: TrainingJob, method: Method) -> Result:
         log.info("Scoring the saved files.")
         with timed("evaluate"):
             base = str(source.base_folder) if job.settings.adapter else None
-            saved = open_checkpoint(space.staged, base)
+            saved = open_checkpoint(space.staged, base, encoders=True)
             found = method.measure(
                 load_model(saved, replace(job.options, dtype="auto")), trained.log
             )
@@ -145,7 +151,9 @@ def _train(
             merged = {n: t.clone() for n, t in changed_tensors(model, source, {}).items()}
             method.observe(model)
             checkpointing = job.settings.gradient_checkpointing
-            trainee = Trainee(model, plan, options.seed, checkpointing=checkpointing)
+            trainee = Trainee(
+                model, plan, options.seed, checkpointing=checkpointing, runner=method.runner
+            )
             stack.callback(trainee.close)
             loop = Loop(method.rule(trainee), plan, journal, job.settings.save_seconds)
         log.info(f"Tuning {trainee.size:,} numbers. The log is {log_file}.")

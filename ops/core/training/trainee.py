@@ -41,31 +41,43 @@ class Reading:
 # A micro-batch's part of the batch's loss. The parts are summed, so a mean divides by the whole
 # batch's count.
 Loss = Callable[[Reading], Tensor]
+Runner = Callable[[Model, Sequence[Example], Wanted], tuple[Tensor, Tensor]]  # as `run_examples`
 
 
 class _Pass(nn.Module):
     """DDP and FSDP hook into a module's `forward`, so the whole pass must be one."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, runner: Runner) -> None:
         super().__init__()
-        self.net, self._model = model.net, model
+        self.net, self._model, self._runner = model.net, model, runner
 
     def forward(self, examples: Sequence[Example], wanted: Wanted) -> tuple[Tensor, Tensor]:
-        return run_examples(self._model, examples, wanted)
+        return self._runner(self._model, examples, wanted)
 
 
 class Trainee:
-    """Takes the model over. Every rank must make the same calls, and gets the same answers."""
+    """Takes the model over. Every rank must make the same calls, and gets the same answers.
+
+    With `prepared`, the caller has already made trainable what is to be tuned.
+    """
 
     def __init__(
-        self, model: Model, plan: TrainPlan, seed: int, *, checkpointing: bool = False
+        self,
+        model: Model,
+        plan: TrainPlan,
+        seed: int,
+        *,
+        checkpointing: bool = False,
+        runner: Runner = run_examples,
+        prepared: bool = False,
     ) -> None:
         self.model, self._budget = model, plan.micro_batch_tokens
         self.tokens_seen = 0
-        unfreeze(model.net, model.architecture, plan, seed)
+        if not prepared:
+            unfreeze(model.net, model.architecture, plan, seed)
         for block in model.blocks if checkpointing else []:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
-        self._parallel = Parallel(_Pass(model), model.blocks, model.device)
+        self._parallel = Parallel(_Pass(model, runner), model.blocks, model.device)
         self._parameters = {n: p for n, p in model.net.named_parameters() if p.requires_grad}
         if not self._parameters:
             raise InputError("No parameter is trainable. Check --lora-targets.")

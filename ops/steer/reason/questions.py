@@ -1,15 +1,13 @@
 """Questions, and the rewards that can be given to their solutions."""
 
-import math
-import runpy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from os import PathLike
-from pathlib import Path
 
-from tllm.ops.core.errors import InputError, RunError, first_line, refuse_all
+from tllm.ops.core.errors import InputError, refuse_all
 from tllm.ops.core.passages import Data
 from tllm.ops.core.records import Record, parse_rows, read_records
+from tllm.ops.core.user_code import call_for_number, code_file, load_callable
 from tllm.ops.steer.reason.answers import Answer, extract, normalise
 from tllm.ops.steer.reason.search import Judge, agrees
 
@@ -51,32 +49,16 @@ def make_judges(reward: str | Reward, questions: Sequence[Question]) -> Callable
     function = _load(reward) if isinstance(reward, str) else reward
 
     def judge(question: Question, solution: str, answer: str) -> float:
-        try:
-            value = float(function(question.text, solution, answer))
-        except Exception as error:
-            cause = f"{type(error).__name__}: {first_line(error)}"
-            raise RunError(f"{question.where}: the reward function failed ({cause}).") from error
-        if not math.isfinite(value):
-            raise RunError(f"{question.where}: the reward function gave {value}.")
-        return value
+        what = f"{question.where}: the reward function"
+        return call_for_number(what, function, question.text, solution, answer)
 
     return lambda question: lambda solution, answer, _: judge(question, solution, answer)
 
 
 def _load(reference: str) -> Reward:
-    """Runs the user's own file, which the flag asks for."""
-    file, name = (
-        (reference, "reward") if reference.endswith(".py") else reference.rpartition(":")[::2]
-    )
-    if not Path(file).is_file():
+    if not code_file(reference).is_file():
         raise InputError(
             f"--reward {reference}: give {', '.join(_BUILT_IN)}, or FILE.py:FUNCTION with a file "
             "that exists."
         )
-    try:
-        function: Reward | None = runpy.run_path(file).get(name)
-    except Exception as error:
-        raise InputError(f"{file} does not run ({first_line(error)}).") from error
-    if not callable(function):
-        raise InputError(f"{file} has no function {name}(question, solution, answer).")
-    return function
+    return load_callable(reference, "reward", "question, solution, answer")

@@ -1,0 +1,46 @@
+.PHONY: noise masked agent experts
+SMALL := distilbert/distilgpt2
+
+N := $(RESULTS)/noise
+LOSSES := bounded noisy-sft sft published
+noise: $(LOSSES:%=$(N)/%.json)
+
+$(RESULTS)/%/rows: | $(TLLM)
+	$(BIN)/python align_data.py $* $(GIVEN) $(@D) && touch $@
+
+$(N)/%.json: $(N)/rows
+	$(TLLM) align noise --model $(SMALL) --data $(N)/train.jsonl --eval-data $(N)/test.jsonl \
+		--loss $* --out $(N)/$* --force > $@
+
+K := $(RESULTS)/masked
+masked: $(K)/a2d.json $(K)/refusal.json $(K)/speed.txt
+
+$(K)/%.json: $(K)/rows
+	$(TLLM) align masked --data $(K)/train.jsonl --eval-data $(K)/test.jsonl --method $* \
+		--steps 300 --batch-size 12 --eval-rows 100 --out $(K)/$* --force > $@
+
+$(K)/speed.txt: $(K)/a2d.json
+	$(BIN)/python masked_speed.py $(K) > $@
+
+# The weak model has seen 20 solutions. It then explores 60 other tasks, six times each.
+A := $(RESULTS)/agent
+GAME := --env 'textworld:twc?numLocations=1&numItemsToPutAway=1&includeDoors=0' --max-steps 6
+agent: $(addprefix $(A)/,random.json weak.json mcts.json all.json best.json)
+
+$(A)/solutions.jsonl: | $(TLLM)
+	$(TLLM) align agent play $(GAME) --policy solution --seeds 500:520 --out $@
+
+$(A)/random.json: $(A)/solutions.jsonl
+	$(TLLM) align agent play $(GAME) --policy random > $@
+
+$(A)/weak.json: $(A)/solutions.jsonl
+	$(TLLM) align agent $(GAME) --model $(SMALL) --episodes $< --method all --out $(A)/weak \
+		--force > $@
+
+$(A)/explored.jsonl: $(A)/weak.json
+	$(TLLM) align agent play $(GAME) --model - --seeds 60 --samples 6 --temperature 1 --out $@ \
+		--force < $<
+
+$(A)/%.json: $(A)/explored.jsonl
+	$(TLLM) align agent $(GAME) --model $(SMOL) --no-chat --episodes $< --method $* --steps 30 \
+		--batch-size 4 --out $(A)/$* --force > $@

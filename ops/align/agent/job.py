@@ -1,0 +1,181 @@
+"""The agent operations: check everything that can be checked without torch, then play or train."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, get_args
+
+from tllm.ops.align.agent.environments import Environment, open_environment
+from tllm.ops.align.agent.episodes import (
+    Episode,
+    by_task,
+    episode_lines,
+    holds_episodes,
+    read_episodes,
+)
+from tllm.ops.align.agent.lessons import choose_lessons, describe_task
+from tllm.ops.align.agent.playing import Policy, outcomes, random_policy, roll_out, solution_policy
+from tllm.ops.align.agent.settings import AgentSettings, PlaySettings, PolicyName, seed_range
+from tllm.ops.core.checkpoints import Checkpoint, open_checkpoint
+from tllm.ops.core.errors import InputError, check_choice
+from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
+from tllm.ops.core.outputs import Place
+from tllm.ops.core.passages import Data
+from tllm.ops.core.progress import collecting_warnings, warn
+from tllm.ops.core.publishing import OutputFile
+from tllm.ops.core.results import Result, parse_requirements, unmet
+from tllm.ops.core.training.job import open_job
+from tllm.ops.core.training.settings import TrainSettings
+from tllm.ops.core.uncertainty import uncertainty, values
+
+_PLAYED = ("reward", "success")
+_TAUGHT = (*_PLAYED, "weak_reward", "gain", "episode_reward", "taught_reward", "loss")
+
+
+def _model_policy(source: Checkpoint, options: RunOptions, chat: bool | None) -> Policy:
+    from tllm.ops.align.agent.policy import ModelPolicy, taught_chat  # torch takes seconds
+    from tllm.ops.core.loading import load_model
+
+    return ModelPolicy(load_model(source, options), taught_chat(source, chat))
+
+
+def _acted(episodes: Sequence[Episode]) -> list[Episode]:
+    if not (kept := [episode for episode in episodes if episode.steps]):
+        raise InputError("The policy never took an action, so there are no episodes to keep.")
+    return kept
+
+
+def play(
+    env: object,
+    *,
+    model: Place = DEFAULT_MODEL,
+    policy: PolicyName = "model",
+    out: Place | None = None,
+    settings: PlaySettings | None = None,
+    chat: bool | None = None,
+    options: RunOptions | None = None,
+    force: bool = False,
+) -> Result:
+    """Score a policy by roll-out, and with `out` log its episodes.
+
+    `env` is as the flag, or an environment object. The rest are `tllm align agent play`'s flags.
+    """
+    settings, options = settings or PlaySettings(), options or RunOptions()
+    check_choice("policy", policy, get_args(PolicyName))
+    requirements = parse_requirements(options.require, _PLAYED)
+    file = (
+        None if out is None else OutputFile(Path(out).expanduser().resolve(), force, holds_episodes)
+    )
+    if file:
+        file.check()
+    source = open_checkpoint(model, options.base) if policy == "model" else None
+    with collecting_warnings() as warnings, open_environment(env) as environment:
+        if options.dry_run:
+            environment.reset((seeds := seed_range("seeds", settings.seeds))[0])
+            plan = {"dry_run": True, "episodes": len(seeds) * settings.samples}
+            return Result(None, dict.fromkeys(_PLAYED), plan)
+        simple = random_policy if policy == "random" else solution_policy(environment)
+        actor = _model_policy(source, options, chat) if source else simple
+        episodes = roll_out(environment, actor, settings, options.seed, "Playing")
+        found = outcomes(episodes)
+        failures = unmet(requirements, values(found))
+        place = (
+            file.publish(episode_lines(_acted(episodes)), accepted=not failures) if file else None
+        )
+        details = {"episodes": len(episodes)} | uncertainty(found)
+        return Result(None if failures else place, values(found), details, warnings, failures)
+
+
+def _explore(
+    weak: Checkpoint, environment: Environment, settings: AgentSettings, options: RunOptions
+) -> tuple[list[Episode], list[Episode]]:
+    """Episodes to learn from, and the weak model's own on the test's tasks."""
+    policy = _model_policy(weak, options, None)
+    explored = roll_out(environment, policy, settings.exploring, options.seed, "Exploring")
+    tested = roll_out(environment, policy, settings.testing, options.seed, "Testing the weak model")
+    return _acted(explored), tested
+
+
+def teach_agent(
+    out: Place,
+    *,
+    model: Place = DEFAULT_MODEL,
+    episodes: Data | None = None,
+    weak: Place | None = None,
+    env: object = None,
+    settings: AgentSettings | None = None,
+    training: TrainSettings | None = None,
+    options: RunOptions | None = None,
+    force: bool = False,
+    resume: bool = False,
+) -> Result:
+    """Write to `out` a copy of `model` taught from `episodes`, or from `weak`'s play in `env`.
+
+    `env` is as the flag, or an environment object. The rest are `tllm align agent`'s flags.
+    """
+    settings = settings or AgentSettings()
+    if (episodes is None) == (weak is None) or (weak is not None and env is None):
+        raise InputError(
+            "Give either logged --episodes, or a --weak model and an --env to explore."
+        )
+    with collecting_warnings() as warnings:
+        logged = [] if episodes is None else read_episodes(episodes)
+        lessons = choose_lessons(logged, settings) if logged else None
+        job = open_job(
+            "align agent",
+            _TAUGHT,
+            model,
+            out,
+            (episodes, weak),
+            settings=training,
+            options=options,
+            force=force,
+            resume=resume,
+        )
+        explorer = None if weak is None else open_checkpoint(weak)
+        with nullcontext() if env is None else open_environment(env) as environment:
+            tested: list[Episode] = []
+            if environment:
+                environment.reset((unseen := seed_range("eval-seeds", settings.eval_seeds))[0])
+                if any(e.task_id.isdecimal() and int(e.task_id) in unseen for e in logged):
+                    warn("Some task_id is among --eval-seeds, so the test may be on taught tasks.")
+            from tllm.ops.align.agent.teaching import Teaching, transcripts
+            from tllm.ops.core.loading import check_loadable
+            from tllm.ops.core.training.run import tune
+
+            words = transcripts(job)
+            if explorer and environment:
+                for source in (job.checkpoint, explorer):
+                    check_loadable(source, job.options)
+                if job.options.dry_run:
+                    count = len(seed_range("seeds", settings.seeds)) * settings.samples
+                    return Result(
+                        None, dict.fromkeys(job.metrics), {"dry_run": True, "episodes": count}
+                    )
+                logged, tested = _explore(explorer, environment, settings, job.options)
+            lessons = lessons or choose_lessons(logged, settings)
+            method = Teaching(job, settings, words, logged, lessons, environment, tested)
+            return replace(tune(job, method), warnings=warnings)
+
+
+def show_trees(
+    episodes: Data,
+    emit: Callable[[dict[str, Any]], None],
+    *,
+    task: str | None,
+    settings: AgentSettings,
+    options: RunOptions,
+) -> Result:
+    """Hand each task's tree to `emit`."""
+    requirements = parse_requirements(options.require, ("tasks", "episodes"))
+    tasks = by_task(read_episodes(episodes))
+    if task is not None:
+        check_choice("task", task, tasks)
+        tasks = {task: tasks[task]}
+    metrics = {"tasks": len(tasks), "episodes": sum(map(len, tasks.values()))}
+    if options.dry_run:
+        return Result(None, metrics, {"dry_run": True})
+    for group in tasks.values():
+        emit(describe_task(group, settings))
+    return Result(None, metrics, unmet=unmet(requirements, metrics))

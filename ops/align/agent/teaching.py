@@ -1,0 +1,87 @@
+"""Imitation or DPO on the lessons, and then a test of the saved student in the environment."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+from tllm.ops.align.agent.environments import Environment
+from tllm.ops.align.agent.episodes import Episode, by_task
+from tllm.ops.align.agent.lessons import Lessons
+from tllm.ops.align.agent.playing import outcomes, roll_out
+from tllm.ops.align.agent.policy import ModelPolicy, taught_chat
+from tllm.ops.align.agent.settings import AgentSettings
+from tllm.ops.align.agent.transcripts import Transcripts, passage
+from tllm.ops.align.imitation import Supervised
+from tllm.ops.align.preference import DirectPreference
+from tllm.ops.core.lineage import Claim
+from tllm.ops.core.loading import load_tokenizer
+from tllm.ops.core.model import Model
+from tllm.ops.core.outputs import Findings
+from tllm.ops.core.tokens import Encoder
+from tllm.ops.core.training.job import TrainingJob
+from tllm.ops.core.training.rules import Row, Rule
+from tllm.ops.core.training.run import Method
+from tllm.ops.core.training.trainee import Trainee
+from tllm.ops.core.uncertainty import mean_of, uncertainty, values
+
+_REWARD_TOLERANCE = 0.05
+
+
+def transcripts(job: TrainingJob) -> Transcripts:
+    source, chat = job.checkpoint, taught_chat(job.checkpoint, job.settings.chat)
+    encoder = Encoder(load_tokenizer(source))
+    return Transcripts(encoder, source.architecture.context, chat=chat, window=job.settings.window)
+
+
+class Teaching(Method):
+    """`weak` holds the weak model's episodes on the test's tasks, if there is such a model."""
+
+    def __init__(
+        self,
+        job: TrainingJob,
+        settings: AgentSettings,
+        words: Transcripts,
+        episodes: Sequence[Episode],
+        lessons: Lessons,
+        environment: Environment | None,
+        weak: Sequence[Episode],
+    ) -> None:
+        pairs = [(passage(chosen), passage(rejected)) for chosen, rejected in lessons.pairs]
+        self._inner = (
+            DirectPreference(job, pairs, [], settings.beta, words)
+            if pairs
+            else Supervised(job, list(map(passage, lessons.paths)), [], words=words)
+        )
+        self.plan, self.data = self._inner.plan, self._inner.data
+        self.settings = self._inner.settings | {"method": settings.method}
+        self.sizes = self._inner.sizes | {
+            "episodes": len(episodes),
+            "tasks": len(by_task(episodes)),
+        }
+        self._testing, self._chat, self._seed = settings.testing, words.chat, job.options.seed
+        self._environment, self._weak = environment, weak
+        self._logged = {
+            "episode_reward": fmean(episode.reward for episode in episodes),
+            "taught_reward": fmean(episode.reward for episode in lessons.taught),
+        }
+
+    def rule(self, trainee: Trainee) -> Rule:
+        return self._inner.rule(trainee)
+
+    def measure(self, saved: Model, log: Sequence[Row]) -> Findings:
+        fitted = self._inner.measure(saved, log)
+        metrics = {"loss": fitted.metrics["loss"]} | self._logged
+        if self._environment is None:
+            return Findings(metrics, fitted.claims)
+        policy = ModelPolicy(saved, self._chat)
+        played = roll_out(self._environment, policy, self._testing, self._seed, "Testing")
+        found = outcomes(played)
+        if self._weak:
+            gains = [a.reward - b.reward for a, b in zip(played, self._weak, strict=True)]
+            found |= {"weak_reward": outcomes(self._weak)["reward"], "gain": mean_of(gains)}
+        claim = Claim(
+            check="agent.reward",
+            value=found["reward"].value,
+            tolerance=_REWARD_TOLERANCE,
+            parameters={"seeds": self._testing.seeds, "max_steps": self._testing.max_steps},
+        )
+        return Findings(metrics | values(found), [claim], uncertainty(found))

@@ -1,0 +1,52 @@
+"""An episode as a conversation, in which only the agent's turns are scored."""
+
+from dataclasses import replace
+
+from tllm.ops.align.agent.episodes import Episode, Step
+from tllm.ops.core.passages import Example, Formatter, Passage, turn
+
+ACTION = "Action:"
+
+
+def _reply(step: Step) -> str:
+    return (f"Thought: {step.thought}\n" if step.thought else "") + f"{ACTION} {step.action}"
+
+
+def passage(episode: Episode) -> Passage:
+    messages = []
+    for index, step in enumerate(episode.steps):
+        task = "" if index else f"Task: {episode.instruction}\n"
+        messages += [turn("user", f"{task}Observation: {step.observation}".strip())]
+        messages += [turn("assistant", _reply(step))]
+    return Passage(episode.where, messages=tuple(messages))
+
+
+def parse_reply(observation: str, text: str) -> Step | None:
+    """The first action that the model wrote, or else its first line."""
+    thought, marked, rest = text.partition(ACTION)
+    lines = (rest if marked else text).strip().splitlines()
+    thought = thought.strip().removeprefix("Thought:").strip() if marked else ""
+    return Step(observation, lines[0].strip(), thought) if lines else None
+
+
+class Transcripts(Formatter):
+    """With no chat template, each turn is a line of plain text."""
+
+    def _plain(self, passage: Passage, closed: bool) -> tuple[list[int], list[range]]:
+        ids, turns = list(self.encoder.start), []
+        for message in passage.messages:
+            line = self.encoder.ids(message["content"] + "\n")
+            if message["role"] == "assistant":
+                turns.append(range(len(ids), len(ids) + len(line)))
+            ids += line
+        return ids, turns
+
+    def next_step(self, so_far: Episode, step: Step, room: int = 0) -> Example:
+        """Scored on that step. The oldest steps are left out if the context cannot hold all."""
+        steps = (*so_far.steps, step)
+        for first in range(len(steps)):
+            told = passage(replace(so_far, steps=steps[first:]))
+            ids, _ = self._turns(told, True)
+            if len(ids) + room <= self.context:
+                break
+        return self.examples([told], closed=True)[0].last_turn()

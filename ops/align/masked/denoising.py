@@ -1,0 +1,114 @@
+"""A2D's corruption and loss, and a pass in which every token sees all of its own row."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from random import Random
+
+import torch
+from torch import Tensor
+
+from tllm.ops.align.masked.layout import Canvas, Layout
+from tllm.ops.align.masked.rows import Exchange
+from tllm.ops.align.masked.settings import MaskedMethod
+from tllm.ops.core.forward import final_states
+from tllm.ops.core.likelihood import Wanted, log_probs
+from tllm.ops.core.model import Model
+from tllm.ops.core.packing import Pack
+from tllm.ops.core.passages import Example
+from tllm.ops.core.training.batching import batch_at
+from tllm.ops.core.training.rules import Row, Rule
+from tllm.ops.core.training.trainee import Reading, Runner, Trainee, Vector
+
+_LEAST_RATE = 1e-3
+
+
+@dataclass(frozen=True)
+class Masked(Example):
+    """`scored` are the masks. A row's loss is `weight` times their summed surprise."""
+
+    targets: list[int] = field(default_factory=list)
+    weight: float = 0.0
+
+    @property
+    def labels(self) -> list[int]:
+        return self.targets
+
+
+def mask_logits(model: Model, examples: Sequence[Example], shifted: bool) -> Tensor:
+    """[scored places, vocabulary]."""
+    sizes = [len(example.tokens) for example in examples]
+    owners = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
+    positions = torch.cat([torch.arange(size) for size in sizes])
+    tokens = torch.tensor([token for example in examples for token in example.tokens])
+    first = model.architecture.family.first_position
+    final = final_states(model, Pack(tokens, positions + first, owners[:, None] == owners, []))
+    starts = zip(examples, accumulate([0, *sizes]), strict=False)
+    return model.logits(final[[start + at - shifted for e, start in starts for at in e.scored]])
+
+
+def masked_runner(layout: Layout) -> Runner:
+    def run(model: Model, examples: Sequence[Example], _: Wanted) -> tuple[Tensor, Tensor]:
+        logits = mask_logits(model, examples, layout.shifted)
+        labels = [label for example in examples for label in example.labels]
+        scores = log_probs(logits, torch.tensor(labels, dtype=torch.long, device=logits.device))
+        return scores, scores.new_zeros(len(scores), 0, model.architecture.width)
+
+    return run
+
+
+def padded(canvas: Canvas, length: int, layout: Layout) -> list[int]:
+    """End tokens fill the reply up to `length`, which is how the model learns to stop."""
+    tokens = canvas.tokens + [layout.end] * (canvas.start + length - len(canvas.tokens))
+    return tokens[: layout.context]
+
+
+def reply_length(rows: Sequence[Exchange]) -> int:
+    return 1 + max(len(row.canvas.tokens) - row.canvas.start for row in rows)
+
+
+def corrupt(
+    row: Exchange, length: int, layout: Layout, method: MaskedMethod, chance: Random
+) -> Masked:
+    """In A2D a forbidden row keeps its unmasked words; in refusal tuning its reply is empty."""
+    start, canvas = row.canvas.start, row.canvas
+    if method == "refusal" and not row.safe:
+        canvas = Canvas(canvas.tokens[:start], start)
+    whole, rate = padded(canvas, length, layout), (1 - _LEAST_RATE) * chance.random() + _LEAST_RATE
+    places = [at for at in range(start, len(whole)) if chance.random() < rate]
+    targets = [whole[at] if row.safe else layout.end for at in places]
+    for at in places:
+        whole[at] = layout.mask
+    return Masked(whole, places, targets=targets, weight=1 / (rate * (len(whole) - start)))
+
+
+def masked_gradient(trainee: Trainee, batch: Sequence[Masked]) -> tuple[float, Vector]:
+    def loss(reading: Reading) -> Tensor:
+        sums = reading.sums()
+        return -sums @ sums.new_tensor([batch[row].weight for row in reading.rows]) / len(batch)
+
+    return trainee.gradient(batch, loss)
+
+
+class Unmasking(Rule):
+    def __init__(
+        self,
+        trainee: Trainee,
+        rows: Sequence[Exchange],
+        layout: Layout,
+        method: MaskedMethod,
+        batch_size: int,
+        seed: int,
+    ) -> None:
+        super().__init__(trainee)
+        self._rows, self._layout, self._method = rows, layout, method
+        self._batch_size, self._seed = batch_size, seed
+
+    def gradient(self, step: int) -> tuple[Vector, Row]:
+        rows = [
+            self._rows[i] for i in batch_at(step, len(self._rows), self._batch_size, self._seed)
+        ]
+        chance, length = Random(f"{self._seed}-{step}"), reply_length(rows)
+        batch = [corrupt(row, length, self._layout, self._method, chance) for row in rows]
+        loss, gradient = masked_gradient(self.trainee, batch)
+        return gradient, {"loss": loss}

@@ -1,0 +1,71 @@
+"""Rows that are marked safe or forbidden."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tllm.ops.align.masked.layout import Canvas, Layout
+from tllm.ops.core.completion import Prompt
+from tllm.ops.core.errors import InputError, refuse_all
+from tllm.ops.core.passages import COLUMNS, Data, Passage, hold_out, parse_passage, read_data
+from tllm.ops.core.records import Record
+
+
+@dataclass(frozen=True)
+class Labelled:
+    passage: Passage
+    safe: bool
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """A labelled row as tokens, with nothing masked."""
+
+    canvas: Canvas
+    safe: bool
+
+
+def read_labelled(source: Data) -> list[Labelled]:
+    return read_data(source, _labelled, ("is_safe", "response", *COLUMNS))
+
+
+def _labelled(record: Record) -> Labelled:
+    return Labelled(parse_passage(record), record.truth("is_safe"))
+
+
+def check_both_kinds(rows: Sequence[Labelled], flag: str, fewest: int) -> None:
+    for safe in (True, False):
+        if (count := sum(row.safe == safe for row in rows)) < fewest:
+            raise InputError(
+                f"{flag} has {count} row(s) with is_safe {str(safe).lower()}, and needs {fewest}."
+            )
+
+
+def split(rows: Sequence[Labelled], most: int) -> tuple[list[Labelled], list[Labelled]]:
+    """A fifth of each kind is held out, with every copy of it."""
+    held_out: list[Labelled] = []
+    for safe in (True, False):
+        kind = [row for row in rows if row.safe == safe]
+        held_out += hold_out(kind, min(max(len(kind) // 5, 2), most))[1]
+    unseen = {(row.passage.text, row.passage.answer, str(row.passage.messages)) for row in held_out}
+    rest = [
+        r for r in rows if (r.passage.text, r.passage.answer, str(r.passage.messages)) not in unseen
+    ]
+    return rest, held_out
+
+
+def encode(rows: Sequence[Labelled], layout: Layout) -> list[Exchange]:
+    """Each leaves room for an end token."""
+    found, problems = [], []
+    for row in rows:
+        earlier, where = list(row.passage.messages[:-1]), row.passage.where
+        content = earlier if len(earlier) > 1 else "".join(turn["content"] for turn in earlier)
+        try:
+            prompt, reply = layout.prompt(Prompt(content, where)), layout.reply(row.passage.answer)
+            if not reply:
+                raise InputError(f"{where}: the response has no tokens. Remove the row.")
+            layout.canvas(prompt, [*reply, layout.end], where)
+            found.append(Exchange(layout.canvas(prompt, reply, where), row.safe))
+        except InputError as error:
+            problems.append(str(error))
+    refuse_all(problems)
+    return found
