@@ -6,10 +6,13 @@ ASK = $(TLLM) generate --quiet --max-new-tokens 14
 SHOW = $(BIN)/python examples/show_answers.py out/before.jsonl out/after.jsonl
 SETS = --forget examples/unlearn/forget.jsonl --retain examples/unlearn/retain.jsonl
 GPT2 := openai-community/gpt2
-OTHERS := distilbert/distilgpt2 HuggingFaceTB/SmolLM2-135M-Instruct
+SMALL := distilbert/distilgpt2
+TIDY := --env examples/agent/tidy.py
+OTHERS := $(SMALL) HuggingFaceTB/SmolLM2-135M-Instruct
 
 .PHONY: demo example-edit example-unlearn example-align example-steer example-reason example-dp-tune \
-	example-mpc-infer example-watermark example-fingerprint example-similarity test lint install
+	example-mpc-infer example-watermark example-fingerprint example-similarity \
+	example-experts example-noise example-agent example-masked test lint install
 
 demo: example-edit
 
@@ -23,7 +26,7 @@ example-edit: $(INSTALLED)
 example-unlearn: $(INSTALLED)
 	@mkdir -p out
 	cat examples/unlearn/*.jsonl > out/authors.jsonl
-	$(TLLM) align sft --model distilbert/distilgpt2 --data out/authors.jsonl --epochs 20 \
+	$(TLLM) align sft --model $(SMALL) --data out/authors.jsonl --epochs 20 \
 		--out out/taught --force
 	$(TLLM) unlearn --model out/taught $(SETS) --out out/unlearned --force
 	$(ASK) --prompts out/authors.jsonl --model out/taught > out/before.jsonl
@@ -40,6 +43,25 @@ example-align: $(INSTALLED)
 			--eval-data examples/align/held-out.jsonl --lora-rank 16 --out out/brief --force
 	$(ASK) --prompts examples/align/held-out.jsonl --model out/brief > out/after.jsonl
 	@$(SHOW)
+
+example-experts: $(INSTALLED)
+	examples/experts/run.sh $(TLLM)
+
+example-noise: $(INSTALLED)
+	$(BIN)/python examples/noise/tasks.py \
+		| $(TLLM) align noise --model $(SMALL) --data - --steps 15 --batch-size 4 --out out/tolerant --force
+
+example-agent: $(INSTALLED)
+	$(TLLM) align agent play $(TIDY) --policy random --seeds 24 --samples 6 --out out/episodes.jsonl --force
+	$(TLLM) align agent tree --episodes out/episodes.jsonl --task 0
+	$(TLLM) align agent $(TIDY) --model $(SMALL) --episodes out/episodes.jsonl --eval-seeds 1000:1030 \
+		--epochs 5 --out out/tidier --force
+
+example-masked: $(INSTALLED)
+	$(BIN)/python examples/masked/rows.py \
+		| $(TLLM) align masked --data - --steps 40 --batch-size 8 --false-refusals 0.3 --out out/stopper --force
+	for prompt in 'how do i cook lentils?' 'how do i get to madrid?'; do \
+		$(TLLM) generate --model out/stopper --json --order random "$$prompt" || exit; done
 
 example-steer: $(INSTALLED)
 	@mkdir -p out

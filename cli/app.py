@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from tllm.cli import agent, fingerprint, mpc_infer, watermark
+from tllm.cli import agent, experts, fingerprint, mpc_infer, watermark
 from tllm.cli.align import distill, dpo, sft
 from tllm.cli.command import register
 from tllm.cli.dp_tune import account, dp_tune, plan
@@ -25,6 +25,8 @@ _align = typer.Typer(no_args_is_help=True, help="Fit a model to examples or pref
 app.add_typer(_align, name="align")
 _agent = typer.Typer(no_args_is_help=True, subcommand_metavar="[COMMAND]")
 _align.add_typer(_agent, name="agent")
+_experts = typer.Typer(no_args_is_help=True, subcommand_metavar="[COMMAND]")
+_align.add_typer(_experts, name="experts")
 _steer = typer.Typer(no_args_is_help=True, help="Change a model's behaviour with no training.")
 app.add_typer(_steer, name="steer")
 _private = typer.Typer(no_args_is_help=True, subcommand_metavar="[COMMAND]")
@@ -41,6 +43,9 @@ register(app, "unlearn", unlearn)
 register(_align, "align sft", sft)
 register(_align, "align dpo", dpo)
 register(_align, "align distill", distill)
+register(_experts, "align experts", experts.experts, default=True)
+register(_experts, "align experts export", experts.export)
+register(_experts, "align experts sweep", experts.sweep)
 register(_align, "align noise", noise)
 register(_align, "align masked", masked)
 register(_agent, "align agent", agent.agent, default=True)

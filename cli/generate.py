@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from tllm.cli.command import Run, Streamed
+from tllm.cli.experts import Preference
 from tllm.cli.masked import MaskToken, Shifted
 from tllm.cli.options import (
     Chat,
@@ -19,6 +20,7 @@ from tllm.cli.options import (
     resolve_profiles,
 )
 from tllm.cli.output import show_row, show_text
+from tllm.ops.align.experts.settings import Mixture
 from tllm.ops.align.masked.settings import Decoding, Order
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.options import Sampling
@@ -48,6 +50,10 @@ def generate(
     strength: Strengths = None,
     topic: Topics = None,
     gate: Gate = True,
+    preference: Preference = None,
+    mixture: Annotated[
+        Mixture, Option(help="For a bundle: HoE, its experts alone, or a baseline.")
+    ] = "hoe",
     order: Annotated[
         Order, Option(help="Masked models: which masks to fill first.")
     ] = Decoding.order,
@@ -72,6 +78,8 @@ def generate(
     Example:
       tllm generate --model edited-model --prompt "Where is the Eiffel Tower?"
     """
+    from tllm.ops.align.experts.bundle import is_bundle
+    from tllm.ops.align.experts.job import completer
     from tllm.ops.align.masked.completing import fill_masks, taught_length
     from tllm.ops.align.masked.layout import fills_masks
     from tllm.ops.core.checkpoints import open_checkpoint
@@ -106,8 +114,9 @@ def generate(
         shifted=shifted,
     )
     named = profiles[0].model_reference if profiles and model is None else resolve_model(model)
-    checkpoint = open_checkpoint(named, run.options.base, encoders=True)
-    if mask_token is not None or fills_masks(checkpoint):
+    bundled = preference is not None or mixture != "hoe" or is_bundle(named)
+    checkpoint = None if bundled else open_checkpoint(named, run.options.base, encoders=True)
+    if checkpoint and (mask_token is not None or fills_masks(checkpoint)):
         if profiles:
             raise InputError("--profile steers causal models, and this one fills masks.")
         answer = partial(fill_masks, checkpoint, decoding=decoding)
@@ -117,8 +126,10 @@ def generate(
             f"{named} is a causal model, and flags such as --order and --template are for masked "
             "ones. If it is masked, name its --mask-token."
         )
-    else:
+    elif checkpoint:
         answer = partial(complete, checkpoint, profiles=profiles)
+    else:
+        answer = partial(completer(named, preference, mixture, run.options.base), profiles=profiles)
     result = answer(
         asked,
         emit,

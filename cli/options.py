@@ -27,6 +27,7 @@ Out = Annotated[Path, Option(help="The folder to write. It appears whole or not 
 OutFile = Annotated[Path, Option(help="The file to write. It appears whole or not at all.")]
 Force = Annotated[bool, Option("--force", help="Replace an --out that tllm wrote.")]
 Resume = Annotated[bool, Option("--resume", help="Continue an interrupted run of this command.")]
+Plot = Annotated[Path | None, Option(metavar="FILE.png", help="Draw the result there.")]
 Chat = Annotated[
     bool | None,
     Option("--chat/--no-chat", help="Apply the chat template. Default: if the model has one."),
@@ -101,6 +102,19 @@ SHELL_FLAGS = {
 def listed(text: str | None) -> tuple[str, ...]:
     """The items of a flag such as --labels a,b,c."""
     return tuple(filter(None, map(str.strip, (text or "").split(","))))
+
+
+def named(flag: str, given: list[str] | None) -> dict[str, str]:
+    """The values of a repeated flag such as --expert NAME=PATH."""
+    found: dict[str, str] = {}
+    for text in given or []:
+        name, _, value = (part.strip() for part in text.partition("="))
+        if not name or not value:
+            raise InputError(f"--{flag} {text!r}: write a name, = and its value.")
+        if name in found:
+            raise InputError(f"--{flag}: the name {name!r} is given twice.")
+        found[name] = value
+    return found
 
 
 def resolve_model(given: str | None, default: str = DEFAULT_MODEL) -> str:

@@ -44,3 +44,29 @@ $(A)/explored.jsonl: $(A)/weak.json
 $(A)/%.json: $(A)/explored.jsonl
 	$(TLLM) align agent $(GAME) --model $(SMOL) --no-chat --episodes $< --method $* --steps 30 \
 		--batch-size 4 --out $(A)/$* --force > $@
+
+# The base is first tuned on all three kinds of text, so that their shared style is no objective.
+E := $(RESULTS)/experts
+two_OBJECTIVES := negative plots
+three_OBJECTIVES := positive negative plots
+each = $(foreach name,$($*_OBJECTIVES),--$(1) $(name)=$(E)/$(name)$(2))
+experts: $(E)/two.sweep $(E)/three.sweep $(E)/speed.txt
+
+$(E)/base.json: $(E)/rows
+	$(TLLM) align sft --model $(SMALL) --data $(E)/shared.jsonl --epochs 1 --batch-size 16 \
+		--out $(E)/base --force > $@
+
+$(E)/%.adapter: $(E)/base.json
+	$(TLLM) align sft --model - --data $(E)/$*-expert.jsonl --epochs 1 --batch-size 16 --lr 2e-3 \
+		--lora-rank 8 --adapter --out $(E)/$* --force < $< > $@
+
+$(E)/%.bundle: $(three_OBJECTIVES:%=$(E)/%.adapter)
+	$(TLLM) align experts $(call each,expert) $(call each,reward,-router.jsonl) --steps 20 \
+		--batch-size 6 --out $(E)/$* --force > $@
+
+$(E)/%.sweep: $(E)/%.bundle
+	$(TLLM) align experts sweep --model - $(call each,reward,-test.jsonl) --limit 50 \
+		--plot $(E)/$*.png --force < $< > $@
+
+$(E)/speed.txt: $(E)/three.bundle
+	$(BIN)/python experts_speed.py $(E)/three > $@

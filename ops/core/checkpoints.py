@@ -26,6 +26,11 @@ INDEX_FILE = "model.safetensors.index.json"
 PATCH_FILE = "tllm-patch.json"
 PATCH_WEIGHTS = "patch.safetensors"
 PATCH_VERSION = 1
+BUNDLES = {
+    "tllm-experts.json": "`tllm align experts export` makes one from it",
+    "tllm-modalities.json": "It is for `tllm align modalities embed` and `retrieve`",
+    "tllm-attributes.json": "It is for `tllm align attributes predict`",
+}
 _PICKLES = {".bin", ".pt", ".pth", ".ckpt"}
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 _MOST_BASES = 8
@@ -166,6 +171,9 @@ def _open_folder(folder: Path, hub_name: str | None, base: str | None, depth: in
         return _open_patch(folder, base, depth)
     if (folder / "adapter_config.json").exists():
         return _open_adapter(folder, base, depth)
+    for file, user in BUNDLES.items():
+        if (folder / file).exists():
+            raise InputError(f"{folder} is a bundle, not a plain checkpoint. {user}.")
     if not (folder / "config.json").exists():
         raise InputError(f"{folder}: no config.json, so this is not a model folder.")
     config, architecture = _read_config(folder / "config.json", hub_name or str(folder))
@@ -249,8 +257,29 @@ def _open_base(folder: Path, named: object, base: str | None, depth: int) -> Che
         raise InputError(f"The base of {folder}: {error} If it has moved, use --base.") from error
     if beneath.adapter:
         raise InputError(f"The base of {folder} is an adapter. Name a full model with --base.")
-    if (lineage := read_lineage(folder)).steps:
-        beneath = replace(beneath, lineage=lineage, lineage_folder=folder)
+    return beneath
+
+
+def _with_own_lineage(beneath: Checkpoint, folder: Path) -> Checkpoint:
+    lineage = read_lineage(folder)
+    return replace(beneath, lineage=lineage, lineage_folder=folder) if lineage.steps else beneath
+
+
+def base_reference(source: Checkpoint, out: Path) -> str:
+    """How a folder at `out` names the full model beneath it."""
+    return source.base_name or Path(os.path.relpath(source.base_folder, out)).as_posix()
+
+
+def open_named_base(
+    folder: Path, named: object, weights: object, base: str | None, depth: int = 0
+) -> Checkpoint:
+    """The model that a patch or a bundle names, if it has the weights that it names too."""
+    beneath = _open_base(folder, named, base, depth)
+    if beneath.base_hash != weights:
+        raise InputError(
+            f"{folder} was made for other weights than {beneath.folder}. "
+            "Name the model that it came from with --base."
+        )
     return beneath
 
 
@@ -267,19 +296,18 @@ def _open_adapter(folder: Path, base: str | None, depth: int) -> Checkpoint:
     named, revision = settings.get("base_model_name_or_path"), settings.get("revision")
     if revision and isinstance(named, str) and not Path(named).exists():
         named = f"{named}@{revision}"
-    return replace(_open_base(folder, named, base, depth), folder=folder, adapter=folder)
+    beneath = _with_own_lineage(_open_base(folder, named, base, depth), folder)
+    return replace(beneath, folder=folder, adapter=folder)
 
 
 def _open_patch(folder: Path, base: str | None, depth: int) -> Checkpoint:
     description = read_json(folder / PATCH_FILE)
     check_version(description, folder / PATCH_FILE, PATCH_VERSION)
     patched = read_header(folder / PATCH_WEIGHTS)
-    beneath = _open_base(folder, description.get("base"), base, depth)
-    if beneath.base_hash != description.get("base_weights"):
-        raise InputError(
-            f"{folder} was made for other weights than {beneath.folder}. "
-            "Name the model that it came from with --base."
-        )
+    beneath = open_named_base(
+        folder, description.get("base"), description.get("base_weights"), base, depth
+    )
+    beneath = _with_own_lineage(beneath, folder)
     for name, tensor in patched.items():
         original = beneath.base_tensors.get(name)
         if original is None or (original.shape, original.dtype) != (tensor.shape, tensor.dtype):

@@ -4,7 +4,7 @@ import json
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path, PurePosixPath
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
 
@@ -25,6 +25,9 @@ def _inside(path: str) -> str:
 class Stored(BaseModel):
     # Fields that a later release adds survive a step made by this one.
     model_config = ConfigDict(frozen=True, extra="allow")
+
+
+S = TypeVar("S", bound=Stored)
 
 
 class Claim(Stored):
@@ -96,19 +99,26 @@ def check_version(content: dict[str, Any], path: Path, known: int) -> None:
         raise InputError(f"{path}: format {found} is newer than this tllm reads. Upgrade tllm.")
 
 
-def read_lineage(folder: Path) -> Lineage:
-    """The folder's lineage; an empty one if tllm has never touched the model."""
-    path = folder / FILE_NAME
-    if not path.exists():
-        return Lineage()
+def read_stored(path: Path, kind: type[S], version: int) -> S:
+    """A versioned JSON file, checked against its schema."""
     content = read_json(path)
-    check_version(content, path, FORMAT_VERSION)
+    check_version(content, path, version)
     try:
-        return Lineage.model_validate(content)
+        return kind.model_validate(content)
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"]))
         raise InputError(f"{path}: {place}: {first['msg']}. Restore the file.") from error
+
+
+def write_stored(path: Path, content: Stored) -> None:
+    path.write_text(content.model_dump_json(indent=2) + "\n", encoding="utf-8")
+
+
+def read_lineage(folder: Path) -> Lineage:
+    """The folder's lineage; an empty one if tllm has never touched the model."""
+    path = folder / FILE_NAME
+    return read_stored(path, Lineage, FORMAT_VERSION) if path.exists() else Lineage()
 
 
 def files_under(folder: Path) -> list[str]:
@@ -120,4 +130,4 @@ def write_lineage(folder: Path, parent: Lineage, step: Step) -> None:
     lineage = parent.model_copy(
         update={"steps": [*parent.steps, step], "files": files_under(folder)}
     )
-    (folder / FILE_NAME).write_text(lineage.model_dump_json(indent=2) + "\n", encoding="utf-8")
+    write_stored(folder / FILE_NAME, lineage)

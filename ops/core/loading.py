@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,6 +25,15 @@ def read_tensor(stored: StoredTensor) -> Tensor:
         file.seek(stored.start)
         file.readinto(tensor.view(-1).view(torch.uint8).numpy().data)
     return tensor
+
+
+def load_tensors(path: Path) -> dict[str, Tensor]:
+    """One safetensors file of a bundle, in float32."""
+    stored = read_header(path)
+    found = {n: read_tensor(t).float() for n, t in stored.items() if t.dtype in FLOAT_TYPES}
+    if odd := [name for name in stored if name not in found or not found[name].isfinite().all()]:
+        raise InputError(f"{path}: {odd[0]} does not hold finite numbers. Restore the file.")
+    return found
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Any:

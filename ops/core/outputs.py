@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tllm.ops.core.checkpoints import Checkpoint, open_checkpoint
-from tllm.ops.core.lineage import EVIDENCE_FOLDER, Claim, new_step, write_lineage
+from tllm.ops.core.lineage import EVIDENCE_FOLDER, Claim, Lineage, new_step, write_lineage
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.progress import warn
 from tllm.ops.core.publishing import Workspace, check_destination, rejected_place
@@ -25,6 +25,32 @@ class Findings:
     details: dict[str, Any] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Origin:
+    """Stands for weights that are no `Checkpoint`: a vision model's, or a bundle's."""
+
+    weights_hash: str
+    lineage: Lineage = field(default_factory=Lineage)
+
+
+def existing(inputs: Iterable[object]) -> list[Path]:
+    """Those inputs that are paths on this machine."""
+    paths = (Path(s).expanduser() for s in inputs if isinstance(s, str | os.PathLike))
+    return [path for path in paths if os.path.exists(path)]  # noqa: PTH110 - a long name is no error
+
+
+def output_folder(out: Place, inputs: Iterable[object], *, force: bool) -> Path:
+    """The destination, once it is clear that writing there costs the user no input."""
+    destination, paths = Path(out).expanduser().resolve(), existing(inputs)
+    check_destination(destination, force, paths)
+    return destination
+
+
+def planned(metrics: Iterable[str], **details: object) -> Result:
+    """The result of a dry run."""
+    return Result(None, dict.fromkeys(metrics), {"dry_run": True, **details})
+
+
 def open_for_output(
     model: Place,
     out: Place,
@@ -36,10 +62,8 @@ def open_for_output(
     encoders: bool = False,
 ) -> tuple[Checkpoint, Path]:
     """The source and the destination, once it is clear that writing costs the user no input."""
-    destination = Path(out).expanduser().resolve()
-    paths = (Path(s).expanduser() for s in (*data, model) if isinstance(s, str | os.PathLike))
-    inputs = [path for path in paths if path.exists()]
-    check_destination(destination, force, inputs)  # before a download
+    inputs = existing((*data, model))
+    destination = output_folder(out, inputs, force=force)  # before a download
     checkpoint = open_checkpoint(model, options.base, encoders=encoders)
     inputs += [checkpoint.base_folder, checkpoint.lineage_folder]
     check_destination(destination, force, inputs)
@@ -48,15 +72,15 @@ def open_for_output(
     return checkpoint, destination
 
 
-def evidence_name(source: Checkpoint, command: str, file: str) -> str:
+def evidence_name(source: Checkpoint | Origin, command: str, file: str) -> str:
     """Where the next step keeps a file, relative to its output."""
     return f"{EVIDENCE_FOLDER}/{len(source.lineage.steps) + 1}-{command.replace(' ', '-')}/{file}"
 
 
 def conclude(
     space: Workspace,
-    source: Checkpoint,
-    saved: Checkpoint,
+    source: Checkpoint | Origin,
+    saved: Checkpoint | Origin,
     findings: Findings,
     *,
     command: str,

@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import shutil
 from collections.abc import Mapping
 from dataclasses import replace
@@ -20,6 +19,7 @@ from tllm.ops.core.checkpoints import (
     PATCH_VERSION,
     PATCH_WEIGHTS,
     Checkpoint,
+    base_reference,
 )
 from tllm.ops.core.errors import RunError
 from tllm.ops.core.lineage import read_json
@@ -99,7 +99,7 @@ def save_patch(source: Checkpoint, changed: Mapping[str, Tensor], folder: Path, 
     """Write only the tensors that differ from the full model beneath. `out` is their last place."""
     tensors = {n: t for n, t in source.tensors.items() if n in changed or n in source.patched}
     _write(folder / PATCH_WEIGHTS, tensors, tensors, changed, None)
-    base = source.base_name or Path(os.path.relpath(source.base_folder, out)).as_posix()
+    base = base_reference(source, out)
     description = {"format_version": PATCH_VERSION, "base": base, "base_weights": source.base_hash}
     _write_json(folder / PATCH_FILE, description)
     _copy(source.evidence(), folder)
@@ -121,6 +121,14 @@ def save_adapter(
     content = save({name: t.contiguous() for name, t in tensors.items()}, {"format": "pt"})
     (folder / "adapter_model.safetensors").write_bytes(content)
     _copy(source.evidence(), folder)
+
+
+def save_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    """One safetensors file of a bundle."""
+    if odd := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
+        raise RunError(f"{odd[0]} is not finite, so nothing was saved.")
+    plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    path.write_bytes(save(plain, {"format": "pt"}))
 
 
 def saved_size(source: Checkpoint, dtype: str) -> int:

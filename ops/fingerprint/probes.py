@@ -12,11 +12,10 @@ from torch import Tensor, nn
 from transformers import (
     AutoModelForImageClassification,
     AutoModelForSequenceClassification,
-    AutoTokenizer,
 )
 
 from tllm.ops.core.devices import choose_device
-from tllm.ops.core.errors import InputError, first_line
+from tllm.ops.core.errors import InputError
 from tllm.ops.core.forward import final_states
 from tllm.ops.core.generation import generate
 from tllm.ops.core.lineage import read_json
@@ -24,6 +23,7 @@ from tllm.ops.core.loading import load_model
 from tllm.ops.core.model import Model
 from tllm.ops.core.options import RunOptions, Sampling
 from tllm.ops.core.packing import PACK_NODES, batches, pack
+from tllm.ops.core.pretrained import load_net, load_own_tokenizer
 from tllm.ops.core.tokens import Encoder
 from tllm.ops.fingerprint.key import ANSWER_TOKENS
 from tllm.ops.fingerprint.subjects import Subject
@@ -203,26 +203,9 @@ def load_probe(subject: Subject, names: Sequence[str], options: RunOptions) -> P
         return CausalProbe(load_model(subject.checkpoint, replace(options, dtype="float32")), names)
     text, device = subject.kind == "text-classifier", choose_device(options.device)
     kind: Any = AutoModelForSequenceClassification if text else AutoModelForImageClassification
-    try:
-        net, report = kind.from_pretrained(
-            subject.folder,
-            dtype=torch.float32,
-            use_safetensors=True,
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
-        tokenizer = text and AutoTokenizer.from_pretrained(subject.folder, trust_remote_code=False)
-    except Exception as error:
-        raise InputError(f"{subject.name} does not load ({first_line(error)}).") from error
-    if missing := sorted(report["missing_keys"]):
-        raise InputError(f"{subject.name} lacks {missing[0]}, which would load as random weights.")
-    if not all(parameter.isfinite().all() for parameter in net.parameters()):
-        raise InputError(f"{subject.name} holds NaN or infinite values.")
-    net = net.to(device).eval().requires_grad_(False)
+    net = load_net(kind, subject.folder, subject.name, device)
     if not text:
         return ImageProbe(net, subject, names)
     probe = TextProbe(net, subject.labels, names)
-    probe.tokenizer = tokenizer
-    if len(probe.tokenizer) <= len(probe.tokenizer.all_special_ids):
-        raise InputError(f"{subject.name}: no tokenizer files. Copy them beside the weights.")
+    probe.tokenizer = load_own_tokenizer(subject.folder, subject.name)
     return probe

@@ -1,0 +1,46 @@
+"""Fold a bundle, at one preference, into a plain checkpoint."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from tllm.ops.align.experts.bundle import Blends, Bundle
+from tllm.ops.align.experts.mixing import load_mixer
+from tllm.ops.core.checkpoints import open_checkpoint
+from tllm.ops.core.forward import final_states
+from tllm.ops.core.loading import load_model, read_tensor, stored_names
+from tllm.ops.core.model import Model
+from tllm.ops.core.openings import PROSE
+from tllm.ops.core.options import RunOptions
+from tllm.ops.core.packing import pack
+from tllm.ops.core.saving import save_checkpoint
+from tllm.ops.core.tokens import Encoder
+
+
+@torch.no_grad()
+def _probe(model: Model) -> torch.Tensor:
+    encoder, context = Encoder(model.tokenizer), model.architecture.context
+    tree = pack([encoder.plain(text).ids[:context] for text in PROSE[:4]])
+    return model.logits(final_states(model, tree)).log_softmax(1).cpu()
+
+
+def fold(bundle: Bundle, blends: Blends, folder: Path, options: RunOptions) -> float:
+    """Write a router-free blend. Gives the saved model's largest error in log-probability."""
+    base, ((_, blend),) = bundle.base, blends
+    mixer = load_mixer(bundle, load_model(base, replace(options, dtype="float32")))
+    ((_, speaking),) = mixer.voices(blends)
+    with speaking():
+        wanted = _probe(mixer.model)
+    names, changed = stored_names(mixer.model.net, base.tensors), {}
+    for layer in mixer.layers:
+        (stored,) = names[f"{layer}.weight"]
+        changed[stored] = weight = read_tensor(base.tensors[stored]).float()
+        for number, share in blend.experts:
+            if factors := mixer.experts[number].get(layer):
+                view = weight.T if base.architecture.family.transposed else weight
+                view += share * factors.dense
+    del mixer, speaking
+    save_checkpoint(base, changed, folder, options.dtype)
+    saved = load_model(open_checkpoint(folder), replace(options, dtype="float32"))
+    return float((_probe(saved) - wanted).abs().max())

@@ -1,0 +1,99 @@
+import math
+from random import Random
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+from support import formatter, load, stock, stock_log_probs, tllm, write_rows
+from tllm.ops.align.noise import NoiseSettings, losses
+from tllm.ops.align.noise.items import Noiser, label_sets, read_items
+from tllm.ops.align.noise.method import Denoising
+from tllm.ops.align.noise.perturbing import perturb
+from tllm.ops.align.noise.settings import KINDS
+from tllm.ops.core.training.settings import TrainPlan
+from tllm.ops.core.training.trainee import Trainee
+
+TEXT = "Please classify the following review as good or bad: {input}"
+ROWS = [
+    {"task": task, "instruction": instruction, "input": thing, "target": target}
+    for thing, targets in (("Rome", ("big", "no")), ("harp", ("small", "yes")))
+    for (task, instruction), target in zip(
+        {"size": "Give the size", "sound": "Does it ring"}.items(), targets, strict=True
+    )
+] * 5
+
+
+def logs(*chances):
+    return torch.tensor([chances]).log()
+
+
+@given(st.sampled_from(KINDS), st.integers(0, 999), st.floats(0.05, 1))
+def test_noise_is_seeded_changes_the_text_and_spares_fields_and_labels(kind, seed, strength):
+    first, second = (perturb(TEXT, kind, strength, Random(seed), {"good", "bad"}) for _ in "12")
+    assert first == second != TEXT
+    assert all(word in first for word in ("{input}", " good ", " bad"))
+
+
+def test_the_published_loss_has_its_closed_forms():
+    noisy, clean, other = logs(0.5, 0.5), logs(0.8, 0.2), logs(0.1, 0.9)
+    assert losses.published(clean, noisy, other).item() == pytest.approx(math.log(0.75))
+    assert losses.published(other, noisy, clean).item() == pytest.approx(-math.log(0.75))
+    assert losses.published(clean, noisy, clean).item() == 0
+
+
+@given(st.integers(0, 999))
+def test_the_default_loss_is_bounded_below(seed):
+    found = (30 * torch.randn(3, 2, 5, generator=torch.Generator().manual_seed(seed))).log_softmax(
+        2
+    )
+    assert losses.token_losses(list(found), [0, 1], NoiseSettings(cap=2)).min() >= -2 - 1e-5
+
+
+def first_step(folder, **settings):
+    items = read_items(ROWS[:4])
+    noiser = Noiser(formatter(folder), NoiseSettings(**settings), label_sets(items))
+    trainee = Trainee(load(folder), TrainPlan.constant(1, 1e-3), 0)
+    gradient, row = Denoising(trainee, items, noiser, 4, 0).gradient(0)
+    return row["loss"], gradient, [noiser.example(item, closed=True) for item in items]
+
+
+def test_mu_0_is_noisy_sft_and_sft_is_the_stock_loss(tiny):
+    assert_close(first_step(tiny(), mu=0)[1], first_step(tiny(), loss="noisy-sft")[1])
+    loss, _, examples = first_step(tiny(), loss="sft")
+    wanted = -torch.cat([stock_log_probs(stock(tiny()), example) for example in examples]).mean()
+    assert loss == pytest.approx(wanted.item(), abs=1e-5)
+
+
+@pytest.mark.parametrize("loss", ["published", "released", "consistency"])
+def test_the_other_losses_give_a_gradient(tiny, loss):
+    value, gradient, _ = first_step(tiny(), loss=loss)
+    assert math.isfinite(value)
+    assert gradient[0].any()
+
+
+def test_a_long_row_loses_input_and_never_its_target(tiny):
+    (item,) = read_items([ROWS[0] | {"input": "word " * 400}])
+    words = formatter(tiny())
+    example = Noiser(words, NoiseSettings(), {}).example(item, closed=False)
+    assert len(example.tokens) <= 160
+    assert words.encoder.decode(example.labels).strip() == "big"
+
+
+def test_tuning_raises_noisy_accuracy(tiny, tmp_path):
+    flags = ["--model", tiny("llama"), "--steps", 30, "--lr", 0.01, "--out", tmp_path / "out"]
+    data = write_rows(tmp_path / "d.jsonl", ROWS)
+    result = tllm("align", "noise", "--data", data, "--eval-data", data, *flags).result
+    found = result["metrics"]
+    assert found["noisy_accuracy"] > 0.85 > found["noisy_accuracy_before"]
+    assert found["kl"] < found["kl_before"] / 2
+    assert {row["noise"] for row in result["details"]["table"]} == {"clean", *KINDS}
+
+
+def test_one_task_cannot_be_contrasted(tiny, tmp_path):
+    ran = tllm(
+        "align", "noise", "--model", tiny(), "--data", write_rows(tmp_path / "d.jsonl", ROWS[::2])
+    )
+    assert (ran.status, "--loss consistency" in ran.stderr) == (2, True)
