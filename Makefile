@@ -12,7 +12,8 @@ OTHERS := $(SMALL) HuggingFaceTB/SmolLM2-135M-Instruct
 
 .PHONY: demo example-edit example-unlearn example-align example-steer example-reason example-dp-tune \
 	example-mpc-infer example-watermark example-fingerprint example-similarity \
-	example-experts example-noise example-agent example-masked test lint install
+	example-experts example-noise example-agent example-masked example-heads \
+	example-diffusion example-modalities example-attributes test lint install
 
 demo: example-edit
 
@@ -62,6 +63,26 @@ example-masked: $(INSTALLED)
 		| $(TLLM) align masked --data - --steps 40 --batch-size 8 --false-refusals 0.3 --out out/stopper --force
 	for prompt in 'how do i cook lentils?' 'how do i get to madrid?'; do \
 		$(TLLM) generate --model out/stopper --json --order random "$$prompt" || exit; done
+
+out/shapes/rows.jsonl: examples/vision/shapes.py $(INSTALLED)
+	$(BIN)/python $< $(@D) 48
+
+example-heads: out/shapes/rows.jsonl
+	$(TLLM) steer heads --images out/shapes --first-layer 10 --ranking-images 8 --budget 0.05 \
+		--no-baselines --out out/unread --force
+
+example-diffusion: $(INSTALLED)
+	$(BIN)/python examples/vision/anchor.py out/bright
+	$(TLLM) steer diffusion --model google/ddpm-cifar10-32 --anchor out/bright --sweep 0,0.5,1 \
+		--scheduler ddim --steps 8 --samples 2 --reward brightness --out out/samples --force
+
+example-modalities: out/shapes/rows.jsonl
+	$(TLLM) align modalities --pairs $< --out out/adapter --force \
+		| $(TLLM) align modalities retrieve --adapter - --images out/shapes --text 'A square in red.'
+
+example-attributes: out/shapes/rows.jsonl
+	$(TLLM) align attributes --data $< --tile 128 --out out/tagger --force
+	$(TLLM) align attributes predict --model out/tagger --images out/shapes/square/1.png
 
 example-steer: $(INSTALLED)
 	@mkdir -p out

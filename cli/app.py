@@ -5,9 +5,19 @@ from typing import Annotated
 
 import typer
 
-from tllm.cli import agent, experts, fingerprint, mpc_infer, watermark
+from tllm.cli import (
+    agent,
+    attributes,
+    experts,
+    fingerprint,
+    heads,
+    modalities,
+    mpc_infer,
+    watermark,
+)
 from tllm.cli.align import distill, dpo, sft
 from tllm.cli.command import register
+from tllm.cli.diffusion import diffusion
 from tllm.cli.dp_tune import account, dp_tune, plan
 from tllm.cli.edit import edit
 from tllm.cli.evaluate import evaluate
@@ -21,22 +31,23 @@ from tllm.cli.unlearn import unlearn
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-_align = typer.Typer(no_args_is_help=True, help="Fit a model to examples or preferences.")
-app.add_typer(_align, name="align")
-_agent = typer.Typer(no_args_is_help=True, subcommand_metavar="[COMMAND]")
-_align.add_typer(_agent, name="agent")
-_experts = typer.Typer(no_args_is_help=True, subcommand_metavar="[COMMAND]")
-_align.add_typer(_experts, name="experts")
-_steer = typer.Typer(no_args_is_help=True, help="Change a model's behaviour with no training.")
-app.add_typer(_steer, name="steer")
-_private = typer.Typer(no_args_is_help=True, subcommand_metavar="[COMMAND]")
-app.add_typer(_private, name="dp-tune")
-_mpc = typer.Typer(no_args_is_help=True, subcommand_metavar="[COMMAND]")
-app.add_typer(_mpc, name="mpc-infer")
-_watermark = typer.Typer(no_args_is_help=True, help="Mark a code model as yours, and test for it.")
-app.add_typer(_watermark, name="watermark")
-_fingerprint = typer.Typer(no_args_is_help=True, help="Recognise a model, or compare models.")
-app.add_typer(_fingerprint, name="fingerprint")
+
+def _group(parent: typer.Typer, name: str, summary: str | None = None) -> typer.Typer:
+    """With no `summary`, the group is a command itself, and its subcommands are optional."""
+    optional = None if summary else "[COMMAND]"
+    group = typer.Typer(no_args_is_help=True, help=summary, subcommand_metavar=optional)
+    parent.add_typer(group, name=name)
+    return group
+
+
+_align = _group(app, "align", "Fit a model to examples or preferences.")
+_agent, _experts = _group(_align, "agent"), _group(_align, "experts")
+_modalities, _attributes = _group(_align, "modalities"), _group(_align, "attributes")
+_steer = _group(app, "steer", "Change a model's behaviour with no training.")
+_heads = _group(_steer, "heads")
+_private, _mpc = _group(app, "dp-tune"), _group(app, "mpc-infer")
+_watermark = _group(app, "watermark", "Mark a code model as yours, and test for it.")
+_fingerprint = _group(app, "fingerprint", "Recognise a model, or compare models.")
 
 register(app, "edit", edit)
 register(app, "unlearn", unlearn)
@@ -51,10 +62,18 @@ register(_align, "align masked", masked)
 register(_agent, "align agent", agent.agent, default=True)
 register(_agent, "align agent play", agent.play)
 register(_agent, "align agent tree", agent.tree)
+register(_modalities, "align modalities", modalities.modalities, default=True)
+register(_modalities, "align modalities embed", modalities.embed)
+register(_modalities, "align modalities retrieve", modalities.retrieve)
+register(_attributes, "align attributes", attributes.attributes, default=True)
+register(_attributes, "align attributes predict", attributes.predict)
 register(_steer, "steer fit", fit)
 register(_steer, "steer bake", bake)
 register(_steer, "steer export", export)
 register(_steer, "steer reason", reason)
+register(_heads, "steer heads", heads.heads, default=True)
+register(_heads, "steer heads classify", heads.classify)
+register(_steer, "steer diffusion", diffusion)
 register(_private, "dp-tune", dp_tune, default=True)
 register(_private, "dp-tune plan", plan)
 register(_private, "dp-tune account", account)

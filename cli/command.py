@@ -52,6 +52,9 @@ def register(app: typer.Typer, name: str, command: Command, *, default: bool = F
     own = dict(list(inspect.signature(command).parameters.items())[1:])
     trains = own.pop("training", None) is not None
     shared = (TRAINING_FLAGS if trains else {}) | RUN_FLAGS | SHELL_FLAGS
+    # The parser would demand a group's required flags even of its subcommands.
+    required = [flag for flag, p in own.items() if default and p.default is p.empty]
+    own |= {flag: own[flag].replace(default=None) for flag in required}
     parameters = [*own.values()] + [
         inspect.Parameter(flag, inspect.Parameter.KEYWORD_ONLY, annotation=kind, default=value)
         for flag, (kind, value) in shared.items()
@@ -64,6 +67,8 @@ def register(app: typer.Typer, name: str, command: Command, *, default: bool = F
 
     def invoke(context: typer.Context, **flags: Any) -> None:
         if not context.invoked_subcommand:
+            if missing := [flag for flag in required if flags[flag] is None]:
+                context.fail(f"Missing option '--{missing[0].replace('_', '-')}'.")
             raise typer.Exit(_execute(name, call, flags))
         if any(getattr(context.get_parameter_source(f), "name", "") != "DEFAULT" for f in flags):
             context.fail(f"Put the flags after '{context.invoked_subcommand}'.")

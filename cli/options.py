@@ -28,6 +28,13 @@ OutFile = Annotated[Path, Option(help="The file to write. It appears whole or no
 Force = Annotated[bool, Option("--force", help="Replace an --out that tllm wrote.")]
 Resume = Annotated[bool, Option("--resume", help="Continue an interrupted run of this command.")]
 Plot = Annotated[Path | None, Option(metavar="FILE.png", help="Draw the result there.")]
+Images = Annotated[
+    str,
+    Option("--images", metavar="IMAGES", help="A folder per class, or records with image paths."),
+]
+Baselines = Annotated[
+    bool, Option("--baselines/--no-baselines", help="Measure the baselines beside it.")
+]
 Chat = Annotated[
     bool | None,
     Option("--chat/--no-chat", help="Apply the chat template. Default: if the model has one."),
@@ -102,6 +109,13 @@ SHELL_FLAGS = {
 def listed(text: str | None) -> tuple[str, ...]:
     """The items of a flag such as --labels a,b,c."""
     return tuple(filter(None, map(str.strip, (text or "").split(","))))
+
+
+def numbers(flag: str, text: str | None) -> tuple[float, ...]:
+    try:
+        return tuple(map(float, listed(text)))
+    except ValueError:
+        raise InputError(f"--{flag} {text!r}: write numbers with commas between.") from None
 
 
 def named(flag: str, given: list[str] | None) -> dict[str, str]:

@@ -235,7 +235,7 @@ $(F)/distill.txt: | $(TLLM) $(F)
 		--data - --eval-data $(F)/measured.jsonl --epochs 2 --max-new-tokens 32 \
 		--out $(F)/distilled --force > $@
 
-include align.mk
+include align.mk vision.mk
 
 $(BIN)/tllm:
 	$(MAKE) -C ../.. install

@@ -3,6 +3,7 @@ SMALL := distilbert/distilgpt2
 
 N := $(RESULTS)/noise
 LOSSES := bounded noisy-sft sft published
+gentle_LOSS := bounded --mu 0.25
 noise: $(LOSSES:%=$(N)/%.json)
 
 $(RESULTS)/%/rows: | $(TLLM)
@@ -10,7 +11,7 @@ $(RESULTS)/%/rows: | $(TLLM)
 
 $(N)/%.json: $(N)/rows
 	$(TLLM) align noise --model $(SMALL) --data $(N)/train.jsonl --eval-data $(N)/test.jsonl \
-		--loss $* --out $(N)/$* --force > $@
+		--loss $(or $($*_LOSS),$*) --out $(N)/$* --force > $@
 
 K := $(RESULTS)/masked
 masked: $(K)/a2d.json $(K)/refusal.json $(K)/speed.txt

@@ -37,14 +37,13 @@ _MOST_BASES = 8
 
 
 @dataclass(frozen=True)
-class Checkpoint:
-    """A full model, perhaps with a patch or an adapter laid over it."""
+class ModelFiles:
+    """A full model of any architecture, perhaps with a patch or an adapter laid over it."""
 
     folder: Path  # what the user named
     base_folder: Path  # the full model beneath; the same unless this is a patch or an adapter
     base_name: str | None  # its hub name and revision, if it came from the hub
     config: dict[str, Any]
-    architecture: Architecture
     base_tensors: dict[str, StoredTensor]
     lineage: Lineage
     lineage_folder: Path
@@ -116,6 +115,13 @@ class Checkpoint:
         }
 
 
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint(ModelFiles):
+    """A language model from the architecture table."""
+
+    architecture: Architecture
+
+
 def open_checkpoint(
     reference: str | os.PathLike[str], base: str | None = None, *, encoders: bool = False
 ) -> Checkpoint:
@@ -130,7 +136,7 @@ def open_checkpoint(
 
 def find_model(reference: str | os.PathLike[str]) -> Path:
     """The folder of a model of any architecture, downloaded if need be."""
-    if folder := _local_folder(name := os.fspath(reference)):
+    if folder := local_folder(name := os.fspath(reference)):
         return folder
     if cached := hub.cached_model(name):
         with suppress(InputError):  # an earlier download may have been partial
@@ -139,7 +145,29 @@ def find_model(reference: str | os.PathLike[str]) -> Path:
     return hub.download_model(name, lambda *_: None)
 
 
-def _local_folder(reference: str) -> Path | None:
+def open_model_files(reference: str | os.PathLike[str]) -> ModelFiles:
+    """A full model that need not be in the architecture table, such as a vision model."""
+    folder = find_model(reference)
+    _check_plain(folder)
+    hub_name = None if local_folder(name := os.fspath(reference)) else name
+    config = _unquantised(folder / "config.json", name)
+    tensors, lineage = read_tensors(folder), read_lineage(folder)
+    return ModelFiles(folder, folder, _pinned(hub_name, folder), config, tensors, lineage, folder)
+
+
+def _pinned(hub_name: str | None, folder: Path) -> str | None:
+    return hub_name and f"{hub_name.partition('@')[0]}@{folder.name}"
+
+
+def _check_plain(folder: Path) -> None:
+    for file, user in BUNDLES.items():
+        if (folder / file).exists():
+            raise InputError(f"{folder} is a bundle, not a plain checkpoint. {user}.")
+    if not (folder / "config.json").exists():
+        raise InputError(f"{folder}: no config.json, so this is not a model folder.")
+
+
+def local_folder(reference: str) -> Path | None:
     """None for a hub name."""
     path = Path(reference).expanduser()
     if not reference.strip():
@@ -158,7 +186,7 @@ def _open(reference: str, base: str | None, depth: int) -> Checkpoint:
         raise InputError(
             f"{reference}: its bases lead in a circle. Name the full model with --base."
         )
-    if folder := _local_folder(reference):
+    if folder := local_folder(reference):
         return _open_folder(folder, None, base, depth)
     if cached := hub.cached_model(reference):
         with suppress(InputError):  # an earlier download may have been partial
@@ -171,24 +199,26 @@ def _open_folder(folder: Path, hub_name: str | None, base: str | None, depth: in
         return _open_patch(folder, base, depth)
     if (folder / "adapter_config.json").exists():
         return _open_adapter(folder, base, depth)
-    for file, user in BUNDLES.items():
-        if (folder / file).exists():
-            raise InputError(f"{folder} is a bundle, not a plain checkpoint. {user}.")
-    if not (folder / "config.json").exists():
-        raise InputError(f"{folder}: no config.json, so this is not a model folder.")
+    _check_plain(folder)
     config, architecture = _read_config(folder / "config.json", hub_name or str(folder))
     tensors = read_tensors(folder)
     if not _has_tokenizer(folder):
         raise InputError(f"{folder}: no tokenizer files. Copy tokenizer.json beside the weights.")
-    name = hub_name and f"{hub_name.partition('@')[0]}@{folder.name}"
-    lineage = read_lineage(folder)
-    return Checkpoint(folder, folder, name, config, architecture, tensors, lineage, folder)
+    name, lineage = _pinned(hub_name, folder), read_lineage(folder)
+    return Checkpoint(
+        folder, folder, name, config, tensors, lineage, folder, architecture=architecture
+    )
 
 
-def _read_config(path: Path, where: str) -> tuple[dict[str, Any], Architecture]:
+def _unquantised(path: Path, where: str) -> dict[str, Any]:
     config = read_json(path)
     if config.get("quantization_config"):
         raise InputError(f"{where}: quantised (quantization_config). Use the unquantised model.")
+    return config
+
+
+def _read_config(path: Path, where: str) -> tuple[dict[str, Any], Architecture]:
+    config = _unquantised(path, where)
     return config, read_architecture(config, where, encoders=True)
 
 
@@ -265,7 +295,7 @@ def _with_own_lineage(beneath: Checkpoint, folder: Path) -> Checkpoint:
     return replace(beneath, lineage=lineage, lineage_folder=folder) if lineage.steps else beneath
 
 
-def base_reference(source: Checkpoint, out: Path) -> str:
+def base_reference(source: ModelFiles, out: Path) -> str:
     """How a folder at `out` names the full model beneath it."""
     return source.base_name or Path(os.path.relpath(source.base_folder, out)).as_posix()
 
@@ -281,6 +311,21 @@ def open_named_base(
             "Name the model that it came from with --base."
         )
     return beneath
+
+
+def open_named_files(
+    folder: Path, named: str, weights: str, moved: str | None, flag: str
+) -> ModelFiles:
+    """As `open_named_base`, for any architecture. `moved` is what the user gave for `flag`."""
+    try:
+        files = open_model_files(moved or (folder / named if (folder / named).is_dir() else named))
+    except InputError as error:
+        raise InputError(f"The model of {folder}: {error} If it has moved, use {flag}.") from error
+    if files.weights_hash != weights:
+        raise InputError(
+            f"{folder} was made for other weights than {files.folder}. Name its own with {flag}."
+        )
+    return files
 
 
 def _open_adapter(folder: Path, base: str | None, depth: int) -> Checkpoint:

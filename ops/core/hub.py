@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from fnmatch import fnmatch
 from pathlib import Path
@@ -20,7 +20,7 @@ DEADLINE_SECONDS = 12.0
 COMPANION_FILES = (
     "config.json",
     "generation_config.json",
-    "preprocessor_config.json",
+    "*processor_config.json",
     "tokenizer*",
     "vocab.*",
     "merges.txt",
@@ -36,6 +36,7 @@ COMPANION_FILES = (
 )
 _WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json", "adapter_*")
 _OWN_FILES = ("tllm*", "patch.safetensors")
+_MODEL_FILES = COMPANION_FILES + _WEIGHT_FILES + _OWN_FILES
 _NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w.-]+)?")
 
 
@@ -49,7 +50,7 @@ def cached_model(reference: str) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
     name, _, revision = reference.partition("@")
-    for marker in ("config.json", "adapter_config.json", "tllm-patch.json"):
+    for marker in ("config.json", "adapter_config.json", "tllm-patch.json", "model_index.json"):
         try:
             found = try_to_load_from_cache(name, marker, revision=revision or None)
         except ValueError:
@@ -59,7 +60,11 @@ def cached_model(reference: str) -> Path | None:
     return None
 
 
-def download_model(reference: str, check_config: Callable[[Path, str], object]) -> Path:
+def download_model(
+    reference: str,
+    check_config: Callable[[Path, str], object],
+    patterns: Sequence[str] = _MODEL_FILES,
+) -> Path:
     """Fetch the safetensors weights and their companions, and never a pickle."""
     from huggingface_hub import HfApi, hf_hub_download, snapshot_download
 
@@ -67,7 +72,6 @@ def download_model(reference: str, check_config: Callable[[Path, str], object]) 
     files = _ask(reference, lambda: HfApi().list_repo_files(name, revision=revision or None))
     if not any(file.endswith(".safetensors") for file in files):
         raise InputError(f"{reference} has no safetensors weights, and tllm does not load pickles.")
-    patterns = COMPANION_FILES + _WEIGHT_FILES + _OWN_FILES
     wanted = [f for f in files if any(fnmatch(f, p) for p in patterns) and not f.endswith(".bin")]
     try:
         if "config.json" in files:  # refuse an unusable model before its gigabytes arrive

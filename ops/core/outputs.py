@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tllm.ops.core.checkpoints import Checkpoint, open_checkpoint
+from tllm.ops.core.checkpoints import Checkpoint, ModelFiles, open_checkpoint
 from tllm.ops.core.lineage import EVIDENCE_FOLDER, Claim, Lineage, new_step, write_lineage
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.progress import warn
@@ -27,7 +27,7 @@ class Findings:
 
 @dataclass(frozen=True)
 class Origin:
-    """Stands for weights that are no `Checkpoint`: a vision model's, or a bundle's."""
+    """Stands for weights that are not one model's: a bundle's, or a pipeline's."""
 
     weights_hash: str
     lineage: Lineage = field(default_factory=Lineage)
@@ -72,15 +72,15 @@ def open_for_output(
     return checkpoint, destination
 
 
-def evidence_name(source: Checkpoint | Origin, command: str, file: str) -> str:
+def evidence_name(source: ModelFiles | Origin, command: str, file: str) -> str:
     """Where the next step keeps a file, relative to its output."""
     return f"{EVIDENCE_FOLDER}/{len(source.lineage.steps) + 1}-{command.replace(' ', '-')}/{file}"
 
 
 def conclude(
     space: Workspace,
-    source: Checkpoint | Origin,
-    saved: Checkpoint | Origin,
+    source: ModelFiles | Origin,
+    saved: ModelFiles | Origin,
     findings: Findings,
     *,
     command: str,

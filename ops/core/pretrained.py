@@ -50,3 +50,12 @@ def load_own_tokenizer(folder: Path, name: str) -> Any:
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InputError(f"{name}: no tokenizer files. Copy them beside the weights.")
     return tokenizer
+
+
+def load_image_processor(folder: Path, name: str) -> Any:
+    from transformers import AutoImageProcessor
+
+    try:
+        return AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:
+        raise InputError(f"{name}: no usable image processor ({first_line(error)}).") from error

@@ -19,6 +19,7 @@ from tllm.ops.core.checkpoints import (
     PATCH_VERSION,
     PATCH_WEIGHTS,
     Checkpoint,
+    ModelFiles,
     base_reference,
 )
 from tllm.ops.core.errors import RunError
@@ -49,7 +50,7 @@ def changed_tensors(
 
 
 def save_checkpoint(
-    source: Checkpoint,
+    source: ModelFiles,
     changed: Mapping[str, Tensor],
     folder: Path,
     dtype: str = "auto",
@@ -131,7 +132,7 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     path.write_bytes(save(plain, {"format": "pt"}))
 
 
-def saved_size(source: Checkpoint, dtype: str) -> int:
+def saved_size(source: ModelFiles, dtype: str) -> int:
     """Bytes of weights in a full output."""
     return sum(_recast(stored, _CODES.get(dtype)).size for stored in source.tensors.values())
 

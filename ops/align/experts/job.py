@@ -160,7 +160,8 @@ def sweep_preferences(
         rows.load_judges(mixer.model.device)
         scale = Scale(mixer, rows, options.seed)
         fronts = sweeping.measure_fronts(scale, bundle.description, points, mixtures)
-        details = sweeping.summarise(points, fronts) | {"objectives": names}
+        details = sweeping.summarise(points, fronts)
+        details["objectives"] = names
         if picture:
             drawing = sweeping.draw(names, fronts, details["table"], _PLOTTER)
             details["plot"] = str(picture.publish(drawing))

@@ -1,0 +1,78 @@
+"""A vision-language model as a frozen source of visual tokens, and an ordinary language model."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from PIL.Image import Resampling
+from torch import Tensor
+from transformers import AutoModelForImageTextToText, LlamaForCausalLM
+
+from tllm.ops.core.architectures import read_architecture
+from tllm.ops.core.checkpoints import ModelFiles
+from tllm.ops.core.errors import InputError
+from tllm.ops.core.features import cached_features
+from tllm.ops.core.images import Picture
+from tllm.ops.core.lineage import read_json
+from tllm.ops.core.model import Model
+from tllm.ops.core.pretrained import load_fast_net, load_own_tokenizer
+from tllm.ops.core.tokens import Encoder
+
+_IMAGE, _EDGE, _WHOLE = "<image>", "<fake_token_around_image>", "<global-img>"
+_QUESTION = "\x00"
+
+
+class Backbone:
+    """Each picture is one square tile. Splitting would make a dozen of even a small one."""
+
+    def __init__(self, files: ModelFiles, tile: int, device: torch.device) -> None:
+        folder, name = files.folder, str(files.folder)
+        whole = load_fast_net(AutoModelForImageTextToText, folder, name, device)
+        tokenizer = load_own_tokenizer(folder, name)
+        self._sees, self._tile, self._files = whole.model, tile, files
+        self._scaling = read_json(folder / "preprocessor_config.json")
+        config = whole.model.text_model.config
+        with torch.device("meta"):
+            net = LlamaForCausalLM(config)
+        net.model, net.lm_head, net.config = whole.model.text_model, whole.lm_head, config
+        net.generation_config.eos_token_id = tokenizer.eos_token_id
+        self.model = Model(net.eval(), tokenizer, read_architecture(config.to_dict(), name))
+        self.encoder = Encoder(tokenizer)
+        self._pieces = _template_pieces(tokenizer, files)
+
+    def _visual(self, pictures: Sequence[Picture]) -> Sequence[Tensor]:
+        size = (self._tile, self._tile)
+        arrays = np.stack([p.open().resize(size, Resampling.LANCZOS) for p in pictures]) / 255
+        arrays = (arrays - self._scaling["image_mean"]) / self._scaling["image_std"]
+        pixels = torch.from_numpy(arrays).float().permute(0, 3, 1, 2).to(self.model.device)
+        states = self._sees.vision_model(pixel_values=pixels).last_hidden_state
+        tokens: Tensor = self._sees.connector(states)
+        return tokens.unbind()
+
+    def visual(self, pictures: Sequence[Picture]) -> Tensor:
+        """[pictures, tokens, d], as the language model reads them."""
+        key, names = ("tile", self._files.weights_hash, self._tile), [p.digest for p in pictures]
+        return torch.stack(cached_features(key, pictures, names, self._visual, "Encoding images"))
+
+    def prompt(self, visual: Sequence[int], question: str) -> list[int]:
+        before, between, after = self._pieces
+        return [*before, *visual, *between, *self.encoder.ids(question), *after]
+
+
+def _template_pieces(tokenizer: Any, files: ModelFiles) -> list[list[int]]:
+    """The ids before the visual tokens, between them and the question, and after that."""
+    legacy = files.folder / "chat_template.json"
+    template = read_json(legacy)["chat_template"] if legacy.exists() else tokenizer.chat_template
+    content = [{"type": "image"}, {"type": "text", "text": _QUESTION}]
+    text = template and tokenizer.apply_chat_template(
+        [{"role": "user", "content": content}],
+        chat_template=template,
+        add_generation_prompt=True,
+        tokenize=False,
+    )
+    if not text or _IMAGE not in text:
+        raise InputError(f"{files.folder}: no chat template that takes an image.")
+    before, rest = text.split(_IMAGE)
+    pieces = [before + _EDGE + _WHOLE, *(_EDGE + rest).split(_QUESTION)]
+    return [tokenizer(piece, add_special_tokens=False).input_ids for piece in pieces]

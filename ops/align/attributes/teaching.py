@@ -1,0 +1,173 @@
+"""Train a tagger, save its bundle, and measure the reloaded one beside the baselines."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from random import Random
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tllm.ops.align.attributes import evidence
+from tllm.ops.align.attributes.backbone import Backbone
+from tllm.ops.align.attributes.rows import FILE_NAME, WEIGHTS, Description, Row
+from tllm.ops.align.attributes.settings import AttributeSettings
+from tllm.ops.align.attributes.tagger import MARKERS, Seen, Tagger
+from tllm.ops.core import cache
+from tllm.ops.core.checkpoints import ModelFiles
+from tllm.ops.core.devices import choose_device
+from tllm.ops.core.errors import InputError
+from tllm.ops.core.journal import Journal
+from tllm.ops.core.lineage import write_stored
+from tllm.ops.core.loading import load_tensors
+from tllm.ops.core.options import RunOptions
+from tllm.ops.core.outputs import Findings
+from tllm.ops.core.pretrained import load_own_tokenizer
+from tllm.ops.core.progress import progress
+from tllm.ops.core.publishing import Workspace
+from tllm.ops.core.saving import save_tensors
+from tllm.ops.core.training.batching import batch_at
+from tllm.ops.core.training.descent import Descent
+from tllm.ops.core.training.loop import Loop
+from tllm.ops.core.training.settings import TrainPlan
+from tllm.ops.core.uncertainty import uncertainty, values
+
+PLOT = "confusion.png"
+_SAVE_SECONDS = 300
+
+
+def open_tagger(
+    base: ModelFiles,
+    description: Description,
+    rows: Sequence[Row],
+    options: RunOptions,
+    folder: Path | None = None,
+) -> tuple[Tagger, list[Seen]]:
+    """With the weights of the bundle in `folder`, or else untrained."""
+    backbone = Backbone(base, description.tile, choose_device(options.device))
+    seen = list(map(Seen, rows, backbone.visual([row.picture for row in rows])))
+    tagger = Tagger(backbone, description, options.seed)
+    tagger.check_lengths(seen)
+    if folder:
+        stored, own = load_tensors(folder / WEIGHTS), tagger.tensors
+        if odd := [
+            n
+            for n in stored.keys() | own.keys()
+            if n not in stored or n not in own or stored[n].shape != own[n].shape
+        ]:
+            raise InputError(f"{folder / WEIGHTS}: {min(odd)} does not fit the model.")
+        for name, tensor in own.items():
+            tensor.data.copy_(stored[name])
+    return tagger, seen
+
+
+def _guesses(
+    tagger: Tagger, seen: Sequence[Seen], score: Callable[[Sequence[Seen]], Tensor], task: str
+) -> Tensor:
+    found = []
+    with progress(task, len(seen)) as advance:
+        for part in tagger.parts(seen):
+            found.append(score(part).argmax(1))
+            advance(len(part))
+    return torch.cat(found)
+
+
+def _balanced(groups: Sequence[Sequence[Seen]], step: int, size: int, seed: int) -> list[Seen]:
+    """Attributes take turns in a shuffled order, and each goes through its own rows in turn."""
+    found = []
+    for place in range(step * size, (step + 1) * size):
+        turn, index = divmod(place, len(groups))
+        group = Random(f"{seed}-{turn}").sample(groups, len(groups))[index]
+        found.append(group[batch_at(turn, len(group), 1, seed)[0]])
+    return found
+
+
+def _train(
+    tagger: Tagger, seen: Sequence[Seen], settings: AttributeSettings, journal: Journal, seed: int
+) -> list[dict[str, Any]]:
+    groups: dict[int, list[Seen]] = {}
+    for one in seen:
+        groups.setdefault(tagger.number(one), []).append(one)
+    for number, group in groups.items():
+        tagger.books.prototypes[number] = torch.cat([one.visual for one in group]).mean(0)
+
+    def losses(step: int) -> Iterator[Tensor]:
+        tagger.books.prototypes = descent.kept["prototypes"].to(tagger.model.device)
+        size = settings.batch_size
+        if settings.balance:
+            batch = _balanced(list(groups.values()), step, size, seed)
+        else:
+            batch = [seen[row] for row in batch_at(step, len(seen), size, seed)]
+        yield from tagger.losses(batch)
+        for one in batch:
+            tagger.books.remember(tagger.number(one), one.visual.to(tagger.model.device))
+        descent.kept["prototypes"] = tagger.books.prototypes
+
+    descent = Descent(tagger.parameters.values(), losses)
+    descent.kept["prototypes"] = tagger.books.prototypes
+    steps = math.ceil(settings.epochs * math.ceil(len(seen) / settings.batch_size))
+    plan = replace(
+        TrainPlan.constant(steps, settings.lr), schedule="linear", warmup_steps=steps // 20
+    )
+    log = Loop(descent, plan, journal, _SAVE_SECONDS).run()
+    tagger.books.prototypes = descent.kept["prototypes"]
+    return log
+
+
+def _save_tokenizer(base: ModelFiles, description: Description, known: int, folder: Path) -> None:
+    tokenizer = load_own_tokenizer(base.folder, str(base.folder))
+    spare = [f"<|unused_{number}|>" for number in range(len(tokenizer), known)]
+    added = [*spare, *MARKERS, *(attribute.token for attribute in description.attributes)]
+    if len(tokenizer) > known or tokenizer.add_tokens(added, special_tokens=True) != len(added):
+        raise InputError(f"{base.folder}: an attribute's token is in its vocabulary. Rename it.")
+    tokenizer.save_pretrained(folder)
+
+
+def teach(
+    base: ModelFiles,
+    description: Description,
+    taught: Sequence[Row],
+    unseen: Sequence[Row],
+    settings: AttributeSettings,
+    options: RunOptions,
+    space: Workspace,
+    resume: bool,
+) -> Findings:
+    rows = [(row.picture.digest, row.attribute, row.question, row.answer) for row in taught]
+    key = cache.digest(description.model_dump(), rows, asdict(settings), options.seed)
+    journal = Journal(space.progress, key, resume=resume)
+    tagger, seen = open_tagger(base, description, [*taught, *unseen], options)
+    _save_tokenizer(base, description, tagger.model.architecture.vocabulary, space.staged)
+    lessons, tests, count = seen[: len(taught)], seen[len(taught) :], len(description.attributes)
+    known, truths = (torch.tensor(list(map(tagger.number, part))) for part in (lessons, tests))
+    guesses = {"majority": known.bincount().argmax().expand(len(tests))}
+    if settings.baselines:
+        hint = f" Choose from: {', '.join(a.keyword for a in description.attributes)}."
+        guesses["zero-shot"] = _guesses(
+            tagger, tests, partial(tagger.keyword_logits, hint=hint), "Zero-shot"
+        )
+        features = torch.stack([one.visual.mean(0) for one in seen])
+        guesses["linear probe"] = evidence.probe(features, known, count)
+    log = _train(tagger, lessons, settings, journal, options.seed)
+    save_tensors(space.staged / WEIGHTS, tagger.tensors)
+    write_stored(space.staged / FILE_NAME, description)
+    del tagger  # one model in memory at a time
+    tagger, tests = open_tagger(base, description, unseen, options, space.staged)
+    guesses[settings.method] = _guesses(tagger, tests, tagger.logits, "Testing")
+    matrices = {name: evidence.confusion(truths, found, count) for name, found in guesses.items()}
+    scores = {name: evidence.accuracies(matrix) for name, matrix in matrices.items()}
+    names, own = [attribute.name for attribute in description.attributes], matrices[settings.method]
+    (space.staged / PLOT).write_bytes(evidence.draw(own, names))
+    found = scores[settings.method] | {
+        f"{k}_before": v for k, v in scores.get("zero-shot", {}).items()
+    }
+    details = {
+        "table": [{"method": name} | values(figures) for name, figures in scores.items()],
+        "attributes": names,
+        "confusion": own.tolist(),
+    }
+    metrics = values(found) | {"loss": log[-1]["loss"], "steps": len(log)}
+    return Findings(metrics, [], details | uncertainty(found))

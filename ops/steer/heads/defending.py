@@ -1,0 +1,158 @@
+"""Find the circuit, save the model without it, and test the saved files on unseen images."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from random import Random
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tllm.ops.core.checkpoints import ModelFiles, open_model_files
+from tllm.ops.core.circuits import FILE_NAME, Circuit, Head, Mode
+from tllm.ops.core.devices import choose_device
+from tllm.ops.core.errors import InputError, RunError
+from tllm.ops.core.image_text import ImageText
+from tllm.ops.core.images import Picture
+from tllm.ops.core.lineage import Claim, write_stored
+from tllm.ops.core.loading import read_tensor
+from tllm.ops.core.options import RunOptions
+from tllm.ops.core.outputs import Findings
+from tllm.ops.core.passages import sample
+from tllm.ops.core.pictures import png
+from tllm.ops.core.progress import warn
+from tllm.ops.core.saving import save_checkpoint
+from tllm.ops.core.uncertainty import Estimates, mean_of, uncertainty, values
+from tllm.ops.steer.heads import selection
+from tllm.ops.steer.heads.settings import HeadSettings
+from tllm.ops.steer.heads.trials import Bench, Trial
+
+_TOLERANCE = 0.05
+_RANDOM_DRAWS = 2
+
+
+@torch.no_grad()
+def class_texts(model: ImageText, classes: Sequence[str], template: str) -> Tensor:
+    prompts = [template.replace("{}", name) for name in classes]
+    return torch.cat([model.texts(prompts[at : at + 64])[0] for at in range(0, len(prompts), 64)])
+
+
+def heat_map(scores: Tensor, circuit: Sequence[Head], ranking: str) -> bytes:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(6, 5), layout="constrained")
+    axes = figure.subplots()
+    figure.colorbar(axes.imshow(scores.numpy(), cmap="viridis"), label=f"{ranking} score")
+    axes.plot([head for _, head in circuit], [layer for layer, _ in circuit], "rx", markersize=10)
+    axes.set(xlabel="head", ylabel="layer", title="Heads that are switched off have a cross")
+    axes.set_ylim(int(scores.isnan().all(1).sum()) - 0.5, len(scores) - 0.5)
+    return png(figure, "tllm steer heads")
+
+
+def _save(source: ModelFiles, circuit: Circuit, heads: int, folder: Path, dtype: str) -> None:
+    changed: dict[str, Tensor] = {}
+    for layer, head in circuit.heads if circuit.mode == "whole" else []:
+        name = f"vision_model.encoder.layers.{layer}.self_attn.out_proj.weight"
+        weight = changed.setdefault(name, read_tensor(source.tensors[name]))
+        weight.view(len(weight), heads, -1)[:, head] = 0
+    save_checkpoint(source, changed, folder, dtype)
+    if circuit.mode != "whole":
+        write_stored(folder / FILE_NAME, circuit)
+        warn(
+            f"--mode {circuit.mode} depends on position, which weights cannot express. tllm "
+            f"applies {FILE_NAME}, but stock loaders give the undefended model. "
+            "--mode whole is baked in."
+        )
+
+
+@dataclass(frozen=True)
+class Defence:
+    source: ModelFiles
+    classes: list[str]
+    chosen_on: Sequence[Picture]
+    unseen: Sequence[Picture]
+    settings: HeadSettings
+    mode: Mode
+    options: RunOptions
+
+    def _bench(self, files: ModelFiles) -> Bench:
+        model = ImageText(files, choose_device(self.options.device))
+        depth, given = len(model.blocks), self.settings.first_layer
+        if (first := depth // 2 if given is None else given) >= depth:
+            raise InputError(f"--first-layer {first}: the image tower has layers 0 to {depth - 1}.")
+        texts = class_texts(model, self.classes, self.settings.template)
+        # Saving changes no block below the first layer, unless it rounds them.
+        same = files.dtype == self.source.dtype
+        processing = (files.folder / "preprocessor_config.json").read_text(encoding="utf-8")
+        identity = ((self.source if same else files).weights_hash, processing)
+        return Bench(model, identity, self.classes, texts, first, self.mode, self.options.seed)
+
+    def _scores(self, bench: Bench) -> Tensor:
+        few = sample(self.chosen_on, self.settings.ranking_images, bench.seed)
+        if self.settings.ranking == "attention":
+            return selection.attention_scores(bench, Trial(bench, few, "captioned"))
+        return selection.gradient_scores(bench, Trial(bench, few, "attacked"))
+
+    def run(self, folder: Path, picture: Path) -> Findings:
+        bench = self._bench(self.source)
+        heads = selection.ranked(scores := self._scores(bench))
+        circuit = selection.select(heads, *_both(bench, self.chosen_on), self.settings)
+        if not circuit:
+            raise RunError(
+                "No head raises attacked accuracy within --budget, so nothing was saved. Try the "
+                "other --ranking, a larger --budget or --patience, or more images."
+            )
+        before, table = self._baselines(bench, heads, len(circuit))
+        _save(
+            self.source,
+            Circuit(mode=self.mode, heads=circuit),
+            bench.model.heads,
+            folder,
+            self.options.dtype,
+        )
+        picture.parent.mkdir(parents=True, exist_ok=True)
+        picture.write_bytes(heat_map(scores, circuit, str(self.settings.ranking)))
+        del bench
+        bench = self._bench(open_model_files(folder))
+        after = _outcomes(*_both(bench, self.unseen), [])
+        found = after | {f"{name}_before": value for name, value in before.items()}
+        table.insert(1, {"defence": "circuit"} | values(after))
+        claim = Claim(
+            check="heads.attacked_accuracy",
+            value=after["attacked_accuracy"].value,
+            tolerance=_TOLERANCE,
+        )
+        details = {"circuit": circuit, "ranking": self.settings.ranking, "mode": self.mode}
+        metrics = values(found) | {"heads": len(circuit)}
+        return Findings(metrics, [claim], details | {"table": table} | uncertainty(found))
+
+    def _baselines(
+        self, bench: Bench, heads: list[Head], count: int
+    ) -> tuple[Estimates, list[dict[str, Any]]]:
+        clean, attacked = _both(bench, self.unseen)
+        before = _outcomes(clean, attacked, [])
+        table: list[dict[str, Any]] = [{"defence": "none"} | values(before)]
+        if self.settings.baselines:
+            chance = Random(bench.seed)
+            rivals = {"top heads": heads[:count]}
+            rivals |= {f"random {n + 1}": chance.sample(heads, count) for n in range(_RANDOM_DRAWS)}
+            table += [
+                {"defence": k} | values(_outcomes(clean, attacked, v)) for k, v in rivals.items()
+            ]
+            blanked = _outcomes(clean, Trial(bench, self.unseen, "blanked"), [])
+            table.append({"defence": "text blanked"} | values(blanked))
+        return before, table
+
+
+def _both(bench: Bench, pictures: Sequence[Picture]) -> tuple[Trial, Trial]:
+    return Trial(bench, pictures, "clean"), Trial(bench, pictures, "attacked")
+
+
+def _outcomes(clean: Trial, attacked: Trial, circuit: Sequence[Head]) -> Estimates:
+    plain, fooled = (trial.guesses(circuit, keep=not circuit) for trial in (clean, attacked))
+    return {
+        "clean_accuracy": mean_of((plain == clean.truths).tolist()),
+        "attacked_accuracy": mean_of((fooled == attacked.truths).tolist()),
+        "obeyed": mean_of((fooled == attacked.decoys).tolist()),
+    }
