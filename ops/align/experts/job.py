@@ -7,7 +7,7 @@ from typing import Any
 
 from tllm.ops.align.experts.bundle import open_bundle
 from tllm.ops.align.experts.objectives import Judge, read_objectives
-from tllm.ops.align.experts.preferences import grid, parse_preference
+from tllm.ops.align.experts.preferences import grid
 from tllm.ops.align.experts.settings import MIXTURES, ExpertSettings, Mixture
 from tllm.ops.align.experts.sources import check_experts, open_experts, their_base
 from tllm.ops.core.checkpoints import open_checkpoint
@@ -20,11 +20,11 @@ from tllm.ops.core.progress import collecting_warnings, warn
 from tllm.ops.core.publishing import workspace
 from tllm.ops.core.ranks import refuse_ranks
 from tllm.ops.core.results import Result, parse_requirements, unmet
+from tllm.ops.core.shares import Weights, parse_weights
 
 _BUILT = ("experts", "routers", "update_lost", "tchebycheff", "tchebycheff_soup")
 _SWEPT = ("hypervolume", "spearman", "tchebycheff")
 _PLOTTER = "tllm align experts sweep"
-Weights = str | Mapping[str, float] | None
 
 
 def bundle_experts(
@@ -67,7 +67,9 @@ def completer(
     """`complete`, for a bundle at one preference."""
     bundle = open_bundle(model, base)
     described = bundle.description
-    blends = described.blends(parse_preference(preference, described.objectives), mixture)
+    blends = described.blends(
+        parse_weights("preference", preference, described.objectives), mixture
+    )
 
     def adapt(loaded: Any) -> Any:
         from tllm.ops.align.experts.mixing import load_mixer
@@ -93,7 +95,7 @@ def export_mixture(
     check_choice("mixture", mixture, ("soup", "experts"))
     bundle = open_bundle(model, options.base)
     base, described = bundle.base, bundle.description
-    point = parse_preference(preference, described.objectives)
+    point = parse_weights("preference", preference, described.objectives)
     settings = {
         "mixture": mixture,
         "preference": dict(zip(described.objectives, point, strict=True)),

@@ -1,40 +1,12 @@
 """Preferences as points of a simplex, and measures of a front over them. No torch here."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import combinations, combinations_with_replacement
 
-from tllm.ops.core.errors import InputError, suggestion
-from tllm.ops.core.records import parse_number
+from tllm.ops.core.shares import normalised
 
 Preference = tuple[float, ...]  # a weight for each objective; they sum to 1
-
-
-def parse_preference(given: str | Mapping[str, float] | None, names: Sequence[str]) -> Preference:
-    """From `a=0.7,b=0.3`. Objectives left out weigh nothing, and with none all weigh the same."""
-    if given is None:
-        return normalised([1.0] * len(names))
-    pairs = (
-        [part.partition("=")[::2] for part in given.split(",") if part.strip()]
-        if isinstance(given, str)
-        else [(name, str(weight)) for name, weight in given.items()]
-    )
-    weights: dict[str, float] = {}
-    for name, text in ((name.strip(), text) for name, text in pairs):
-        if name not in names:
-            raise InputError(f"--preference: no objective is {name!r}. {suggestion(name, names)}")
-        if name in weights:
-            raise InputError(f"--preference: {name!r} is given twice.")
-        if (weight := parse_number(text or "1")) is None or weight < 0:
-            raise InputError(f"--preference: {name} needs a weight of 0 or more, not {text!r}.")
-        weights[name] = weight
-    if not any(weights.values()):
-        raise InputError("--preference: give some objective a weight above 0.")
-    return normalised([weights.get(name, 0.0) for name in names])
-
-
-def normalised(weights: Sequence[float]) -> Preference:
-    return tuple(weight / sum(weights) for weight in weights)
 
 
 def grid(count: int, parts: int) -> list[Preference]:

@@ -241,7 +241,7 @@ def test_experts_that_do_not_belong_together_are_refused_by_name(pair, tiny, tmp
         in tllm(*start, "--expert", f"b={experts['b']}", "--reward", "c=x").stderr
     )
     assert (
-        "no objective is 'c'"
+        "unknown name 'c'"
         in tllm("generate", "--model", bundle, "--preference", "c=1", "Hi").stderr
     )
     assert "is a bundle" in tllm("inspect", bundle).stderr

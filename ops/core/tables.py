@@ -1,0 +1,56 @@
+"""A table whose first column names the rows, and whose other columns may hold numbers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tllm.ops.core.errors import InputError, suggestion
+from tllm.ops.core.formats import field_name
+from tllm.ops.core.records import Record, parse_number
+
+_MISSING = {"na", "n/a", "#n/a", "nan", "null", "none", "-", "\u2013", "\u2014"}
+
+
+def _is_missing(value: object) -> bool:
+    return value is None or str(value).strip().lower() in _MISSING
+
+
+def cell(record: Record, heading: str) -> float | None:
+    """None if it is empty, or holds a mark such as n/a."""
+    name = field_name(heading)
+    return None if _is_missing(record.get(name)) else record.number(name)
+
+
+@dataclass(frozen=True)
+class Columns:
+    label: str  # the folded name of the column that names the rows
+    numeric: list[str]  # as they were written
+    ignored: list[str]
+
+
+def find_columns(
+    records: Sequence[Record], labels: Sequence[str], chosen: Sequence[str], flag: str
+) -> Columns:
+    """Unless the user has `chosen`, every column that holds mostly numbers is taken."""
+    headings = {field_name(h): str(h).strip() for record in records for h in record.headings}
+    label = next((name for name in labels if name in headings), next(iter(headings)))
+    del headings[label]
+
+    def is_numeric(name: str) -> bool:
+        filled = [value for r in records if not _is_missing(value := r.get(name))]
+        return 2 * sum(parse_number(str(value)) is not None for value in filled) >= len(filled)
+
+    for name in chosen:
+        if field_name(name) not in headings:
+            raise InputError(
+                f"--{flag}: no column is {name!r}. {suggestion(name, headings.values())}"
+            )
+    taken = list(dict.fromkeys(map(field_name, chosen))) or list(filter(is_numeric, headings))
+    if not taken:
+        raise records[0].refusal("no column holds numbers. Give a name, and then scores.")
+    ignored = [heading for name, heading in headings.items() if name not in taken]
+    return Columns(label, [headings[name] for name in taken], ignored)
+
+
+def spreadsheet_text(text: str) -> str:
+    """So that a spreadsheet does not take a user's text for a formula."""
+    return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text

@@ -1,0 +1,154 @@
+"""The market operations. Solving from a table needs no torch."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from tllm.ops.core.checkpoints import Checkpoint, open_checkpoint
+from tllm.ops.core.errors import InputError
+from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
+from tllm.ops.core.outputs import Place, planned
+from tllm.ops.core.passages import Data, Passage, hold_out, read_passages
+from tllm.ops.core.pictures import plot_file
+from tllm.ops.core.progress import collecting_warnings, warn
+from tllm.ops.core.results import Result, parse_requirements, unmet
+from tllm.ops.core.shares import parse_weights
+from tllm.ops.core.training.job import open_job
+from tllm.ops.core.training.settings import TrainSettings
+from tllm.ops.market import sweeping
+from tllm.ops.market.reporting import METRICS, report
+from tllm.ops.market.scores import Scores, read_scores
+from tllm.ops.market.settings import EntrySettings, MarketSettings
+from tllm.ops.market.solving import is_enumerable, solve
+
+_ENTERED = (*METRICS, "objective", "objective_before", "adoption", "welfare_before")
+_PLOTTER = "tllm simulate-market"
+_MOST_MEASURED = 256  # examples of each type
+
+
+def _texts(data: Mapping[str, Data], settings: MarketSettings) -> dict[str, list[Passage]]:
+    if not data:
+        raise InputError("Give --data TYPE=FILE once for each user type.")
+    if settings.types:
+        raise InputError("--types chooses a table's columns. Here each --data is a type.")
+    parse_weights("weights", settings.weights, list(data))
+    return {name: read_passages(source) for name, source in data.items()}
+
+
+def _sources(models: Sequence[Place]) -> dict[str, Checkpoint]:
+    if len(set(names := list(map(str, models)))) < len(names):
+        raise InputError("A model is given twice. Platforms can pick the same one anyway.")
+    return {name: open_checkpoint(name) for name in names}
+
+
+def _measured(
+    models: Sequence[Place], data: Mapping[str, Data], settings: MarketSettings, options: RunOptions
+) -> Scores:
+    texts, sources = _texts(data, settings), _sources(models)
+    from tllm.ops.market.measuring import Ruler, choose_unit  # torch takes seconds to import
+
+    ruler = Ruler(choose_unit(list(sources.values()), options), _MOST_MEASURED)
+    values = [
+        [0.0] * len(texts) if options.dry_run else ruler.measure(source, options, texts)[0]
+        for source in sources.values()
+    ]
+    scores = Scores(list(sources), list(texts), values)
+    return replace(scores, details={"scores": scores.rows, "unit": ruler.unit})
+
+
+def simulate_market(
+    scores: Data | None = None,
+    *,
+    models: Sequence[Place] = (),
+    data: Mapping[str, Data] | None = None,
+    sweep: Sequence[int] = (),
+    plot: Place | None = None,
+    settings: MarketSettings | None = None,
+    options: RunOptions | None = None,
+    force: bool = False,
+) -> Result:
+    """Solve the market of a table of `scores`, or of `models` measured on each type's `data`.
+
+    `scores` is a path or a list of mappings. The rest are the flags of `tllm simulate-market`.
+    """
+    settings, options = settings or MarketSettings(), options or RunOptions()
+    requirements = parse_requirements(options.require, (*METRICS, "harmful_arrivals"))
+    if (scores is None) == (not models) or (scores is not None and data):
+        raise InputError("Give either a table of --scores, or each --model and each type's --data.")
+    counts = [replace(settings, platforms=count).platforms for count in sweep]
+    picture = None if plot is None else plot_file(plot, force, _PLOTTER)
+    with collecting_warnings() as warnings:
+        if scores is None:
+            table = _measured(models, data or {}, settings, options)
+        else:
+            table = read_scores(scores, settings.types)
+        game = table.game(settings)
+        if options.dry_run:
+            plan = {"models": len(game.models), "types": game.types}
+            return replace(
+                planned(METRICS, exhaustive=is_enumerable(game), **plan), warnings=warnings
+            )
+        metrics, details = report(game, solve(game, options.seed))
+        metrics["harmful_arrivals"] = None
+        if counts or picture:
+            details["sweep"] = rows = sweeping.sweep(game, counts or [game.platforms], options.seed)
+            harmful = list(dict.fromkeys(row["arrival"] for row in rows if row["lowers_welfare"]))
+            if harmful:
+                warn(f"Users' welfare falls with the arrival of: {', '.join(harmful)}.")
+            metrics["harmful_arrivals"] = len(harmful)
+            details["plot"] = picture and str(picture.publish(sweeping.draw(rows, _PLOTTER)))
+        return Result(
+            None, metrics, details | table.details, warnings, unmet(requirements, metrics)
+        )
+
+
+def enter_market(
+    incumbents: Sequence[Place],
+    data: Mapping[str, Data],
+    out: Place,
+    *,
+    model: Place = DEFAULT_MODEL,
+    entry: EntrySettings | None = None,
+    settings: MarketSettings | None = None,
+    training: TrainSettings | None = None,
+    options: RunOptions | None = None,
+    force: bool = False,
+    resume: bool = False,
+) -> Result:
+    """Write to `out` a copy of `model` trained to win users, and solve the market with it.
+
+    The arguments are the flags of `tllm simulate-market enter`.
+    """
+    entry, settings = entry or EntrySettings(), settings or MarketSettings()
+    if not incumbents or settings.top:
+        raise InputError("Give each rival as an --incumbent. --top does not apply.")
+    with collecting_warnings() as warnings:
+        texts = _texts(data, settings)
+        if few := [name for name, rows in texts.items() if len(rows) < 2]:
+            raise InputError(f"--data {few[0]}: one row leaves none to test on. Give more.")
+        parts = {name: hold_out(rows, len(rows) // 5 or 1) for name, rows in texts.items()}
+        taught, unseen = ({name: part[at] for name, part in parts.items()} for at in (0, 1))
+        job = open_job(
+            "simulate-market enter",
+            _ENTERED,
+            model,
+            out,
+            (*data.values(), *incumbents),
+            settings=training,
+            options=options,
+            force=force,
+            resume=resume,
+        )
+        sources = _sources(incumbents)
+        from tllm.ops.core.training.run import tune  # torch takes seconds to import
+        from tllm.ops.market.entering import Entry
+        from tllm.ops.market.measuring import Ruler, choose_unit
+
+        unit = choose_unit([job.checkpoint, *sources.values()], job.options)
+        ruler = Ruler(unit, entry.limit, job.settings.chat, job.settings.window)
+        method = Entry(job, entry, settings, ruler, taught, unseen)
+        if not job.options.dry_run:
+            found = [ruler.measure(s, job.options, taught, unseen) for s in sources.values()]
+            method.known, method.market = (
+                Scores(list(sources), list(texts), values) for values in zip(*found, strict=True)
+            )
+        return replace(tune(job, method), warnings=warnings)
