@@ -44,6 +44,9 @@ def attributes(
     balance: Annotated[
         bool, Option("--balance/--no-balance", help="Draw every attribute equally often.")
     ] = AttributeSettings.balance,
+    refit: Annotated[
+        bool, Option("--refit/--no-refit", help="Solve for the attributes' output rows at the end.")
+    ] = AttributeSettings.refit,
     baselines: Baselines = True,
     force: Force = False,
     resume: Resume = False,
@@ -67,6 +70,7 @@ def attributes(
         batch_size=batch_size,
         lora_rank=lora_rank,
         balance=balance,
+        refit=refit,
         baselines=baselines,
     )
     return teach_attributes(

@@ -77,4 +77,7 @@ def make_vlm(folder):
         ["<image>", "<fake_token_around_image>", "<global-img>"], special_tokens=True
     )
     tokenizer.chat_template = _TEMPLATE
-    return _save(AutoModelForImageTextToText.from_config(config), folder, {}, tokenizer)
+    net = AutoModelForImageTextToText.from_config(config)
+    # In so few dimensions, a short row of the frozen head could never be the likeliest.
+    net.lm_head.weight.data = 3 * torch.nn.functional.normalize(net.lm_head.weight.data)
+    return _save(net, folder, {}, tokenizer)

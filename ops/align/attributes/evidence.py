@@ -1,10 +1,9 @@
-"""Confusion, accuracy, and a linear probe to compare with."""
+"""Confusion and accuracy."""
 
 import math
 from collections.abc import Sequence
 from itertools import product
 
-import torch
 from torch import Tensor
 
 from tllm.ops.core.pictures import png
@@ -27,20 +26,6 @@ def accuracies(matrix: Tensor) -> Estimates:
         "accuracy": Estimate(plain, total, math.sqrt(plain * (1 - plain) / total)),
         "balanced_accuracy": Estimate(float(recalls.mean()), total, error),
     }
-
-
-def probe(features: Tensor, known: Tensor, count: int) -> Tensor:
-    """Ridge regression with balanced classes on the first rows. Guesses for the others."""
-    taught = features[: len(known)].double()
-    x = (features - taught.mean(0)) / taught.std(0).clamp(min=1e-6)
-    roots = (len(known) / count / known.bincount()[known]).sqrt()[:, None]
-    inputs, targets = (
-        x[: len(known)] * roots,
-        (torch.eye(count)[known].double() - 1 / count) * roots,
-    )
-    ridge = x.shape[1] * torch.eye(x.shape[1])
-    weights: Tensor = torch.linalg.solve(inputs.T @ inputs + ridge, inputs.T @ targets)
-    return (x[len(known) :] @ weights).argmax(1)
 
 
 def draw(matrix: Tensor, names: Sequence[str]) -> bytes:

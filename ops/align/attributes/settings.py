@@ -21,6 +21,7 @@ class AttributeSettings:
     batch_size: int = 8
     lora_rank: int = 16
     balance: bool = True
+    refit: bool = True
     baselines: bool = True
 
     def __post_init__(self) -> None:

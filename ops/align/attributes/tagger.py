@@ -81,12 +81,15 @@ class Tagger:
             torch.manual_seed(seed)
             self.books = Books(self._embedding.rows.detach()[len(MARKERS) :]).to(self.model.device)
         tuned = {name: p for name, p in net.named_parameters() if p.requires_grad}
+        self.readout = torch.zeros_like(self.trained_rows), torch.zeros(len(self._names))
         self.parameters = tuned | {f"books.{n}": p for n, p in self.books.named_parameters()}
 
     @property
     def tensors(self) -> dict[str, Tensor]:
         """All that a bundle holds."""
-        return self.parameters | {f"books.{n}": b for n, b in self.books.named_buffers()}
+        weight, bias = self.readout
+        books = {f"books.{name}": buffer for name, buffer in self.books.named_buffers()}
+        return self.parameters | books | {"readout.weight": weight, "readout.bias": bias}
 
     def number(self, seen: Seen) -> int:
         return self._names.index(seen.row.attribute or "")
@@ -159,13 +162,23 @@ class Tagger:
         return torch.stack(sums).view(len(part), -1)
 
     @torch.no_grad()
+    def states(self, part: Sequence[Seen]) -> Tensor:
+        """Those that predict the attribute: [rows, d]."""
+        tree = pack([[*prompt, self._start] for prompt in self._prompts(part)])
+        return final_states(self.model, tree)[[path[-1] for path in tree.paths]].float().cpu()
+
+    @property
+    def trained_rows(self) -> Tensor:
+        """The attributes' rows in the head. `readout` is these, or a refit of them."""
+        rows: Tensor = self.model.net.lm_head.weight.data[len(MARKERS) :]
+        return rows.float().cpu()
+
+    @torch.no_grad()
     def logits(self, part: Sequence[Seen]) -> Tensor:
         """[rows, attributes]."""
         if self.description.method == "text":
             return self.keyword_logits(part)
-        tree = pack([[*prompt, self._start] for prompt in self._prompts(part)])
-        states = final_states(self.model, tree)[[path[-1] for path in tree.paths]]
-        return self.model.logits(states)[:, self._first :].cpu()
+        return nn.functional.linear(self.states(part), *self.readout)
 
     @torch.no_grad()
     def answers(self, part: Sequence[Seen], numbers: Sequence[int], longest: int) -> list[str]:

@@ -10,9 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from tllm.ops.align.attributes import evidence
 from tllm.ops.align.attributes.backbone import Backbone
+from tllm.ops.align.attributes.readout import fit_readout
 from tllm.ops.align.attributes.rows import FILE_NAME, WEIGHTS, Description, Row
 from tllm.ops.align.attributes.settings import AttributeSettings
 from tllm.ops.align.attributes.tagger import MARKERS, Seen, Tagger
@@ -64,13 +66,13 @@ def open_tagger(
     return tagger, seen
 
 
-def _guesses(
+def _in_parts(
     tagger: Tagger, seen: Sequence[Seen], score: Callable[[Sequence[Seen]], Tensor], task: str
 ) -> Tensor:
     found = []
     with progress(task, len(seen)) as advance:
         for part in tagger.parts(seen):
-            found.append(score(part).argmax(1))
+            found.append(score(part))
             advance(len(part))
     return torch.cat(found)
 
@@ -146,17 +148,28 @@ def teach(
     guesses = {"majority": known.bincount().argmax().expand(len(tests))}
     if settings.baselines:
         hint = f" Choose from: {', '.join(a.keyword for a in description.attributes)}."
-        guesses["zero-shot"] = _guesses(
-            tagger, tests, partial(tagger.keyword_logits, hint=hint), "Zero-shot"
-        )
+        untuned = partial(tagger.keyword_logits, hint=hint)
+        guesses["zero-shot"] = _in_parts(tagger, tests, untuned, "Zero-shot").argmax(1)
+        del untuned
         features = torch.stack([one.visual.mean(0) for one in seen])
-        guesses["linear probe"] = evidence.probe(features, known, count)
+        probe = fit_readout(features[: len(known)], known, count, balance=True)
+        guesses["linear probe"] = linear(features[len(known) :], *probe).argmax(1)
     log = _train(tagger, lessons, settings, journal, options.seed)
+    tagger.readout = tagger.trained_rows.clone(), torch.zeros(count)
+    if refit := settings.refit and settings.method != "text":
+        # Like images give nearly one state, and a short descent does not resolve the difference.
+        states = _in_parts(tagger, lessons, tagger.states, "Refitting")
+        tagger.readout = fit_readout(states, known, count, balance=settings.balance)
     save_tensors(space.staged / WEIGHTS, tagger.tensors)
     write_stored(space.staged / FILE_NAME, description)
     del tagger  # one model in memory at a time
     tagger, tests = open_tagger(base, description, unseen, options, space.staged)
-    guesses[settings.method] = _guesses(tagger, tests, tagger.logits, "Testing")
+    if refit:
+        states = _in_parts(tagger, tests, tagger.states, "Testing")
+        guesses["without the refit"] = linear(states, tagger.trained_rows).argmax(1)
+        guesses[settings.method] = linear(states, *tagger.readout).argmax(1)
+    else:
+        guesses[settings.method] = _in_parts(tagger, tests, tagger.logits, "Testing").argmax(1)
     matrices = {name: evidence.confusion(truths, found, count) for name, found in guesses.items()}
     scores = {name: evidence.accuracies(matrix) for name, matrix in matrices.items()}
     names, own = [attribute.name for attribute in description.attributes], matrices[settings.method]

@@ -12,6 +12,7 @@ from transformers import AutoModelForImageTextToText, AutoTokenizer
 from support import command, spawn, tllm, write_rows
 from tllm.ops.align.attributes import evidence
 from tllm.ops.align.attributes.books import MOMENTUM, TEMPERATURE, Books
+from tllm.ops.align.attributes.readout import fit_readout
 from tllm.ops.align.attributes.rows import FILE_NAME, Description, read_rows
 from tllm.ops.align.attributes.teaching import open_tagger
 from tllm.ops.core.checkpoints import open_model_files
@@ -70,6 +71,23 @@ def test_a_prototype_is_a_moving_average():
     assert books.prototypes[:, 0].tolist() == pytest.approx([0, 2 * (1 - MOMENTUM**30)], abs=1e-5)
 
 
+def test_the_readout_is_weighted_least_squares_and_is_unsure_of_noise():
+    chance, known = torch.Generator().manual_seed(0), torch.tensor([0] * 40 + [1] * 20)
+    noise = torch.randn(60, 30, generator=chance)
+    features = 9 + noise + known[:, None] * torch.linspace(0, 1, 30)
+    rows, offsets = fit_readout(features, known, 2, balance=True)
+    roots, scaled = torch.tensor([0.75, 1.5]).sqrt()[known, None], features / features.std(0)
+    inputs = torch.cat([scaled, torch.ones(60, 1)], 1)
+    system = torch.cat([inputs * roots, 30**0.5 * torch.eye(31)[:30]])
+    targets = torch.cat([torch.eye(2)[known] * roots, torch.zeros(30, 2)])
+    wanted = inputs @ torch.linalg.lstsq(system, targets).solution
+    logits = features @ rows.T + offsets
+    assert_close(logits / logits.norm(), wanted / wanted.norm(), atol=1e-4, rtol=0)
+    assert logits.softmax(1).amax(1).mean() > 0.9
+    rows, offsets = fit_readout(noise, known, 2, balance=True)
+    assert (noise @ rows.T + offsets).softmax(1).amax(1).mean() < 0.6
+
+
 def test_balanced_accuracy_is_the_mean_recall():
     matrix = evidence.confusion(torch.tensor([0, 0, 0, 1]), torch.tensor([0, 0, 2, 0]), 3)
     found = evidence.accuracies(matrix)
@@ -106,7 +124,7 @@ def test_a_bundle_predicts_the_same_in_a_new_process(setting, tmp_path):
     assert result["metrics"]["balanced_accuracy"] == 1
     flags = ["align", "attributes", "predict", "--model", tmp_path / "out", "--images", setting[1]]
     rows = tllm(*flags).rows
-    assert all(row["answer"] == ANSWERS[row["attribute"]] for row in rows)
+    assert {row["attribute"]: row["answer"] for row in rows} == ANSWERS
     for here, there in zip(rows, spawn(command(*flags)).rows, strict=True):
         assert np.log(list(there["probabilities"].values())) == pytest.approx(
             np.log(list(here["probabilities"].values())), abs=1e-4
