@@ -13,7 +13,8 @@ OTHERS := $(SMALL) HuggingFaceTB/SmolLM2-135M-Instruct
 .PHONY: demo example-edit example-unlearn example-align example-steer example-reason example-dp-tune \
 	example-mpc-infer example-watermark example-fingerprint example-similarity \
 	example-experts example-noise example-agent example-masked example-heads \
-	example-diffusion example-modalities example-attributes test lint install
+	example-diffusion example-modalities example-attributes example-market example-preferences \
+	example-pipeline test lint install
 
 demo: example-edit
 
@@ -129,6 +130,18 @@ example-similarity: $(INSTALLED)
 		| $(TLLM) fingerprint similarity $(addprefix --model ,$(GPT2) $(OTHERS)) --prompts - \
 			--plot out/similarity.png --force \
 		| $(TLLM) fingerprint transfer --outcomes out/outcomes.csv --similarity -
+
+example-market: $(INSTALLED)
+	$(TLLM) simulate-market --scores examples/market/scores.csv --plot out/market.png --force
+
+example-preferences: $(INSTALLED)
+	$(BIN)/python examples/preferences/rankings.py \
+		| $(TLLM) align preferences --rankings - --out out/tastes.safetensors --plot out/tastes.png --force \
+		| $(TLLM) align preferences menu --preferences - --size 2
+	$(TLLM) align preferences predict --preferences out/tastes.safetensors --known 'story,one line'
+
+example-pipeline: $(INSTALLED)
+	$(MAKE) -C examples/pipeline
 
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist worksteal

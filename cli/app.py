@@ -11,11 +11,14 @@ from tllm.cli import (
     experts,
     fingerprint,
     heads,
+    market,
     modalities,
     mpc_infer,
+    preferences,
     watermark,
 )
 from tllm.cli.align import distill, dpo, sft
+from tllm.cli.audit import audit, diff
 from tllm.cli.command import register
 from tllm.cli.diffusion import diffusion
 from tllm.cli.dp_tune import account, dp_tune, plan
@@ -43,6 +46,7 @@ def _group(parent: typer.Typer, name: str, summary: str | None = None) -> typer.
 _align = _group(app, "align", "Fit a model to examples or preferences.")
 _agent, _experts = _group(_align, "agent"), _group(_align, "experts")
 _modalities, _attributes = _group(_align, "modalities"), _group(_align, "attributes")
+_preferences, _market = _group(_align, "preferences"), _group(app, "simulate-market")
 _steer = _group(app, "steer", "Change a model's behaviour with no training.")
 _heads = _group(_steer, "heads")
 _private, _mpc = _group(app, "dp-tune"), _group(app, "mpc-infer")
@@ -67,6 +71,10 @@ register(_modalities, "align modalities embed", modalities.embed)
 register(_modalities, "align modalities retrieve", modalities.retrieve)
 register(_attributes, "align attributes", attributes.attributes, default=True)
 register(_attributes, "align attributes predict", attributes.predict)
+register(_preferences, "align preferences", preferences.preferences, default=True)
+register(_preferences, "align preferences predict", preferences.predict)
+register(_preferences, "align preferences menu", preferences.menu)
+register(_preferences, "align preferences types", preferences.types)
 register(_steer, "steer fit", fit)
 register(_steer, "steer bake", bake)
 register(_steer, "steer export", export)
@@ -89,9 +97,13 @@ register(_fingerprint, "fingerprint create", fingerprint.create)
 register(_fingerprint, "fingerprint verify", fingerprint.verify)
 register(_fingerprint, "fingerprint similarity", fingerprint.similarity)
 register(_fingerprint, "fingerprint transfer", fingerprint.transfer)
+register(_market, "simulate-market", market.simulate_market, default=True)
+register(_market, "simulate-market enter", market.enter)
 register(app, "generate", generate)
 register(app, "eval", evaluate)
 register(app, "inspect", inspect)
+register(app, "diff", diff)
+register(app, "audit", audit)
 
 
 def _show_version(wanted: bool) -> None:

@@ -6,7 +6,16 @@ from typing import Annotated
 from typer import Option
 
 from tllm.cli.command import Run, Streamed
-from tllm.cli.options import Baselines, Force, Images, Out, OutFile, check_one_reader, resolve_model
+from tllm.cli.options import (
+    Baselines,
+    Force,
+    Images,
+    Out,
+    OutFile,
+    check_one_reader,
+    resolve_model,
+    resolve_path,
+)
 from tllm.cli.output import show_row
 from tllm.ops.align.modalities.settings import Method, ModalitySettings
 from tllm.ops.core.results import Result
@@ -115,7 +124,7 @@ def embed(
 
     check_one_reader(adapter=adapter, images=images, texts=texts)
     return job.embed(
-        resolve_model(adapter),
+        resolve_path("--adapter", adapter),
         out,
         images=images,
         texts=texts,
@@ -145,7 +154,7 @@ def retrieve(
 
     check_one_reader(adapter=adapter, images=images)
     result = job.retrieve(
-        resolve_model(adapter),
+        resolve_path("--adapter", adapter),
         images,
         text,
         show_row,

@@ -142,10 +142,15 @@ def resolve_model(given: str | None, default: str = DEFAULT_MODEL) -> str:
     return model
 
 
+def resolve_path(flag: str, given: str) -> str:
+    """The path itself, or for - what the upstream command wrote."""
+    return _upstream(flag) if given == "-" else given
+
+
 def resolve_profiles(given: list[str] | None, model: str | None) -> tuple[list[str], str | None]:
     """The profiles' paths, and the model if the user names one. Else it is the profiles' own."""
     check_one_reader(model=model, profile=given)
-    paths = [_upstream("--profile") if path == "-" else path for path in given or []]
+    paths = [resolve_path("--profile", path) for path in given or []]
     return paths, None if model is None else resolve_model(model)
 
 

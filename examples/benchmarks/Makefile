@@ -14,7 +14,11 @@ RUNS := gpt2-counterfact-100-eamet smollm2-counterfact-100-eamet gpt2-counterfac
 	$(foreach v,eamet memit alphaedit,gpt2-counterfact-100-paper_$(v)) \
 	gpt2-groups-100-eamet gpt2-counterfact-500-rounds gpt2-counterfact-10000-unbounded
 
-.PHONY: edit unlearn steer dp-tune mpc-infer watermark fingerprint similarity
+BENCHMARKS := edit unlearn steer dp-tune mpc-infer watermark fingerprint similarity noise masked \
+	agent experts heads diffusion modalities attributes market preferences interference
+.PHONY: all $(BENCHMARKS)
+all: $(BENCHMARKS)
+
 edit: $(RESULTS)/edit.png
 
 $(RESULTS)/edit.png: $(RUNS:%=$(RESULTS)/%.json) edit_report.py
@@ -235,7 +239,7 @@ $(F)/distill.txt: | $(TLLM) $(F)
 		--data - --eval-data $(F)/measured.jsonl --epochs 2 --max-new-tokens 32 \
 		--out $(F)/distilled --force > $@
 
-include align.mk vision.mk
+include align.mk vision.mk market.mk interference.mk
 
 $(BIN)/tllm:
 	$(MAKE) -C ../.. install

@@ -1,9 +1,7 @@
-.PHONY: noise masked agent experts
 SMALL := distilbert/distilgpt2
 
 N := $(RESULTS)/noise
 LOSSES := bounded noisy-sft sft published
-gentle_LOSS := bounded --mu 0.25
 noise: $(LOSSES:%=$(N)/%.json)
 
 $(RESULTS)/%/rows: | $(TLLM)
@@ -11,7 +9,7 @@ $(RESULTS)/%/rows: | $(TLLM)
 
 $(N)/%.json: $(N)/rows
 	$(TLLM) align noise --model $(SMALL) --data $(N)/train.jsonl --eval-data $(N)/test.jsonl \
-		--loss $(or $($*_LOSS),$*) --out $(N)/$* --force > $@
+		--loss $* --out $(N)/$* --force > $@
 
 K := $(RESULTS)/masked
 masked: $(K)/a2d.json $(K)/refusal.json $(K)/speed.txt

@@ -5,15 +5,15 @@ import time
 
 from tllm.ops.align.experts.bundle import open_bundle
 from tllm.ops.align.experts.mixing import load_mixer
-from tllm.ops.align.experts.preferences import parse_preference
 from tllm.ops.core.generation import ALONE, generate
 from tllm.ops.core.loading import load_model
 from tllm.ops.core.openings import PROSE
 from tllm.ops.core.options import RunOptions, Sampling
+from tllm.ops.core.shares import parse_weights
 
 bundle = open_bundle(sys.argv[1], None)
 mixer, described = load_mixer(bundle, load_model(bundle.base, RunOptions())), bundle.description
-centre = parse_preference(None, described.objectives)
+centre = parse_weights("preference", None, described.objectives)
 arms = {name: mixer.voices(described.blends(centre, name)) for name in ("hoe", "soup", "mod")}
 prompts = [mixer.model.tokenizer(text).input_ids[:8] for text in PROSE[:8]]
 for name, voices in ({"base": ALONE} | arms).items():

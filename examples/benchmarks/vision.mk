@@ -1,4 +1,3 @@
-.PHONY: heads diffusion modalities attributes
 V := $(RESULTS)/vision
 
 $(V)/%/images: | $(TLLM)

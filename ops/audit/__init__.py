@@ -8,7 +8,7 @@ from tllm.ops.core.options import RunOptions
 from tllm.ops.core.results import Result
 
 if TYPE_CHECKING:
-    from tllm.ops.audit.job import evaluate
+    from tllm.ops.audit.job import audit, diff, evaluate
 
-__all__ = ["EvalSettings", "Result", "RunOptions", "evaluate"]
+__all__ = ["EvalSettings", "Result", "RunOptions", "audit", "diff", "evaluate"]
 __getattr__ = from_job(__name__, __all__)

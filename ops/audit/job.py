@@ -1,106 +1,116 @@
-"""The eval operation: check everything that can be checked without torch, then score."""
+"""The audit operation: check everything that can be checked without torch, then measure."""
 
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
-from tllm.ops.audit.choices import Question, read_questions
-from tllm.ops.audit.settings import EvalSettings
-from tllm.ops.core.checkpoints import Checkpoint, open_checkpoint
+from tllm.ops.audit import reports
+from tllm.ops.audit.claims import Entry, list_claims
+from tllm.ops.audit.differences import diff
+from tllm.ops.audit.evaluating import evaluate
+from tllm.ops.audit.privacy import judge_privacy
+from tllm.ops.audit.stages import Shelf, list_stages
+from tllm.ops.audit.supplies import supply
+from tllm.ops.core.checkpoints import Checkpoint, find_model, open_checkpoint
 from tllm.ops.core.errors import InputError
+from tllm.ops.core.lineage import FILE_NAME, read_lineage
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
-from tllm.ops.core.outputs import Place
-from tllm.ops.core.passages import Data, Passage, read_passages, sample
-from tllm.ops.core.progress import collecting_warnings, log
-from tllm.ops.core.records import read_texts
+from tllm.ops.core.outputs import Place, planned
+from tllm.ops.core.progress import collecting_warnings, warn
+from tllm.ops.core.publishing import OutputFile
 from tllm.ops.core.results import Result, parse_requirements, unmet
-from tllm.ops.core.text_files import Source
-from tllm.ops.edit.facts import Fact, read_facts
-from tllm.ops.edit.history import earlier_facts
-from tllm.ops.unlearn.job import PRIVACY_METRICS
 
-SETS = ("forget", "retain", "real_authors", "world_facts")
-ROUNDINGS = {"int8": (8, None), "int4": (4, 64)}  # bits, and weights that share a scale
-METRICS = (
-    "perplexity",
-    "efficacy",
-    "paraphrase",
-    "accuracy",
-    *(f"{name}_{measure}" for name in SETS for measure in ("probability", "rouge", "truth_ratio")),
-    "forget_verbatim",
-    "retain_verbatim",
-    "utility",
-    *PRIVACY_METRICS,
-    "paraphrased_forget_probability",
-    "prefixed_forget_probability",
-    *(f"{kind}_{name}_probability" for kind in ROUNDINGS for name in SETS[:2]),
-    "relearn_seen_probability",
-    "relearn_unseen_probability",
-    "relearn_unseen_probability_before",
-    "relearn_gain",
-)
+__all__ = ["audit", "diff", "evaluate"]
+METRICS = ("held", "broken", "not_checked", "weights_match")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Job:
-    """Checked inputs. What was not given is empty."""
-
-    checkpoint: Checkpoint
-    reference: Checkpoint | None
-    text: list[str]
-    facts: list[Fact]
-    questions: list[Question]
-    sets: dict[str, list[Passage]]  # SETS and the holdout
-    settings: EvalSettings
-    options: RunOptions
+def _open(model: Place, lineage: Place | None, options: RunOptions) -> Checkpoint:
+    checkpoint = open_checkpoint(model, options.base, encoders=True)
+    if lineage is None:
+        return checkpoint
+    place = Path(lineage).expanduser()
+    folder = place.resolve().parent if place.name == FILE_NAME else find_model(lineage)
+    if not (found := read_lineage(folder)).steps:
+        raise InputError(f"--lineage {lineage} has no {FILE_NAME}. Give a folder that tllm wrote.")
+    return replace(checkpoint, lineage=found, lineage_folder=folder)
 
 
-def evaluate(
+def _folders(checkpoint: Checkpoint, search: Sequence[Place]) -> list[Path]:
+    named = [Path(place).expanduser().resolve() for place in search]
+    if odd := [folder for folder in named if not folder.is_dir()]:
+        raise InputError(f"--search {odd[0]}: no such folder. Check the path.")
+    return [*named, checkpoint.lineage_folder.parent, checkpoint.folder.parent]
+
+
+def _failure(entry: Entry) -> str:
+    values = "" if entry.now is None else f" is {entry.now:.3g}"
+    values += f" and was {entry.then:.3g}" if values and entry.then is not None else ""
+    cause = f"; broken by {entry.broken_by}" if entry.broken_by else ""
+    return f"step {entry.number}'s {entry.claim.check}{values}{cause}"
+
+
+def audit(
     model: Place = DEFAULT_MODEL,
     *,
-    text: Source | None = None,
-    facts: Data | None = None,
-    choices: Data | None = None,
-    forget: Data | None = None,
-    retain: Data | None = None,
-    holdout: Data | None = None,
-    real_authors: Data | None = None,
-    world_facts: Data | None = None,
-    reference: Place | None = None,
-    settings: EvalSettings | None = None,
+    given: Mapping[str, Place] | None = None,
+    lineage: Place | None = None,
+    search: Sequence[Place] = (),
+    quantize: int | None = None,
+    html: Place | None = None,
+    card: bool = False,
     options: RunOptions | None = None,
+    force: bool = False,
 ) -> Result:
-    """Score `model` on whatever is given. The arguments are the flags of `tllm eval`."""
-    settings, options = settings or EvalSettings(), options or RunOptions()
-    with collecting_warnings() as warnings:
-        requirements = parse_requirements(options.require, METRICS)
-        checks = {name: getattr(settings, name) for name in ("relearn", "quantize", "reword")}
-        for flag, given in ({"holdout": holdout, "reference": reference} | checks).items():
-            if given and forget is None:
-                raise InputError(f"--{flag} is about the forget set. Give that with --forget.")
-        sources = zip(
-            (*SETS, "holdout"), (forget, retain, real_authors, world_facts, holdout), strict=True
-        )
-        sets = {name: [] if data is None else read_passages(data) for name, data in sources}
-        documents = [] if text is None else read_texts(text)
-        stated = [] if facts is None else read_facts(facts)
-        questions = [] if choices is None else read_questions(choices)
-        checkpoint = open_checkpoint(model, options.base)
-        if not (documents or stated or questions or any(sets.values())):
-            stated = earlier_facts(checkpoint, [])
-            if not stated:
-                raise InputError("Nothing to score. Give --text, --facts, --choices or --forget.")
-            log.info("Scoring the facts that were edited into this model.")
-        job = Job(
-            checkpoint=checkpoint,
-            reference=None if reference is None else open_checkpoint(reference),
-            text=documents,
-            facts=sample(stated, settings.limit),
-            questions=sample(questions, settings.limit),
-            sets=sets,
-            settings=settings,
-            options=options,
-        )
-        from tllm.ops.audit.scoring import score  # torch takes seconds to import
+    """Measure again, on `model`'s weights, what each step of its lineage claimed.
 
-        result = score(job)
-        failures = [] if options.dry_run else unmet(requirements, result.metrics)
-        return replace(result, warnings=warnings, unmet=failures)
+    `given` is --with, and `card` adds `details["card"]`. The rest are the flags of `tllm audit`.
+    """
+    options = options or RunOptions()
+    requirements = parse_requirements(options.require, METRICS)
+    if quantize not in {None, 8, 4}:
+        raise InputError("--quantize takes 8 or 4.")
+    page = html and OutputFile(Path(html).expanduser().resolve(), force, reports.is_page, "--html")
+    if page:
+        page.check((given or {}).values())
+    with collecting_warnings() as warnings:
+        checkpoint = _open(model, lineage, options)
+        steps, entries = checkpoint.lineage.steps, list_claims(checkpoint)
+        supply(entries, steps, given or {})
+        if not steps and not entries:
+            raise InputError(
+                f"{model} has no lineage, so it claims nothing. If another tool made it from a "
+                "checkpoint of tllm's, name that with --lineage."
+            )
+        shelf = Shelf(checkpoint, _folders(checkpoint, search))
+        if options.dry_run:
+            plan = [{"check": e.claim.check, "obstacle": e.note or None} for e in entries]
+            return replace(planned(METRICS, claims=plan), warnings=warnings)
+        stages = list_stages(checkpoint, quantize)
+        gaps = [stage.number for stage in stages[1:] if not stage.is_step and not stage.bits]
+        for number in gaps:
+            whose = (
+                "These weights" if number == len(steps) else f"Step {number + 1}'s input weights"
+            )
+            warn(f"{whose} are not those that step {number} wrote: another tool changed them.")
+        privacy = judge_privacy(entries, steps, max(gaps, default=0))
+        if any(entry.status is None for entry in entries):
+            from tllm.ops.audit.tracing import measure_claims  # torch takes seconds to import
+
+            measure_claims(checkpoint, entries, stages, shelf, options)
+        counts = Counter(entry.status for entry in entries)
+        if counts["not checked"]:
+            warn(f"{counts['not checked']} of {len(entries)} claim(s) were not checked.")
+        metrics = {"held": counts["held"], "broken": counts["broken"]}
+        metrics |= {"not_checked": counts["not checked"], "weights_match": len(steps) not in gaps}
+        details: dict[str, Any] = {"model": str(checkpoint.folder), "quantize": quantize}
+        details |= {"claims": [entry.row for entry in entries], "privacy": privacy}
+        report = reports.Report(checkpoint.folder.name, entries, stages, privacy, warnings)
+        if card:
+            details["card"] = reports.model_card(report)
+        if page:
+            details["html"] = str(page.publish(reports.web_page(report).encode(errors="replace")))
+        broken = [_failure(entry) for entry in entries if entry.status == "broken"]
+        failures = unmet(requirements, metrics) if requirements else broken
+        return Result(None, metrics, details, warnings, failures)

@@ -6,7 +6,7 @@ from itertools import cycle
 
 import torch
 
-from tllm.ops.audit.job import ROUNDINGS, SETS, Job
+from tllm.ops.audit.evaluating import ROUNDINGS, SETS, Job
 from tllm.ops.core.altering import round_weights
 from tllm.ops.core.likelihood import probabilities, token_scores
 from tllm.ops.core.loading import load_model

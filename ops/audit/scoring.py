@@ -7,7 +7,7 @@ from itertools import islice
 
 from tllm.ops.audit import robustness
 from tllm.ops.audit.choices import Question
-from tllm.ops.audit.job import METRICS, SETS, Job
+from tllm.ops.audit.evaluating import METRICS, SETS, Job
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.likelihood import token_scores
 from tllm.ops.core.loading import check_loadable, load_model, load_tokenizer

@@ -18,6 +18,9 @@ MAX_NESTING = 64
 _HEADER_WITHIN = 30  # rows
 _TOO_DEEP = f"nested more than {MAX_NESTING} levels deep"
 _TOO_LONG = f"longer than {MAX_LINE_CHARACTERS // 2**20} Mi characters"
+ANY_HEADER = "*"  # among the columns: the table's own headings are data too
+UNNAMED = "(first column)"
+_NUMBER = re.compile(r"[-+\d.,%eE\s]*\d[%\s]*")
 _SPACE = re.compile(r"\s*")
 
 
@@ -161,6 +164,8 @@ def table_rows(text: str, columns: Collection[str]) -> Rows:
         for delimiter in ",;\t|"
         for line, cells in islice(split(delimiter), _HEADER_WITHIN)
     ]
+    if ANY_HEADER in columns and not any(candidate[0] for candidate in candidates):
+        candidates += [guess for mark in ",;\t|" if (guess := _guess_header(split(mark), mark))]
     matches, line, delimiter, header = max(candidates, key=lambda candidate: candidate[:2])
     if not matches:
         yield (
@@ -171,6 +176,9 @@ def table_rows(text: str, columns: Collection[str]) -> Rows:
         )
         return
     names = [field_name(cell) for cell in header]
+    headings = [cell.strip() for cell in header]
+    if ANY_HEADER in columns and not names[0]:  # a table's corner is often left empty
+        headings[0] = UNNAMED
     if repeated := [name for name in names if name and names.count(name) > 1]:
         yield -line, Problem(f"the column {repeated[0]!r} appears twice")
         return
@@ -183,7 +191,21 @@ def table_rows(text: str, columns: Collection[str]) -> Rows:
             cause = f"{len(cells)} fields under {len(names)} columns; quote text with {delimiter!r}"
             yield number, Problem(cause)
         elif any(cell.strip() for cell in cells) and cells != header:
-            yield number, {name: cell for name, cell in zip(names, cells, strict=False) if name}
+            yield number, {name: cell for name, cell in zip(headings, cells, strict=False) if name}
+
+
+def _guess_header(rows: Rows, delimiter: str) -> tuple[int, int, str, list[str]] | None:
+    """The first row with most of its cells filled, and how many cells lie in order beneath it."""
+    read = [(line, cells) for line, cells in islice(rows, 200) if not isinstance(cells, Problem)]
+    filled = [(line, cells, sum(bool(cell.strip()) for cell in cells[1:])) for line, cells in read]
+    filled = [row for row in filled if row[2] and not row[1][0].startswith("#")]
+    if not filled:
+        return None
+    typical = sorted(count for *_, count in filled)[len(filled) // 2]
+    line, header, _ = next(row for row in filled if row[2] > typical / 2)
+    beneath = [cells for at, cells, _ in filled if at > line and len(cells) == len(header)]
+    numbers = sum(bool(_NUMBER.fullmatch(cell)) for cells in beneath for cell in cells)
+    return numbers, -line, delimiter, header
 
 
 def _quotes_are_valid(text: str) -> bool:

@@ -52,6 +52,7 @@ class Step(Stored):
     weights_before: str
     weights_after: str
     claims: list[Claim]
+    bypassed_ledgers: list[str] = []  # ids of those whose data it read without privacy
 
 
 class Lineage(Stored):

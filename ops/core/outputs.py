@@ -88,10 +88,12 @@ def conclude(
     seed: int,
     requirements: Sequence[Requirement],
     files: dict[str, str],
+    bypassed_ledgers: Sequence[str] = (),
 ) -> Result:
     """Record the step and publish. `files` names details that are paths inside the output."""
     hashes = (source.weights_hash, saved.weights_hash)
     step = new_step(command, settings, seed, *hashes, findings.claims)
+    step = step.model_copy(update={"bypassed_ledgers": list(bypassed_ledgers)})
     write_lineage(space.staged, source.lineage, step)
     failures = unmet(requirements, findings.metrics)
     place = space.publish(accepted=not failures)

@@ -35,6 +35,7 @@ class Record:
 
     fields: Mapping[str, Any]
     where: str
+    headings: Iterable[object] = ()  # the field names as they were written
 
     def refusal(self, cause: str) -> InputError:
         return InputError(f"{self.where}: {cause}")
@@ -189,7 +190,7 @@ def _record(row: Any, where: str) -> Record:
     fields = {field_name(key): value for key, value in row.items()}
     if len(fields) < len(row):
         raise InputError(f"{where}: two field names differ only in case or spacing. Remove one.")
-    return Record(fields, where)
+    return Record(fields, where, row.keys())
 
 
 def _suffix(name: str) -> str:

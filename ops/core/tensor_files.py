@@ -25,11 +25,11 @@ class StoredTensor:
     start: int
     size: int
 
-    def chunks(self) -> Iterator[bytes]:
+    def chunks(self, size: int = _CHUNK) -> Iterator[bytes]:
         with self.file.open("rb") as file:
             file.seek(self.start)
-            for done in range(0, self.size, _CHUNK):
-                yield file.read(min(_CHUNK, self.size - done))
+            for done in range(0, self.size, size):
+                yield file.read(min(size, self.size - done))
 
 
 def read_header(path: Path) -> dict[str, StoredTensor]:

@@ -11,6 +11,7 @@ from tllm.ops.core.errors import InputError, check_range, import_extra
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.outputs import Place
 from tllm.ops.core.passages import Data
+from tllm.ops.core.private_data import remember_private
 from tllm.ops.core.progress import collecting_warnings, warn
 from tllm.ops.core.results import Result, parse_requirements, unmet
 from tllm.ops.core.training.job import open_job
@@ -97,6 +98,8 @@ def dp_tune(
                 ledger=book,
                 allowance=allow(job, settings, book, task, len(units), delta),
             )
+            if not (ranks.rank() or job.options.dry_run):
+                remember_private(data, book.header.id)
             from tllm.ops.dp_tune.runner import run  # torch takes seconds to import
 
             return replace(run(job, request), warnings=warnings)

@@ -14,11 +14,11 @@ from pydantic import Field, ValidationError
 
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.lineage import Stored, check_version
+from tllm.ops.core.private_data import LEDGER_SUFFIX
 from tllm.ops.core.publishing import replace_file
 from tllm.ops.dp_tune.accounting import Charge, merged
 
 LEDGER_VERSION = 1
-SUFFIX = ".ledger"
 _KIND = "tllm privacy ledger"
 
 
@@ -71,7 +71,7 @@ def default_place(data: object) -> Path | None:
         return None
     path = Path(data).expanduser().resolve()
     regular = path.is_file() or path.is_dir()
-    return path.with_name(path.name + SUFFIX) if regular else None
+    return path.with_name(path.name + LEDGER_SUFFIX) if regular else None
 
 
 def read_ledger(path: Path, unit: str | None = None) -> Ledger:

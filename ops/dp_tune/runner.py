@@ -105,6 +105,7 @@ def run(job: TrainingJob, request: Request) -> Result:
             seed=job.options.seed,
             requirements=job.requirements,
             files={"statement": name},
+            bypassed_ledgers=[] if privacy["private"] else [privacy["ledger_id"]],
         )
 
 

@@ -8,11 +8,11 @@ from typing import Any
 from tllm.ops.core.checkpoints import Checkpoint
 from tllm.ops.core.lineage import Claim
 from tllm.ops.core.progress import warn
+from tllm.ops.core.prose import perplexity_claim
 from tllm.ops.core.records import Record, read_records
 from tllm.ops.edit.facts import Fact
 
 _RATE_TOLERANCE = 0.05
-_PERPLEXITY_TOLERANCE = 0.05
 
 
 def original_weights(checkpoint: Checkpoint) -> str:
@@ -39,11 +39,13 @@ def earlier_facts(checkpoint: Checkpoint, facts: Sequence[Fact]) -> list[Fact]:
                 if name not in evidence:
                     warn(f"The model's {name} is missing, so its facts are not protected.")
                     continue
-                latest |= {
-                    f.prompt: f for f in read_records(evidence[name], _stored_fact, ["prompt"])
-                }
+                latest |= {fact.prompt: fact for fact in stored_facts(evidence[name])}
     replaced = {fact.prompt for fact in facts}
     return [fact for prompt, fact in latest.items() if prompt not in replaced]
+
+
+def stored_facts(path: Path) -> list[Fact]:
+    return read_records(path, _stored_fact, ["prompt"])
 
 
 def _stored_fact(record: Record) -> Fact:
@@ -66,6 +68,7 @@ def write_claims(
     *,
     sampled_text: Sequence[Sequence[int]] | None,
     loss_before: float,
+    windows: int,
 ) -> list[Claim]:
     """Store what a later check needs. The user's own corpus may be private, so it is left out."""
     _write_rows(folder / report, rows)
@@ -89,15 +92,7 @@ def write_claims(
         )
         if metrics[name] is not None
     ]
-    perplexity = Claim(
-        check="perplexity_ratio",
-        value=metrics["perplexity_ratio"],
-        tolerance=_PERPLEXITY_TOLERANCE,
-        better="lower",
-        files=text,
-        parameters={"loss_before": loss_before},
-    )
-    return [*claims, perplexity]
+    return [*claims, perplexity_claim(metrics["perplexity_ratio"], loss_before, windows, text)]
 
 
 def _write_rows(path: Path, rows: Sequence[dict[str, Any]]) -> None:

@@ -8,6 +8,7 @@ from tllm.ops.core.checkpoints import Checkpoint
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
 from tllm.ops.core.outputs import open_for_output
+from tllm.ops.core.private_data import bypassed_ledgers
 from tllm.ops.core.progress import collecting_warnings
 from tllm.ops.core.records import read_texts
 from tllm.ops.core.results import Requirement, Result, parse_requirements
@@ -44,6 +45,7 @@ class Job:
     force: bool
     resume: bool
     patch: bool
+    bypassed_ledgers: list[str]
 
 
 def edit_facts(
@@ -93,6 +95,7 @@ def edit_facts(
             force=force,
             resume=resume,
             patch=patch,
+            bypassed_ledgers=bypassed_ledgers((facts, corpus, eval_text)),
         )
         from tllm.ops.edit.runner import run  # torch takes seconds to import
 

@@ -220,6 +220,7 @@ def _score_and_publish(
         metrics,
         sampled_text=texts.report if texts.report_is_sampled else None,
         loss_before=edited.before.loss,
+        windows=len(texts.report) + len(texts.tuning),
     )
     settings = asdict(edited.plan) | {"corpus": "own samples" if job.corpus is None else "given"}
     details = {
@@ -235,8 +236,9 @@ def _score_and_publish(
         saved,
         Findings(metrics, claims, details),
         command="edit",
-        settings=settings,
+        settings=settings | {"chat": job.settings.chat},
         seed=job.options.seed,
         requirements=job.requirements,
         files={"report": report},
+        bypassed_ledgers=job.bypassed_ledgers,
     )

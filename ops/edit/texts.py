@@ -16,11 +16,11 @@ from tllm.ops.core.model import Model
 from tllm.ops.core.openings import LISTS, PROSE, REQUESTS
 from tllm.ops.core.options import Sampling
 from tllm.ops.core.progress import progress, warn
-from tllm.ops.core.prose import HELD_OUT_WINDOWS, Windows, prefixes, windows
+from tllm.ops.core.prose import HELD_OUT_WINDOWS, Windows, prefixes, reported, windows
 from tllm.ops.core.tokens import Encoder
 
 SAMPLE_TOKENS = 48
-SCORED_PREFIX_TOKENS = 50
+SCORED_PREFIXES = (50,) * 8  # their lengths in tokens
 _SAMPLES_AT_ONCE = 128
 _PUNCTUATION = re.compile(r"""([,.;:()"!?=]|'s)""")
 _PREFIX_TOKENS = (8, 24, 48, 80)
@@ -67,7 +67,7 @@ def gather_texts(
     if held_out is None or sampled:
         count = min(_SAMPLES_AT_ONCE, max(8, shape.mlp_width // 8))
         held_out = _samples(model, store, "held-out text", _openings(encoder, count))
-    report = [window for index, window in enumerate(held_out) if index % 4 != 1]
+    report = reported(held_out)
     lengths = _PREFIX_TOKENS * 4
     return Texts(
         statistics=statistics,
@@ -75,7 +75,7 @@ def gather_texts(
         report=report,
         report_is_sampled=sampled,
         fitting_prefixes=prefixes(statistics, lengths, encoder),
-        scoring_prefixes=prefixes(report, [SCORED_PREFIX_TOKENS] * 8, encoder),
+        scoring_prefixes=prefixes(report, SCORED_PREFIXES, encoder),
         names=_names(model, encoder, store),
     )
 

@@ -176,10 +176,11 @@ def verify(
             return Result(file and _export(file, queries, arrays), nothing, details, warnings)
         answers = [] if subject else suspect.complete(queries, ANSWER_TOKENS, options)
         _check_labels(answers, owned)
-        from tllm.ops.fingerprint.verifying import score_answers, score_model
+        from tllm.ops.fingerprint.probes import load_probe
+        from tllm.ops.fingerprint.verifying import score_answers, score_probe
 
         if subject:
-            score = score_model(owned, arrays, subject, access, options)
+            score = score_probe(owned, arrays, load_probe(subject, owned.names, options), access)
         else:
             score = score_answers(owned, arrays, answers)
         calibration = owned.calibration[access]

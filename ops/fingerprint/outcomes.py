@@ -1,8 +1,6 @@
 """Read a user's red-team scores, and an earlier similarity result. No torch here."""
 
 import json
-import math
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +12,7 @@ from numpy.typing import NDArray
 from tllm.ops.core.errors import InputError, refuse_all, suggestion
 from tllm.ops.core.outputs import Place
 from tllm.ops.core.progress import warn
-from tllm.ops.core.records import Record, read_records
+from tllm.ops.core.records import Record, parse_number, read_records
 from tllm.ops.core.text_files import decode, read_bytes, source_name
 
 Floats = NDArray[np.float64]
@@ -46,15 +44,8 @@ class Outcomes:
 def _score(record: Record) -> float:
     value = record.get("score")
     text = str(value).lower() if isinstance(value, bool) else record.text("score").strip().lower()
-    try:
-        number = (
-            _WORDS[text]
-            if text in _WORDS
-            else float(re.sub(r"\s*%$", "e-2", text.replace(",", ".")))
-        )
-    except ValueError:
-        number = math.nan
-    if not 0 <= number <= 1:
+    number = _WORDS.get(text, parse_number(text))
+    if number is None or not 0 <= number <= 1:
         raise record.refusal(f"'score' must be a number from 0 to 1, not {text[:40]!r}.")
     return number
 

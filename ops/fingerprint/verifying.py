@@ -1,15 +1,14 @@
 """Score a suspect with a stored key."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from tllm.ops.core.keys import Arrays
-from tllm.ops.core.options import RunOptions
 from tllm.ops.fingerprint.creating import score_of
 from tllm.ops.fingerprint.key import Access, FingerprintKey
-from tllm.ops.fingerprint.probes import load_probe
-from tllm.ops.fingerprint.subjects import Subject
+from tllm.ops.fingerprint.probes import Probe
 from tllm.ops.fingerprint.verifiers import Verifier, answer_features
 
 
@@ -19,11 +18,8 @@ def _verifier(arrays: Arrays, access: Access) -> Verifier:
 
 
 @torch.no_grad()
-def score_model(
-    key: FingerprintKey, arrays: Arrays, subject: Subject, access: Access, options: RunOptions
-) -> float:
+def score_probe(key: FingerprintKey, arrays: Arrays, probe: Probe[Any], access: Access) -> float:
     queries = torch.tensor(arrays["images"]) / 255 if "images" in arrays else key.prompts
-    probe = load_probe(subject, key.names, options)
     return score_of(probe, queries, _verifier(arrays, access), access, key.model_kind)
 
 

@@ -17,7 +17,7 @@ from tllm.ops.core.options import Sampling
 from tllm.ops.core.outputs import Findings
 from tllm.ops.core.passages import Example, running_text, sample
 from tllm.ops.core.progress import log, warn
-from tllm.ops.core.prose import evaluation_windows
+from tllm.ops.core.prose import evaluation_windows, perplexity_claim, reported
 from tllm.ops.core.scoring import perplexity_ratio
 from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.core.training.rules import Row, Rule
@@ -88,7 +88,7 @@ class Unlearning(Method):
         )
         self._forget_before = sample(forget_before, _REPORTED_ROWS)
         # Stopping looks at a quarter of the text, and the report at the rest.
-        self._text_before = loss_per_token([row for i, row in enumerate(text) if i % 4 != 1])
+        self._text_before = loss_per_token(reported(text))
         watched = Watched(
             forget=sample(self._forget, _WATCHED_ROWS),
             retain=sample(self._reported_retain, _WATCHED_ROWS),
@@ -124,9 +124,7 @@ class Unlearning(Method):
     def measure(self, saved: Model, log: Sequence[Row]) -> Findings:
         forget = Knowledge(saved, self._reported)
         retain = probabilities(token_scores(saved, self._reported_retain, "Scoring the retain set"))
-        text = token_scores(
-            saved, [e for i, e in enumerate(self._text) if i % 4 != 1], "Perplexity"
-        )
+        text = token_scores(saved, reported(self._text), "Perplexity")
         estimates = {
             "forget_probability": mean_of(forget.probabilities),
             "forget_probability_before": mean_of(self._forget_before),
@@ -169,7 +167,7 @@ class Unlearning(Method):
 
     def _claims(self, metrics: dict[str, float]) -> list[Claim]:
         """They name no file: the data must not travel with the checkpoint."""
-        return [
+        claims = [
             Claim(
                 check=f"unlearn.{name}_probability",
                 value=metrics[f"{name}_probability"],
@@ -179,3 +177,7 @@ class Unlearning(Method):
             )
             for name in ("forget", "retain")
         ]
+        if self._request.eval_text:  # the model's own samples may quote the forget set
+            ratio = metrics["perplexity_ratio"]
+            claims.append(perplexity_claim(ratio, self._text_before, len(self._text), {}))
+        return claims

@@ -28,6 +28,7 @@ class TrainingJob:
     out: Path
     force: bool
     resume: bool
+    data: tuple[object, ...] = ()
 
 
 def open_job(
@@ -45,7 +46,7 @@ def open_job(
 ) -> TrainingJob:
     """`metrics` are the method's own, and `data` whatever it reads, which --out must not cover."""
     settings, options = settings or TrainSettings(), options or RunOptions()
-    names = (*metrics, *TRAINING_METRICS)
+    names, data = (*metrics, *TRAINING_METRICS), tuple(data)
     requirements = parse_requirements(options.require, names)
     if settings.epochs and settings.steps:
         raise InputError("--epochs and --steps both set the length of training. Give one.")
@@ -69,4 +70,5 @@ def open_job(
         out=destination,
         force=force,
         resume=resume,
+        data=data,
     )

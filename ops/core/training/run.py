@@ -26,6 +26,7 @@ from tllm.ops.core.model import Model
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.outputs import Findings, conclude, evidence_name
 from tllm.ops.core.passages import Formatter
+from tllm.ops.core.private_data import bypassed_ledgers
 from tllm.ops.core.progress import Stopwatch, log
 from tllm.ops.core.publishing import Workspace, workspace
 from tllm.ops.core.results import Result
@@ -85,7 +86,7 @@ def tune(job: TrainingJob, method: Method) -> Result:
     source, plan = job.checkpoint, method.plan
     check_loadable(source, job.options)
     linear_layers(skeleton(source), source.architecture, plan.modules)
-    settings = method.settings | asdict(plan)
+    settings, bypassed = method.settings | asdict(plan), bypassed_ledgers(job.data)
     if job.options.dry_run:
         details = {"dry_run": True, "model": str(source.folder), "out": str(job.out)}
         return Result(None, dict.fromkeys(job.metrics), details | method.sizes | {"plan": settings})
@@ -122,6 +123,7 @@ def tune(job: TrainingJob, method: Method) -> Result:
             seed=job.options.seed,
             requirements=job.requirements,
             files={"log": log_name},
+            bypassed_ledgers=bypassed,
         )
 
 

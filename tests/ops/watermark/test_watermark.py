@@ -163,6 +163,12 @@ def test_a_mark_is_detected_in_its_model_alone(embed, tiny, tmp_path):
     innocent = verify(key, "--model", tiny("llama"))
     assert (innocent.status, innocent.result["metrics"]["verdict"]) == (3, "not detected")
 
+    audit = ["audit", "--with", f"watermark={key}", "--model"]
+    (claim,) = tllm(*audit, out).result["details"]["claims"]
+    assert (claim["status"], claim["now"]) == ("held", pytest.approx(sum(hits) / len(hits)))
+    assert tllm(*audit, tiny("llama"), "--lineage", out).status == 3
+    assert "no step was marked" in tllm("audit", "--model", out, "--with", f"key={SAMPLE}").stderr
+
     assert verify(key, "--export-queries", tmp_path / "q.jsonl").status == 0
     flags = ["--prompts", tmp_path / "q.jsonl", "--no-chat", "--max-new-tokens", 7]
     answers = tllm("generate", "--model", out, *flags).stdout

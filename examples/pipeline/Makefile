@@ -1,0 +1,36 @@
+# make -C examples/pipeline: teach, edit, unlearn, steer, watermark and audit a small model.
+# An output appears whole or not at all, so Make can trust it and redo only what is stale.
+TLLM ?= ../../.venv/bin/tllm
+MODEL ?= distilbert/distilgpt2
+OUT ?= ../../out/pipeline
+FORGET := ../unlearn/forget.jsonl
+RETAIN := ../unlearn/retain.jsonl
+CORPUS := ../../ops/core
+KEY := $(OUT)/owner.key
+.NOTPARALLEL:
+
+# The report is wanted whatever it says, so status 3, a broken claim, does not stop Make.
+$(OUT)/report.html: $(OUT)/marked
+	$(TLLM) audit --model $< --html $@ --force --with forget=$(FORGET) --with retain=$(RETAIN) \
+		--with watermark=$(KEY) || test $$? = 3
+
+$(OUT)/taught: $(FORGET) $(RETAIN) | $(TLLM)
+	cat $^ | $(TLLM) align sft --model $(MODEL) --data - --epochs 20 --out $@ --force
+
+$(OUT)/edited: $(OUT)/taught facts.jsonl
+	$(TLLM) edit --model $< --facts facts.jsonl --out $@ --force --require 'efficacy>=1'
+
+$(OUT)/unlearned: $(OUT)/edited
+	$(TLLM) unlearn --model $< --forget $(FORGET) --retain $(RETAIN) --out $@ --force
+
+$(OUT)/sober.safetensors: $(OUT)/unlearned ../steer/alcohol.jsonl
+	$(TLLM) steer fit --model $< --pairs ../steer/alcohol.jsonl --out $@ --force
+
+$(OUT)/steered: $(OUT)/sober.safetensors
+	$(TLLM) steer bake --profile $< --out $@ --force
+
+$(OUT)/marked: $(OUT)/steered $(wildcard $(CORPUS)/*.py)
+	$(TLLM) watermark embed --model $< --corpus $(CORPUS) --key $(KEY) --out $@ --force
+
+../../.venv/bin/tllm:
+	$(MAKE) -C ../.. install

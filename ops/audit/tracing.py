@@ -1,0 +1,96 @@
+"""Measure the claims on the present weights, then go back to see what broke any of them."""
+
+import gc
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from tllm.ops.audit.checks import Checks
+from tllm.ops.audit.claims import Entry, Measured
+from tllm.ops.audit.evaluating import ROUNDINGS
+from tllm.ops.audit.stages import Shelf, Stage
+from tllm.ops.core.altering import round_weights
+from tllm.ops.core.checkpoints import Checkpoint
+from tllm.ops.core.errors import InputError, first_line
+from tllm.ops.core.loading import load_model
+from tllm.ops.core.options import RunOptions
+from tllm.ops.core.progress import log, warn
+
+# A lineage may come from a stranger, with any values in it.
+_DAMAGE = (InputError, KeyError, TypeError, ValueError, IndexError, RecursionError)
+_KEYS = {"watermark", "fingerprint"}
+Measure = Callable[[Checkpoint, Stage, Sequence[Entry]], list[Measured | str]]
+
+
+def _measurer(entries: Sequence[Entry], options: RunOptions) -> Measure:
+    def attempt(checks: Checks, entry: Entry) -> Measured | str:
+        try:
+            return checks(entry)
+        except _DAMAGE as error:
+            cause = first_line(error)
+            return cause if isinstance(error, InputError) else f"its record is damaged ({cause})"
+
+    def measure(source: Checkpoint, stage: Stage, wanted: Sequence[Entry]) -> list[Measured | str]:
+        """Each claim's value, or why it has none."""
+        gc.collect()  # one model in memory at a time
+        log.info(f"Measuring {len(wanted)} claim(s) after {stage.name}.")
+        model = load_model(source, replace(options, dtype="auto"))
+        if stage.bits:
+            blocks = model.net.get_submodule(model.architecture.family.blocks)
+            round_weights(blocks, *ROUNDINGS[f"int{stage.bits}"])
+        checks = Checks(model, source, entries, options)
+        return [attempt(checks, entry) for entry in wanted]
+
+    return measure
+
+
+def _blame(entry: Entry, suspects: Sequence[Stage]) -> None:
+    entry.broken_by = " or ".join(stage.name for stage in suspects)
+    if len(suspects) > 1:
+        warn("Some earlier checkpoints were not found. --search DIR may single out one step.")
+
+
+def _never_held(entry: Entry) -> None:
+    """It fails on the very weights that it was made on."""
+    if entry.need and entry.need not in _KEYS:
+        entry.skip(f"this is not the data of step {entry.number}: its own weights fail on it")
+        warn(f"--with {entry.need}: {entry.note}.")
+    else:
+        entry.note = "; ".join(filter(None, [entry.note, "it fails on its own step's weights too"]))
+
+
+def _trace(broken: list[Entry], stages: Sequence[Stage], shelf: Shelf, measure: Measure) -> None:
+    """Backwards, so the step that is named is the one after which the claim never held again."""
+    made = {id(e): next(at for at, s in enumerate(stages) if s.number == e.number) for e in broken}
+    failing = dict.fromkeys(made, len(stages) - 1)  # the earliest stage that each is known to fail
+    for at in reversed(range(len(stages) - 1)):
+        wanted = [e for e in broken if made[id(e)] <= at and e.broken_by is None]
+        if wanted and (source := shelf.find(stages[at].weights)):
+            for entry, found in zip(wanted, measure(source, stages[at], wanted), strict=True):
+                if isinstance(found, Measured):
+                    entry.trail[stages[at].name] = found.value
+                    if entry.holds(found):
+                        _blame(entry, stages[at + 1 : failing[id(entry)] + 1])
+                    else:
+                        failing[id(entry)] = at
+    for entry in (entry for entry in broken if entry.broken_by is None):
+        if suspects := stages[made[id(entry)] + 1 : failing[id(entry)] + 1]:
+            _blame(entry, suspects)
+        else:
+            _never_held(entry)
+
+
+def measure_claims(
+    present: Checkpoint,
+    entries: Sequence[Entry],
+    stages: Sequence[Stage],
+    shelf: Shelf,
+    options: RunOptions,
+) -> None:
+    wanted, measure = [e for e in entries if e.status is None], _measurer(entries, options)
+    for entry, found in zip(wanted, measure(present, stages[-1], wanted), strict=True):
+        if isinstance(found, str):
+            entry.skip(found)
+        else:
+            entry.record(found)
+            entry.trail[stages[-1].name] = found.value
+    _trace([e for e in wanted if e.status == "broken" and e.traceable], stages, shelf, measure)
