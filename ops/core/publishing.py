@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -79,16 +79,26 @@ class OutputFile:
 
 def replace_file(path: Path, content: bytes, *, private: bool = False) -> None:
     """The file is the old one or the new one, whenever the machine stops."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    replace_files({path: content}, private=private)
+
+
+def replace_files(contents: Mapping[Path, bytes], *, private: bool = False) -> None:
+    """For files that belong together: none is replaced until all are on the disk."""
+    partials = {path: path.with_name(f".{path.name}.{os.getpid()}.partial") for path in contents}
     try:
-        partial.touch(0o600 if private else 0o666)
-        partial.write_bytes(content)
-        sync(partial)
-        partial.replace(path)
-        sync(path.parent)
+        for path, partial in partials.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            partial.touch(0o600 if private else 0o666)
+            partial.write_bytes(contents[path])
+            sync(partial)
+        for path, partial in partials.items():
+            partial.replace(path)
+        for folder in {path.parent for path in contents}:
+            sync(folder)
     finally:
-        partial.unlink(missing_ok=True)
+        for partial in partials.values():
+            with suppress(OSError):
+                partial.unlink()
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
 from tllm.ops.core.progress import collecting_warnings, log
-from tllm.ops.core.publishing import OutputFile, replace_file
+from tllm.ops.core.publishing import OutputFile, replace_files
 from tllm.ops.core.records import read_texts
 from tllm.ops.core.results import Result, parse_requirements, unmet
 from tllm.ops.mpc_infer.calibration import cache_calibration, is_calibration, stored_calibration
@@ -236,6 +236,5 @@ def make_certificates(
         file.check()
     if options.dry_run:
         return _planned((), out=str(folder))
-    for role, content in identities(days).items():
-        replace_file(files[role].path, content, private=True)
+    replace_files({files[role].path: pem for role, pem in identities(days).items()}, private=True)
     return Result(folder, details={"files": [file.path.name for file in files.values()]})

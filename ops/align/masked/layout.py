@@ -77,6 +77,8 @@ def find_layout(
     chat: bool | None,
 ) -> Layout:
     """Flags come first, then the lineage, the config and the tokenizer."""
+    if "Classification" in str(checkpoint.config.get("architectures")):
+        raise InputError(f"{checkpoint.folder} is a classifier, so it cannot write text.")
     step, shape, encoder = last_training(checkpoint), checkpoint.architecture, Encoder(tokenizer)
     taught = step.settings if step else {}
     known = [taught.get("mask_id"), checkpoint.config.get("mask_token_id"), tokenizer.mask_token_id]
