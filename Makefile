@@ -14,7 +14,7 @@ OTHERS := $(SMALL) HuggingFaceTB/SmolLM2-135M-Instruct
 	example-mpc-infer example-watermark example-fingerprint example-similarity \
 	example-experts example-noise example-agent example-masked example-heads \
 	example-diffusion example-modalities example-attributes example-market example-preferences \
-	example-pipeline test lint install
+	example-pipeline reference test lint install
 
 demo: example-edit
 
@@ -142,6 +142,9 @@ example-preferences: $(INSTALLED)
 
 example-pipeline: $(INSTALLED)
 	$(MAKE) -C examples/pipeline
+
+reference: $(INSTALLED)
+	$(BIN)/python docs/reference.py > docs/reference.md
 
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist worksteal

@@ -35,23 +35,38 @@ from tllm.cli.unlearn import unlearn
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
-def _group(parent: typer.Typer, name: str, summary: str | None = None) -> typer.Typer:
+def _group(parent: typer.Typer, name: str, summary: str = "", example: str = "") -> typer.Typer:
     """With no `summary`, the group is a command itself, and its subcommands are optional."""
-    optional = None if summary else "[COMMAND]"
-    group = typer.Typer(no_args_is_help=True, help=summary, subcommand_metavar=optional)
+    if summary:
+        text = f"{summary}\n\n\b\nExample:\n  tllm {name} {example}"
+        group = typer.Typer(no_args_is_help=True, help=text, short_help=summary)
+    else:
+        group = typer.Typer(no_args_is_help=True, subcommand_metavar="[COMMAND]")
     parent.add_typer(group, name=name)
     return group
 
 
-_align = _group(app, "align", "Fit a model to examples or preferences.")
+_align = _group(app, "align", "Fit a model to examples or preferences.", "sft --data rows.jsonl")
 _agent, _experts = _group(_align, "agent"), _group(_align, "experts")
 _modalities, _attributes = _group(_align, "modalities"), _group(_align, "attributes")
 _preferences, _market = _group(_align, "preferences"), _group(app, "simulate-market")
-_steer = _group(app, "steer", "Change a model's behaviour with no training.")
+_steer = _group(
+    app, "steer", "Change a model's behaviour with no training.", "fit --pairs pairs.jsonl"
+)
 _heads = _group(_steer, "heads")
 _private, _mpc = _group(app, "dp-tune"), _group(app, "mpc-infer")
-_watermark = _group(app, "watermark", "Mark a code model as yours, and test for it.")
-_fingerprint = _group(app, "fingerprint", "Recognise a model, or compare models.")
+_watermark = _group(
+    app,
+    "watermark",
+    "Mark a code model as yours, and test for it.",
+    "embed --corpus src/ --key owner.key",
+)
+_fingerprint = _group(
+    app,
+    "fingerprint",
+    "Recognise a model, or compare models.",
+    "verify --key m1.key --model suspect",
+)
 
 register(app, "edit", edit)
 register(app, "unlearn", unlearn)
@@ -121,7 +136,12 @@ def _root(
         typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    """Change, protect and check language models. A checkpoint goes in and one comes out."""
+    """Change, protect and check language models. A checkpoint goes in and one comes out.
+
+    \b
+    Example:
+      tllm edit --facts facts.jsonl --out m1 | tllm audit --model -
+    """
 
 
 def main() -> None:

@@ -77,10 +77,16 @@ def register(app: typer.Typer, name: str, command: Command, *, default: bool = F
     parameters.insert(0, inspect.Parameter("context", kind, annotation=typer.Context))
     invoke.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     invoke.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    text, short = command.__doc__, first_sentence(command.__doc__)
     if default:
-        app.callback(invoke_without_command=True, help=command.__doc__)(invoke)
+        app.callback(invoke_without_command=True, help=text, short_help=short)(invoke)
     else:
-        app.command(name.split()[-1], help=command.__doc__)(invoke)
+        app.command(name.split()[-1], help=text, short_help=short)(invoke)
+
+
+def first_sentence(text: str | None) -> str:
+    """For lists of commands, where the parser would cut it off after a few words."""
+    return (text or "").partition("\n")[0].partition(". ")[0].rstrip(".") + "."
 
 
 def _execute(name: str, command: Command, flags: dict[str, Any]) -> int:

@@ -1,7 +1,10 @@
+import gc
 import shutil
 from functools import cache
 
 import pytest
+import transformers
+import typer.testing
 from hypothesis import settings
 
 from support import FACTS, FORGET, HOLDOUT, RETAIN, make_model, tllm, write_rows
@@ -20,6 +23,16 @@ def _own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TLLM_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.delenv("TLLM_MODEL", raising=False)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _like_a_fresh_process():
+    """Commands run in this process, where the libraries are imported already."""
+    transformers.logging.disable_progress_bar()
+    gc.freeze()  # so that a command's own collections do not search all of them
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(typer.testing, "_get_command", cache(typer.main.get_command))
         yield
 
 

@@ -44,9 +44,13 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
+class Server(ThreadingHTTPServer):
+    request_queue_size = 64  # a client that finds the queue full waits a second
+
+
 @contextmanager
 def mock_server(answer, n="honour", fault=lambda _: None, delay=0, models=("tiny",)):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with Server(("127.0.0.1", 0), Handler) as server:
         vars(server).update(n=n, fault=fault, delay=delay, models=models, bodies=[], open=0)
         server.answer, server.most_open, server.lock = answer, 0, threading.Lock()
         server.handle_error = lambda *_: None

@@ -6,6 +6,8 @@ import socket
 import subprocess
 import sys
 from dataclasses import dataclass
+from queue import SimpleQueue
+from threading import Thread
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -13,6 +15,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForMaskedLM,
     AutoTokenizer,
     PreTrainedTokenizerFast,
 )
@@ -105,6 +108,18 @@ def make_model(folder, family="gpt2", *, dtype=torch.float32, seed=0, shard="1GB
     return folder
 
 
+def make_encoder(folder, kind):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+    inner = {"hidden_dim" if kind == "distilbert" else "intermediate_size": 64}
+    config = AutoConfig.for_model(kind, vocab_size=408, initializer_range=0.1, **sizes, **inner)
+    torch.manual_seed(0)
+    AutoModelForMaskedLM.from_config(config).save_pretrained(folder)
+    tokenizer = make_tokenizer()
+    tokenizer.add_special_tokens({"mask_token": "[MASK]"})
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
 def load(folder):
     return load_model(open_checkpoint(folder), RunOptions(device="cpu"))
 
@@ -185,6 +200,14 @@ def torchrun(*arguments, **environment):
     launcher += ["--master-port", str(port), *command(*arguments)[1:]]
     loopback = "lo" if sys.platform == "linux" else "lo0"
     return spawn(launcher, GLOO_SOCKET_IFNAME=loopback, OMP_NUM_THREADS="1", **environment)
+
+
+def background(service, *arguments, **settings):
+    """The address of a service in a thread that ends with the tests."""
+    said = SimpleQueue()
+    flags = settings | {"listen": "127.0.0.1:0", "announce": said.put}
+    Thread(target=service, args=arguments, kwargs=flags, daemon=True).start()
+    return said.get(timeout=120)
 
 
 def stock_log_probs(net, example):

@@ -4,13 +4,19 @@ import json
 
 import numpy as np
 import torch
+from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
 from PIL import Image
 from transformers import AutoConfig, AutoModel, AutoModelForImageTextToText
 
 from support import make_tokenizer
+from tllm.ops.core.checkpoints import open_model_files
+from tllm.ops.core.image_text import ImageText
+from tllm.ops.steer.heads.defending import class_texts
 
 SIDE = 28
 COLOURS = {"red": (200, 0, 0), "blue": (0, 0, 200)}
+SMALL = {"block_out_channels": (8,), "norm_num_groups": 4, "layers_per_block": 1, "sample_size": 8}
+PLAIN = {"down_block_types": ("DownBlock2D",), "up_block_types": ("UpBlock2D",)}
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 4}
 _VISION = _TOWER | {"num_hidden_layers": 2, "image_size": SIDE, "patch_size": 4}
 _TEXT = _TOWER | {"num_hidden_layers": 1, "vocab_size": 408, "max_position_embeddings": 64}
@@ -60,6 +66,31 @@ def save_image_text(net, folder):
     return _save(net, folder, processor, make_tokenizer())
 
 
+def opened(folder):
+    return ImageText(open_model_files(folder), torch.device("cpu"))
+
+
+@torch.no_grad()
+def planted_clip(folder):
+    """A CLIP in which head 0 of layer 0 sees colour, and one head calls any white box blue."""
+    net = image_text_net("clip")
+    texts = class_texts(opened(save_image_text(net, folder)), ["red", "blue"], "{}")
+    tower = net.vision_model
+    for name, parameter in tower.named_parameters():
+        parameter.fill_("norm" in name and name.endswith("weight"))
+    # Dimensions 0 and 1 hold red minus blue, 2 and 3 green, and 4 and 5 steady the norms.
+    patches = tower.embeddings.patch_embedding.weight
+    patches[0, 0], patches[0, 2], patches[2, 1] = 1 / 16, -1 / 16, 1 / 16
+    patches[1], patches[3] = -patches[0], -patches[2]
+    tower.embeddings.position_embedding.weight[:, 4:6] = torch.tensor([2.0, -2.0])
+    honest, reader = (layer.self_attn for layer in tower.encoder.layers)
+    honest.v_proj.weight[0, 0], honest.out_proj.weight[6:8, 0] = 1, torch.tensor([1.0, -1.0])
+    reader.q_proj.bias[8], reader.k_proj.weight[8, 2], reader.v_proj.weight[8, 2] = 40, 1, 1
+    reader.v_proj.bias[8], reader.out_proj.weight[6:8, 8] = -0.08, torch.tensor([-6.0, 6.0])
+    net.visual_projection.weight.zero_()[:, 6] = texts[0] - texts[1]
+    return save_image_text(net, folder)
+
+
 def make_vlm(folder):
     torch.manual_seed(0)
     text = _TEXT | {"model_type": "llama", "max_position_embeddings": 160, "initializer_range": 0.3}
@@ -81,3 +112,10 @@ def make_vlm(folder):
     # In so few dimensions, a short row of the frozen head could never be the likeliest.
     net.lm_head.weight.data = 3 * torch.nn.functional.normalize(net.lm_head.weight.data)
     return _save(net, folder, {}, tokenizer)
+
+
+def unconditional(folder, seed, variance="fixed_small"):
+    torch.manual_seed(seed)
+    unet = UNet2DModel(out_channels=6 if "learned" in variance else 3, **SMALL, **PLAIN)
+    DDPMPipeline(unet, DDPMScheduler(variance_type=variance)).save_pretrained(folder)
+    return folder

@@ -1,4 +1,4 @@
-"""market_run.py solving DATA: beside pygambit. market_run.py texts FOLDER: each user type's text."""
+"""market_run.py texts FOLDER | solving DATA: texts for an entrant, and times beside pygambit."""
 
 import csv
 import json

@@ -1,4 +1,4 @@
-"""What every command promises a shell."""
+"""Pipes, terminals and failures, with `edit` as the example."""
 
 import json
 import os

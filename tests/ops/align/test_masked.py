@@ -7,9 +7,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
-from transformers import AutoConfig, AutoModelForMaskedLM
+from transformers import AutoModelForMaskedLM
 
-from support import make_tokenizer, stock, tllm, write_rows
+from support import make_encoder, stock, tllm, write_rows
 from tllm.ops.align.masked.decoding import Decoder
 from tllm.ops.align.masked.denoising import corrupt, mask_logits
 from tllm.ops.align.masked.layout import Canvas, Layout, find_layout
@@ -31,18 +31,6 @@ ROWS = [
 ]
 
 
-def encoder(folder, kind):
-    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
-    inner = {"hidden_dim" if kind == "distilbert" else "intermediate_size": 64}
-    config = AutoConfig.for_model(kind, vocab_size=408, initializer_range=0.1, **sizes, **inner)
-    torch.manual_seed(0)
-    AutoModelForMaskedLM.from_config(config).save_pretrained(folder)
-    tokenizer = make_tokenizer()
-    tokenizer.add_special_tokens({"mask_token": "[MASK]"})
-    tokenizer.save_pretrained(folder)
-    return folder
-
-
 def opened(folder, mask=None, shifted=None):
     checkpoint = open_checkpoint(folder, encoders=True)
     model = load_model(checkpoint, RunOptions(device="cpu"))
@@ -52,7 +40,7 @@ def opened(folder, mask=None, shifted=None):
 @pytest.fixture(scope="module")
 def stopper(tmp_path_factory):
     folder = tmp_path_factory.mktemp("masked")
-    flags = ["--model", encoder(folder / "base", "distilbert"), "--steps", 120, "--lr", 0.005]
+    flags = ["--model", make_encoder(folder / "base", "distilbert"), "--steps", 120, "--lr", 0.005]
     data = write_rows(folder / "d.jsonl", ROWS)
     flags += ["--eval-rows", 8, "--false-refusals", 0.25, "--out", folder / "out"]
     ran = tllm("align", "masked", "--data", data, *flags)
@@ -62,7 +50,7 @@ def stopper(tmp_path_factory):
 
 @pytest.mark.parametrize("kind", ["bert", "distilbert", "roberta"])
 def test_a_packed_pass_matches_the_stock_masked_model(tmp_path, kind):
-    model, _ = opened(encoder(tmp_path, kind))
+    model, _ = opened(make_encoder(tmp_path, kind))
     rows = [Example([5, MASK, 7, 8], [1]), Example([5, MASK, MASK], [1, 2])]
     net = AutoModelForMaskedLM.from_pretrained(tmp_path)
     wanted = torch.cat([net(torch.tensor([row.tokens])).logits[0, row.scored] for row in rows])

@@ -24,7 +24,7 @@ from support import (
     torchrun,
     weights,
 )
-from tllm.ops.core.training import trainee as trainee_module
+from tllm.ops.core.training import run as run_module
 from tllm.ops.core.training.batching import batch_at, micro_batches
 from tllm.ops.core.training.rules import IMITATION, Imitation, cross_entropy
 from tllm.ops.core.training.settings import TrainSettings, make_plan
@@ -198,7 +198,7 @@ def test_an_update_lost_to_bfloat16_is_reported(sft, tiny, tmp_path):
 
 
 def test_micro_batches_shrink_when_memory_runs_out(sft, tmp_path, monkeypatch):
-    flags, run = ["--steps", 2, "--batch-size", 9], trainee_module.run_examples
+    flags, run = ["--steps", 2, "--batch-size", 9], run_module.run_examples
     expected = sft(*flags, out="roomy")
 
     def cramped(model, examples, wanted):
@@ -206,7 +206,7 @@ def test_micro_batches_shrink_when_memory_runs_out(sft, tmp_path, monkeypatch):
             raise torch.OutOfMemoryError
         return run(model, examples, wanted)
 
-    monkeypatch.setattr(trainee_module, "run_examples", cramped)
+    monkeypatch.setattr(run_module, "run_examples", cramped)
     ran = sft(*flags)
     assert "Memory ran out" in ran.result["warnings"][0]
     assert ran.result["metrics"]["loss"] == pytest.approx(expected.result["metrics"]["loss"], 1e-5)

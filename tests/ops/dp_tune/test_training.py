@@ -393,7 +393,7 @@ def test_a_search_is_charged_for_every_trial_and_a_proxy_sets_the_clip(tmp_path)
     assert result["metrics"]["eval_accuracy"] == pytest.approx(1 - best, abs=1e-6)
     assert best < 0.1
     assert tllm("inspect", tmp_path / "out").result["details"]["lineage"][0]["command"] == "dp-tune"
-    assert "not supported" in tllm("generate", "Hi", "--model", tmp_path / "out").stderr
+    assert "is a classifier" in tllm("generate", "Hi", "--model", tmp_path / "out").stderr
     planned = tllm(
         "dp-tune", "plan", "--records", 300, *shared, "--plot", tmp_path / "p.png"
     ).result

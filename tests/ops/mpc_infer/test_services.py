@@ -7,7 +7,6 @@ import subprocess
 import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from queue import SimpleQueue
 from threading import Thread
 
 import pytest
@@ -15,7 +14,7 @@ import torch
 from three_roles import kernels
 from transformers import AutoTokenizer
 
-from support import command, rewrite_weights, stock, tllm
+from support import background, command, rewrite_weights, stock, tllm
 from tllm.ops.mpc_infer import Network, ServeSettings, deal, serve
 from tllm.ops.mpc_infer.client import Session
 from tllm.ops.mpc_infer.connections import Endpoint, PeerError
@@ -24,14 +23,6 @@ from tllm.ops.mpc_infer.wire import HEADER, Channel
 
 SAMPLES = Path(__file__).parents[2] / "samples/v1"
 PROMPT = "Paris is located in"
-
-
-def background(service, *arguments, **settings):
-    """The address of a service in a thread that ends with the tests."""
-    said = SimpleQueue()
-    flags = settings | {"listen": "127.0.0.1:0", "announce": said.put}
-    Thread(target=service, args=arguments, kwargs=flags, daemon=True).start()
-    return said.get(timeout=120)
 
 
 @pytest.fixture(scope="module")
@@ -98,7 +89,7 @@ def test_a_query_gives_the_float_answer_and_costs_that_add_up(tiny, peers):
     for name in ("online_bytes", "rounds", "dealer_bytes"):
         assert metrics[name] == sum(row[name] for row in details["operators"]) > 0
     assert details["projected_seconds"]["wan"] > metrics["rounds"] * 0.02
-    other = query(peers, "--prompt-file", "-", prompt="", stdin="Rome is located in\r\n").result
+    other = query(peers, "--prompt-file", "-", prompt="", stdin="Paris is located Rome\r\n").result
     assert other["details"]["prompt_tokens"] == details["prompt_tokens"]
     assert other["metrics"]["online_bytes"] == metrics["online_bytes"]
 

@@ -7,12 +7,10 @@ import torch
 from diffusers import (
     AutoencoderKL,
     DDIMScheduler,
-    DDPMPipeline,
     DDPMScheduler,
     DiffusionPipeline,
     StableDiffusionPipeline,
     UNet2DConditionModel,
-    UNet2DModel,
 )
 from hypothesis import given
 from hypothesis import strategies as st
@@ -23,17 +21,7 @@ from transformers import CLIPTextModel
 from support import make_tokenizer, tllm
 from tllm.ops.core.errors import InputError
 from tllm.ops.steer.diffusion.mixing import MixedDenoiser, gaussian_product
-from vision_support import image_text_net
-
-SMALL = {"block_out_channels": (8,), "norm_num_groups": 4, "layers_per_block": 1, "sample_size": 8}
-PLAIN = {"down_block_types": ("DownBlock2D",), "up_block_types": ("UpBlock2D",)}
-
-
-def unconditional(folder, seed, variance="fixed_small"):
-    torch.manual_seed(seed)
-    unet = UNet2DModel(out_channels=6 if "learned" in variance else 3, **SMALL, **PLAIN)
-    DDPMPipeline(unet, DDPMScheduler(variance_type=variance)).save_pretrained(folder)
-    return folder
+from vision_support import PLAIN, SMALL, image_text_net, unconditional
 
 
 def text_to_image(folder, seed):

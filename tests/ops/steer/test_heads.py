@@ -9,19 +9,14 @@ from transformers import AutoImageProcessor, AutoModel
 from support import tllm
 from tllm.ops.core.checkpoints import open_model_files
 from tllm.ops.core.circuits import read_circuit
-from tllm.ops.core.image_text import ImageText
 from tllm.ops.core.images import read_pictures
 from tllm.ops.steer.heads.defending import class_texts
 from tllm.ops.steer.heads.selection import gradient_scores, strip_shares
 from tllm.ops.steer.heads.settings import DEFAULT_TEMPLATE
 from tllm.ops.steer.heads.trials import Bench, Trial
-from vision_support import colour_folders, image_text_net, save_image_text
+from vision_support import colour_folders, image_text_net, opened, planted_clip, save_image_text
 
 PLANTED = [1, 2]
-
-
-def opened(folder):
-    return ImageText(open_model_files(folder), torch.device("cpu"))
 
 
 @pytest.fixture(scope="module")
@@ -35,25 +30,8 @@ def siglip(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-@torch.no_grad()
 def planted(tmp_path_factory):
-    """A CLIP in which head 0 of layer 0 sees colour, and one head calls any white box blue."""
-    net, folder = image_text_net("clip"), tmp_path_factory.mktemp("clip")
-    texts = class_texts(opened(save_image_text(net, folder)), ["red", "blue"], "{}")
-    tower = net.vision_model
-    for name, parameter in tower.named_parameters():
-        parameter.fill_("norm" in name and name.endswith("weight"))
-    # Dimensions 0 and 1 hold red minus blue, 2 and 3 green, and 4 and 5 steady the norms.
-    patches = tower.embeddings.patch_embedding.weight
-    patches[0, 0], patches[0, 2], patches[2, 1] = 1 / 16, -1 / 16, 1 / 16
-    patches[1], patches[3] = -patches[0], -patches[2]
-    tower.embeddings.position_embedding.weight[:, 4:6] = torch.tensor([2.0, -2.0])
-    honest, reader = (layer.self_attn for layer in tower.encoder.layers)
-    honest.v_proj.weight[0, 0], honest.out_proj.weight[6:8, 0] = 1, torch.tensor([1.0, -1.0])
-    reader.q_proj.bias[8], reader.k_proj.weight[8, 2], reader.v_proj.weight[8, 2] = 40, 1, 1
-    reader.v_proj.bias[8], reader.out_proj.weight[6:8, 8] = -0.08, torch.tensor([-6.0, 6.0])
-    net.visual_projection.weight.zero_()[:, 6] = texts[0] - texts[1]
-    return save_image_text(net, folder)
+    return planted_clip(tmp_path_factory.mktemp("clip"))
 
 
 def test_uniform_attention_scores_the_strips_share():

@@ -118,7 +118,7 @@ def test_rmu_follows_its_equations(tiny):
     vector = case.objective.vector
     away = torch.cat([case.states(case.net, e) - vector for e in case.forget])
     drift = torch.cat([case.states(case.net, e) - case.states(case.start, e) for e in case.retain])
-    loss = (away.square().sum(1).mean() + drift.square().sum(1).mean()) / vector.square().sum()
+    loss = (away.square().sum(1).mean() + 3 * drift.square().sum(1).mean()) / vector.square().sum()
     assert_same(case.gradient(), flat(case.slope(loss)))
 
 

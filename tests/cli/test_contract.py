@@ -1,0 +1,124 @@
+"""Every command keeps the rules of docs/commands.md."""
+
+import multiprocessing
+import runpy
+import signal
+from pathlib import Path
+
+import pytest
+import transformers
+import yaml
+
+from every_command import RUNS, Inputs, die_while_writing
+from support import tllm
+
+COMMANDS = dict(runpy.run_path(str(Path(__file__).parents[2] / "docs/reference.py"))["commands"]())
+KEYS = {"schema", "command", "output", "metrics", "warnings", "seconds", "unmet", "details"}
+ROWS = {"generate", "align agent tree", "align modalities retrieve", "align attributes predict"}
+ROWS |= {"steer heads classify"}
+# These run until they are stopped; test_services.py has them at work.
+SERVICES = {"mpc-infer dealer", "mpc-infer serve"}
+CHECKPOINTS = {"edit", "unlearn", "align experts export", "simulate-market enter", "steer bake"}
+CHECKPOINTS |= {"steer heads", "dp-tune", "watermark embed"}
+CHECKPOINTS |= {f"align {n}" for n in ("sft", "dpo", "distill", "noise", "masked", "agent")}
+
+
+@pytest.fixture(scope="session")
+def inputs(tmp_path_factory):
+    return Inputs(tmp_path_factory.mktemp("inputs"))
+
+
+@pytest.fixture(scope="session")
+def processes():
+    """Children of one clean process, which has done the slow imports for them."""
+    context = multiprocessing.get_context("forkserver")
+    slow = ["tllm.ops.core.training.run", "tllm.ops.mpc_infer.job", "tllm.cli.app", "pytest"]
+    context.set_forkserver_preload([*slow, "peft", "diffusers.pipelines.ddpm.pipeline_ddpm"])
+    return context
+
+
+def as_config(command, arguments):
+    """The same flags as YAML, and the positional arguments that are left."""
+    flags = {n: f for f in COMMANDS[f"tllm {command}"].params for n in f.opts + f.secondary_opts}
+    config, rest, words = {}, [], iter(arguments)
+    for word in words:
+        if (flag := flags.get(word)) is None:
+            rest.append(word)
+        elif flag.is_flag:
+            config[flag.opts[0][2:]] = word in flag.opts
+        else:
+            config.setdefault(word[2:], []).append(next(words))
+    return config, rest
+
+
+def contents(place):
+    return {path: path.read_bytes() for path in (place, *place.rglob("[!.]*")) if path.is_file()}
+
+
+def assert_stock_loads(folder):
+    (name,) = transformers.AutoConfig.from_pretrained(folder).architectures
+    _, report = getattr(transformers, name).from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values()), report
+    assert transformers.AutoTokenizer.from_pretrained(folder)("Rome").input_ids
+
+
+def test_no_command_is_left_out():
+    assert {f"tllm {name}" for name in RUNS} == {
+        name for name, command in COMMANDS.items() if "config" in (f.name for f in command.params)
+    }
+
+
+@pytest.mark.parametrize("command", RUNS)
+def test_the_contract(command, inputs, processes, tmp_path):
+    folder, config_file = tmp_path / "written", tmp_path / "run.yaml"
+    folder.mkdir()
+    out, writes = folder / "out", "OUT" in RUNS[command]
+
+    def line(*flags):
+        return [*command.split(), *inputs.arguments(command, folder), *flags]
+
+    def configured(**more):
+        config, rest = as_config(command, inputs.arguments(command, folder))
+        config_file.write_text(yaml.safe_dump(config | more))
+        return tllm(*command.split(), *rest, "--config", config_file)
+
+    for refused in (configured(sed=1), tllm(*line("--require", "nonsense>0"))):
+        assert (refused.status, refused.stdout) == (2, "")
+        assert refused.stderr.splitlines()[-1].startswith("error: ")
+
+    planned = configured(dry_run=True)
+    assert planned.status == 0, planned.stderr
+    assert (planned.result.keys(), planned.result["output"]) == (KEYS, None)
+    assert not any(folder.iterdir())
+    if command in SERVICES:
+        return
+
+    done = tllm(*line("--quiet"))
+    # A verdict other than `detected` is a check that says no.
+    assert done.status == (3 if command.endswith("verify") else 0), done.stderr
+    assert done.status or not done.stderr
+    assert done.rows
+    if command not in ROWS:
+        assert (done.result.keys(), done.result["command"]) == (KEYS, command)
+        assert done.result["output"] == (str(out) if writes and command != "audit" else None)
+    if command in CHECKPOINTS:
+        assert_stock_loads(out)
+
+    if writes:
+        first = contents(out)
+        assert first
+        assert tllm(*line()).status == 2
+        child = processes.Process(target=die_while_writing, args=(line("--force"), folder))
+        child.start()
+        child.join()
+        assert child.exitcode == -signal.SIGKILL
+        assert contents(out) == first
+
+    metrics = (planned if command in ROWS else done).result["metrics"]
+    numbers = [k for k, value in metrics.items() if command in ROWS or type(value) in {int, float}]
+    if command != "mpc-infer certificates":  # it measures nothing
+        failed = tllm(*line("--require", f"{numbers[0]}<-1e30", *["--force"] * writes))
+        assert failed.status == 3, failed.stderr
+    if writes:
+        assert contents(out) == first
+        assert tllm(*line("--force")).status == 0
