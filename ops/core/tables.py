@@ -1,13 +1,15 @@
 """A table whose first column names the rows, and whose other columns may hold numbers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tllm.ops.core.errors import InputError, suggestion
 from tllm.ops.core.formats import field_name
+from tllm.ops.core.progress import warn
 from tllm.ops.core.records import Record, parse_number
 
 _MISSING = {"na", "n/a", "#n/a", "nan", "null", "none", "-", "\u2013", "\u2014"}
+_TOTALS = {"total", "totals", "grand total", "sum", "average", "avg", "mean", "median"}
 
 
 def _is_missing(value: object) -> bool:
@@ -22,9 +24,38 @@ def cell(record: Record, heading: str) -> float | None:
 
 @dataclass(frozen=True)
 class Columns:
-    label: str  # the folded name of the column that names the rows
+    label: str  # the folded name of the column that names the rows; it may be absent
     numeric: list[str]  # as they were written
     ignored: list[str]
+
+
+def _label(
+    records: Sequence[Record],
+    headings: Mapping[str, str],
+    labels: Sequence[str],
+    chosen: Sequence[str],
+) -> str:
+    """A known heading, or else the first column, unless that holds scores."""
+    if known := [name for name in labels if name in headings]:
+        return known[0]
+    first = next(iter(headings))
+    numbers = [parse_number(str(record.get(first))) for record in records]
+    fractions = None not in numbers and any(number and number % 1 for number in numbers)
+    if fractions or first in map(field_name, chosen):
+        return labels[0]
+    if None not in numbers and not chosen:
+        warn(f"The column '{headings[first]}' is taken to name the rows, and not as scores.")
+    return first
+
+
+def without_totals(records: Sequence[Record]) -> Sequence[Record]:
+    """A spreadsheet often ends in rows that sum the others up."""
+    kept = list(records)
+    while (
+        len(kept) > 1 and str(next(iter(kept[-1].fields.values()))).strip(" :").lower() in _TOTALS
+    ):
+        warn(f"{kept.pop().where}: this row looks like a total, so it is left out.")
+    return kept
 
 
 def find_columns(
@@ -32,8 +63,8 @@ def find_columns(
 ) -> Columns:
     """Unless the user has `chosen`, every column that holds mostly numbers is taken."""
     headings = {field_name(h): str(h).strip() for record in records for h in record.headings}
-    label = next((name for name in labels if name in headings), next(iter(headings)))
-    del headings[label]
+    label = _label(records, headings, labels, chosen)
+    headings.pop(label, None)
 
     def is_numeric(name: str) -> bool:
         filled = [value for r in records if not _is_missing(value := r.get(name))]

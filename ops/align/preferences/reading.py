@@ -10,7 +10,7 @@ from tllm.ops.core.errors import InputError, refuse_all
 from tllm.ops.core.formats import ANY_HEADER
 from tllm.ops.core.passages import Data, read_data
 from tllm.ops.core.records import Record
-from tllm.ops.core.tables import cell, find_columns
+from tllm.ops.core.tables import cell, find_columns, without_totals
 from tllm.ops.core.text_files import decode, read_bytes
 
 _PLACE = re.compile(r"(?:rank|choice|place)_?(\d+)")
@@ -84,7 +84,7 @@ def _from_preflib(name: str) -> list[Ranking]:
     problems = []
     for number, line in enumerate(decode(read_bytes(name), name).splitlines(), 1):
         where, text = f"{name}:{number}", line.strip()
-        if named := re.fullmatch(r"#\s*ALTERNATIVE NAME (\d+):\s*(.+)", text, re.IGNORECASE):
+        if named := re.fullmatch(r"#\s*ALTERNATIVE\s+NAME\s+(\d+):\s*(.+)", text, re.IGNORECASE):
             if named[2] in names.values():
                 problems.append(f"{where}: two alternatives are named {named[2]!r}. Rename one.")
             names[named[1]] = named[2]
@@ -112,7 +112,7 @@ def read_rankings(source: Data, items: Sequence[str] = ()) -> list[Ranking]:
     rows = read_data(source, _ranking, ("ranking", "respondent", "rank1", "rank_1", ANY_HEADER))
     records = [row for row in rows if isinstance(row, Record)]
     if len(records) == len(rows):
-        return _from_scores(records, items)
+        return _from_scores(without_totals(records), items)
     refuse_all([f"{record.where}: 'ranking' is missing." for record in records])
     if items:
         raise InputError("--items chooses the columns of a table of scores, and this has rankings.")

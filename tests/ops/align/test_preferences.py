@@ -186,3 +186,8 @@ def test_the_first_format_still_opens():
     sample = Path(__file__).parents[2] / "samples/v1/preferences.safetensors"
     assert predict_choice(sample, [["d", "a"]]).metrics["choice"] == "c"
     assert predict_choice(sample, among=["b", "c"]).metrics["choice"] == "b"
+
+
+def test_a_score_table_needs_no_column_of_names(tmp_path):
+    (tmp_path / "s.csv").write_text("a,b,c\n0.5,2,1\n3,2,1\n")
+    assert [row.items for row in read_rankings(tmp_path / "s.csv")] == [tuple("bca"), tuple("abc")]

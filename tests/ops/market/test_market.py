@@ -119,6 +119,13 @@ def test_a_spreadsheets_table_gives_the_clean_result(tmp_path):
     assert "'Size' is on a far larger scale" in tllm("simulate-market", "--scores", table).stderr
 
 
+def test_a_total_is_no_model_and_scores_are_no_names():
+    ran = tllm("simulate-market", "--scores", "-", stdin="m,a,b\nx,1,0\ny,0,1\nTotal,1,1\n")
+    assert (ran.result["metrics"]["equilibria"], ":4:" in ran.stderr) == ([["x", "y"]], True)
+    ran = tllm("simulate-market", "--scores", "-", stdin="a,b\n0.5,0\n0.1,1\n")
+    assert (ran.status, "'model' is missing" in ran.stderr) == (2, True)
+
+
 def test_bad_rows_are_all_named():
     table = "model,a,b\nx,1,2\ny,-1,2\nz,,2\nx,1,1\nw,one,1\n"
     ran = tllm("simulate-market", "--scores", "-", stdin=table)
