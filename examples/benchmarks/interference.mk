@@ -5,7 +5,7 @@ AUTHORS := --forget ../unlearn/forget.jsonl --retain ../unlearn/retain.jsonl
 AUDIT = $(TLLM) audit --require 'held>=0' --with forget@4=../unlearn/forget.jsonl \
 	--with retain@4=../unlearn/retain.jsonl --with watermark=$(I)/owner.key
 LAST := --model $(I)/edited
-interference: $(I)/interference.md
+interference: $(I)/interference.md $(I)/harness.txt
 
 $(I)/interference.md: $(OPERATIONS:%=$(I)/%.audit) interference.py
 	$(BIN)/python interference.py table $(filter %.audit,$^) > $@
@@ -45,3 +45,13 @@ $(I)/int%.audit: $(I)/edited.json
 
 $(I)/%.audit: $(I)/edited.json
 	$(TLLM) $($*_STEP) --out $(I)/$* --force | $(AUDIT) --model - > $@
+
+# lm-eval gets an environment of its own, which borrows tllm's torch and transformers.
+SITE = -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+$(I)/harness.txt: $(I)/edited.json
+	$(BIN)/python -m venv $(I)/peer
+	$(BIN)/python $(SITE) > $$($(I)/peer/bin/python $(SITE))/borrowed.pth
+	$(I)/peer/bin/pip install --quiet lm-eval==0.4.13 pytablewriter==1.2.1
+	$(BIN)/python harness.py $(I)/facts.jsonl $(I)/task
+	for model in unlearned edited; do $(I)/peer/bin/lm_eval --model hf --device cpu --tasks facts \
+		--include_path $(I)/task --model_args pretrained=$(I)/$$model || exit; done > $@
