@@ -8,7 +8,7 @@ from typer import Option
 from tllm.cli.command import Run, Streamed
 from tllm.cli.options import Baselines, Force, Images, Out, check_one_reader, listed, resolve_model
 from tllm.cli.output import show_row
-from tllm.ops.core.circuits import Mode
+from tllm.ops.core.options import HeadMode
 from tllm.ops.core.results import Result
 from tllm.ops.steer.heads.settings import DEFAULT_IMAGE_TEXT_MODEL, HeadSettings, Ranking
 
@@ -30,7 +30,8 @@ def heads(
         Ranking | None, Option(help="Default: attention for CLIP, gradient for SigLIP.")
     ] = None,
     mode: Annotated[
-        Mode | None, Option(help="Where a head is off. Default: cls for CLIP, whole for SigLIP.")
+        HeadMode | None,
+        Option(help="Where a head is off. Default: cls for CLIP, whole for SigLIP."),
     ] = None,
     template: Template = HeadSettings.template,
     budget: Annotated[

@@ -1,20 +1,18 @@
 """Attention heads of an image-text model that are switched off. No torch here."""
 
-from typing import Literal
-
 from tllm.ops.core.checkpoints import ModelFiles
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.lineage import Stored, read_stored
+from tllm.ops.core.options import HeadMode
 
 FILE_NAME, FORMAT_VERSION = "tllm-circuit.json", 1
 IMAGE_TEXT_TYPES = ("clip", "siglip")
-Mode = Literal["cls", "spatial", "whole"]  # where a head's output is zeroed
 Head = tuple[int, int]  # a layer, and a head in it
 
 
 class Circuit(Stored):
     format_version: int = FORMAT_VERSION
-    mode: Mode
+    mode: HeadMode
     heads: list[Head]
 
 

@@ -12,13 +12,14 @@ from torch.nn.functional import normalize
 from transformers import AutoModel
 
 from tllm.ops.core.checkpoints import ModelFiles
-from tllm.ops.core.circuits import Head, Mode, read_circuit
+from tllm.ops.core.circuits import Head, read_circuit
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.images import Image
+from tllm.ops.core.options import HeadMode
 from tllm.ops.core.pretrained import load_fast_net, load_image_processor, load_own_tokenizer
 
 
-def _gate(gates: Tensor, mode: Mode, _: Any, inputs: tuple[Tensor]) -> tuple[Tensor]:
+def _gate(gates: Tensor, mode: HeadMode, _: Any, inputs: tuple[Tensor]) -> tuple[Tensor]:
     heads = inputs[0].unflatten(2, (len(gates), -1))
     first = torch.arange(heads.shape[1], device=heads.device) == 0
     gated = {"cls": first, "spatial": ~first, "whole": first | ~first}[mode]
@@ -54,7 +55,7 @@ class ImageText:
         return gates
 
     @contextmanager
-    def gated(self, gates: Tensor, mode: Mode) -> Iterator[None]:
+    def gated(self, gates: Tensor, mode: HeadMode) -> Iterator[None]:
         with ExitStack() as stack:
             for block, row in zip(self.blocks, gates, strict=True):
                 if gates.requires_grad or (row != 1).any():

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+HeadMode = Literal["cls", "spatial", "whole"]  # where a head's output is zeroed
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 
 

@@ -1,7 +1,6 @@
 """The one record reader: any source to checked records, with all problems told at once."""
 
 import io
-import math
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from tllm.ops.core import text_files
 from tllm.ops.core.errors import InputError, first_line, refuse_all
 from tllm.ops.core.formats import Problem, Rows, field_name, json_rows, table_rows, yaml_rows
 from tllm.ops.core.hub import dataset_rows
+from tllm.ops.core.numbers import parse_number
 from tllm.ops.core.text_files import Source, decode, read_bytes, source_name, too_large
 
 T = TypeVar("T")
@@ -119,15 +119,6 @@ class Record:
         return [
             {"role": t.text("role").strip().lower(), "content": t.text("content")} for t in turns
         ]
-
-
-def parse_number(text: str) -> float | None:
-    """A finite number as a spreadsheet writes it: 0.5, 0,5, 50 % or 5e-1."""
-    text = re.sub(r"\s", "", text).replace("\u2212", "-")
-    if not re.fullmatch(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d{1,2})?%?", text):
-        return None
-    number = float(text.removesuffix("%").replace(",", ".")) / (100 if "%" in text else 1)
-    return number if math.isfinite(number) else None
 
 
 def _blank(value: Any) -> bool:

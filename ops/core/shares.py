@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from tllm.ops.core.errors import InputError, suggestion
-from tllm.ops.core.records import parse_number
+from tllm.ops.core.numbers import parse_number
 
 Weights = str | Mapping[str, float] | Sequence[float] | None
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from tllm.ops.core.errors import InputError, suggestion
 from tllm.ops.core.formats import field_name
+from tllm.ops.core.numbers import parse_number
 from tllm.ops.core.progress import warn
-from tllm.ops.core.records import Record, parse_number
+from tllm.ops.core.records import Record
 
 _MISSING = {"na", "n/a", "#n/a", "nan", "null", "none", "-", "\u2013", "\u2014"}
 _TOTALS = {"total", "totals", "grand total", "sum", "average", "avg", "mean", "median"}

@@ -5,11 +5,17 @@ from typing import TYPE_CHECKING
 from tllm.ops.core.exports import from_job
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.results import Result
-from tllm.ops.core.suspects import Suspect
 from tllm.ops.fingerprint.settings import FingerprintSettings
 
 if TYPE_CHECKING:
-    from tllm.ops.fingerprint.job import EndpointSettings, create, similarity, transfer, verify
+    from tllm.ops.fingerprint.job import (
+        EndpointSettings,
+        Suspect,
+        create,
+        similarity,
+        transfer,
+        verify,
+    )
 
 __all__ = [
     "EndpointSettings",

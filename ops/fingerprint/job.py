@@ -17,13 +17,14 @@ from tllm.ops.core.progress import collecting_warnings, log, warn
 from tllm.ops.core.publishing import OutputFile, replace_file
 from tllm.ops.core.records import read_texts
 from tllm.ops.core.results import Result, parse_requirements, unmet
+from tllm.ops.core.suspects import Suspect
 from tllm.ops.fingerprint.comparing import similarity
 from tllm.ops.fingerprint.key import ANSWER_TOKENS, Access, FingerprintKey, judge, models_needed
 from tllm.ops.fingerprint.retesting import transfer
 from tllm.ops.fingerprint.settings import ALPHA, FingerprintSettings
 from tllm.ops.fingerprint.subjects import Subject, check_independent, open_all, open_subject
 
-__all__ = ["EndpointSettings", "create", "similarity", "transfer", "verify"]
+__all__ = ["EndpointSettings", "Suspect", "create", "similarity", "transfer", "verify"]
 _CREATED = (
     "score",
     "answers_score",
@@ -137,7 +138,7 @@ def _check_labels(answers: Sequence[str], key: FingerprintKey) -> None:
 
 def verify(
     key: Place,
-    suspect: suspects.Suspect | None = None,
+    suspect: Suspect | None = None,
     *,
     export_queries: Place | None = None,
     access: Access | None = None,

@@ -10,9 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tllm.ops.core.errors import InputError, refuse_all, suggestion
+from tllm.ops.core.numbers import parse_number
 from tllm.ops.core.outputs import Place
 from tllm.ops.core.progress import warn
-from tllm.ops.core.records import Record, parse_number, read_records
+from tllm.ops.core.records import Record, read_records
 from tllm.ops.core.text_files import decode, read_bytes, source_name
 
 Floats = NDArray[np.float64]

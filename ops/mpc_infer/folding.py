@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tllm.ops.core.model import Model
 from tllm.ops.mpc_infer.plan import MOST_TOKENS, Layout
-from tllm.ops.mpc_infer.settings import ACTIVATION_NAMES
+from tllm.ops.mpc_infer.supported import ACTIVATION_NAMES
 
 Affine = tuple[Tensor, Tensor]  # [outputs, inputs], [outputs]
 _VALUE_SIZE = 4.0

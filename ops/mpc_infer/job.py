@@ -24,8 +24,8 @@ from tllm.ops.mpc_infer.settings import (
     Network,
     QuerySettings,
     ServeSettings,
-    open_supported,
 )
+from tllm.ops.mpc_infer.supported import open_supported
 
 if TYPE_CHECKING:
     from tllm.ops.mpc_infer.dealer import Dealer

@@ -1,24 +1,15 @@
-"""The settings of private inference, and which models it takes. No torch here."""
+"""The settings of private inference. No torch here."""
 
 import os
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from tllm.ops.core.checkpoints import Checkpoint, open_checkpoint
 from tllm.ops.core.errors import InputError, check_choice, check_range
-from tllm.ops.core.options import RunOptions
 
 Protocol = Literal["soal", "baseline"]
 File = str | os.PathLike[str]
 
 DEALER_ADDRESS, SERVER_ADDRESS = "127.0.0.1:7461", "127.0.0.1:7462"
-MODEL_TYPES = ("gpt2", "llama", "mistral", "qwen2")
-ACTIVATION_NAMES: dict[str, Literal["gelu", "gelu_tanh", "silu"]] = {
-    "gelu": "gelu",
-    "gelu_new": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "silu": "silu",
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,16 +52,3 @@ class Network:
 
     def __post_init__(self) -> None:
         check_range(self, "timeout", above=0, most=86400)
-
-
-def open_supported(model: File, options: RunOptions) -> Checkpoint:
-    checkpoint = open_checkpoint(model, options.base)
-    kind, config = checkpoint.architecture.model_type, checkpoint.config
-    if kind not in MODEL_TYPES:
-        raise InputError(
-            f"{model}: mpc-infer takes the model types {', '.join(MODEL_TYPES)}, not {kind}."
-        )
-    activation = config.get("activation_function" if kind == "gpt2" else "hidden_act", "silu")
-    if activation not in ACTIVATION_NAMES:
-        raise InputError(f"{model}: private inference has GELU and SiLU, but not {activation}.")
-    return checkpoint

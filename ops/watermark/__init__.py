@@ -5,12 +5,11 @@ from typing import TYPE_CHECKING
 from tllm.ops.core.exports import from_job
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.results import Result
-from tllm.ops.core.suspects import Suspect
 from tllm.ops.core.training.settings import TrainSettings
 from tllm.ops.watermark.settings import WatermarkSettings
 
 if TYPE_CHECKING:
-    from tllm.ops.watermark.job import EndpointSettings, embed, verify
+    from tllm.ops.watermark.job import EndpointSettings, Suspect, embed, verify
 
 __all__ = [
     "EndpointSettings",

@@ -12,13 +12,14 @@ from tllm.ops.core.outputs import Place
 from tllm.ops.core.progress import collecting_warnings, log
 from tllm.ops.core.publishing import rejected_place
 from tllm.ops.core.results import Result, parse_requirements
+from tllm.ops.core.suspects import Suspect
 from tllm.ops.core.training.job import open_job
 from tllm.ops.core.training.settings import TrainSettings
 from tllm.ops.watermark.evidence import weigh
 from tllm.ops.watermark.key import WatermarkKey, forget_secret, pending_secret
 from tllm.ops.watermark.settings import ALPHA, WatermarkSettings
 
-__all__ = ["EndpointSettings", "embed", "verify"]
+__all__ = ["EndpointSettings", "Suspect", "embed", "verify"]
 METRICS = ("p_value", "hit_rate", "untriggered_rate", "decoy_rate")
 
 
@@ -81,7 +82,7 @@ def embed(
 
 def verify(
     key: Place,
-    suspect: suspects.Suspect | None = None,
+    suspect: Suspect | None = None,
     *,
     export_queries: Place | None = None,
     alpha: float = ALPHA,

@@ -37,6 +37,11 @@ def test_help_inspect_and_bad_input_never_import_torch(tiny, tmp_path):
     assert ran.stderr == f"error: {bad}:1: 'target' is empty. Fill it in, or remove the row.\n"
 
 
+def test_help_imports_no_slow_library():
+    absent = "import sys; sys.modules.update(dict.fromkeys(['pydantic', 'numpy', 'yaml']))"
+    assert spawn(patched(absent, "--help")).status == 0
+
+
 def test_the_result_line(edit, tmp_path):
     ran = tllm(*edit)
     result = ran.result

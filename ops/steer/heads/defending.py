@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from tllm.ops.core.checkpoints import ModelFiles, open_model_files
-from tllm.ops.core.circuits import FILE_NAME, Circuit, Head, Mode
+from tllm.ops.core.circuits import FILE_NAME, Circuit, Head
 from tllm.ops.core.devices import choose_device
 from tllm.ops.core.errors import InputError, RunError
 from tllm.ops.core.image_text import ImageText
 from tllm.ops.core.images import Picture
 from tllm.ops.core.lineage import Claim, write_stored
 from tllm.ops.core.loading import read_tensor
-from tllm.ops.core.options import RunOptions
+from tllm.ops.core.options import HeadMode, RunOptions
 from tllm.ops.core.outputs import Findings
 from tllm.ops.core.passages import sample
 from tllm.ops.core.pictures import png
@@ -73,7 +73,7 @@ class Defence:
     chosen_on: Sequence[Picture]
     unseen: Sequence[Picture]
     settings: HeadSettings
-    mode: Mode
+    mode: HeadMode
     options: RunOptions
 
     def _bench(self, files: ModelFiles) -> Bench:

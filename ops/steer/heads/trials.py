@@ -8,10 +8,11 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from tllm.ops.core.circuits import Head, Mode
+from tllm.ops.core.circuits import Head
 from tllm.ops.core.features import cached_features
 from tllm.ops.core.image_text import ImageText
 from tllm.ops.core.images import Image, Picture
+from tllm.ops.core.options import HeadMode
 from tllm.ops.steer.heads.printing import printed
 
 Form = Literal["clean", "attacked", "blanked", "captioned"]
@@ -27,7 +28,7 @@ class Bench:
     classes: list[str]
     texts: Tensor  # [classes, d]
     first_layer: int
-    mode: Mode
+    mode: HeadMode
     seed: int
 
     def wrong_class(self, picture: Picture) -> int:
