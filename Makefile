@@ -51,7 +51,7 @@ example-experts: $(INSTALLED)
 
 example-noise: $(INSTALLED)
 	$(BIN)/python examples/noise/tasks.py \
-		| $(TLLM) align noise --model $(SMALL) --data - --steps 15 --batch-size 4 --out out/tolerant --force
+		| $(TLLM) align noise --model $(SMALL) --data - --steps 60 --batch-size 4 --out out/tolerant --force
 
 example-agent: $(INSTALLED)
 	$(TLLM) align agent play $(TIDY) --policy random --seeds 24 --samples 6 --out out/episodes.jsonl --force
