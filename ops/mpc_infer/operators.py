@@ -79,7 +79,8 @@ def norm(e: Engine, x: Secret, narrow: NarrowNorm | None, epsilon: float, fracti
         inverse = e.truncate(_times(root, factor), NORMED - narrow.fraction, within)
     else:
         mantissa, reached = _normalise(e, squares, 61, 11)
-        root = _stepped(e, reached, e.truncate(_inside(e, mantissa, ROOT), 16, 3), 2)
+        # A vector of zeros falls below the last octave, so allow for every root in the table.
+        root = _stepped(e, reached, e.truncate(_inside(e, mantissa, ROOT), 16, 6), 2)
         factor = math.sqrt(width * 2.0 ** (squares.fraction - mantissa.fraction))
         inverse = e.truncate(_times(root, factor), _WIDE_INVERSE, 12)
     normed = e.multiply(opened, inverse)

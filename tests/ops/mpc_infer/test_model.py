@@ -187,3 +187,14 @@ def test_a_layer_whose_range_is_too_wide_gets_the_baseline(model):
     narrow = prepare(open_checkpoint(folder), ServeSettings(), RunOptions(), widened).plan.narrow()
     assert [i for i, chosen in enumerate(narrow["norm"]) if not chosen] == [3]
     assert not narrow["softmax"][2]
+
+
+def test_a_padding_token_with_no_embedding_stays_in_range(model, owned):
+    folder, served = model("llama")[0], owned("llama", protocol="baseline")
+    assert not stock(folder).get_input_embeddings().weight[1].any()
+    tokens, prefix = [1, *TOKENS[:2]], served.plan.prefix
+    emulator = Emulator(kernels(), served.tensors)
+    found = read_logits(feed(emulator, served.plan, [tokens], logits=True))
+    assert not emulator.checksum.any()
+    wanted = stock(folder)(torch.tensor([prefix + tokens])).logits[0, len(prefix) :]
+    torch.testing.assert_close(found.log_softmax(1), wanted.log_softmax(1), atol=0.02, rtol=0)
