@@ -56,7 +56,7 @@ def by_gambit(game: Game) -> tuple[set[tuple[int, ...]], float, float]:
     ready = time.perf_counter()
     found = pygambit.nash.enumpure_solve(built).equilibria
     seconds = time.perf_counter() - ready
-    picks = [[[e[s] for s in p.strategies].index(1) for p in built.players] for e in found]
+    picks = [[[share for _, share in e[p]].index(1) for p in built.players] for e in found]
     return {tuple(sorted(profile)) for profile in picks}, ready - started, seconds
 
 
