@@ -20,14 +20,19 @@ def _density(x: Floats) -> Floats:
 
 
 def both_below(a: Floats, b: Floats, r: Floats) -> Floats:
-    """The bivariate normal distribution function, by quadrature over the angle arcsin r."""
+    """The bivariate normal distribution function, by quadrature over the angle up to arcsin r.
+
+    The variable is the tangent of half the angle, which gives each sine by a cheap division.
+    """
     found: Floats = ndtr(a) * ndtr(b)
     for start in range(0, len(r), _CHUNK):
         part = slice(start, start + _CHUNK)
-        angles, x, y = np.arcsin(r[part]), a[part], b[part]
-        sines = np.sin(np.outer((_NODES + 1) / 2, angles))
+        ends, x, y = r[part] / (1 + np.sqrt(1 - r[part] ** 2)), a[part], b[part]
+        tangents = np.outer((_NODES + 1) / 2, ends)
+        slopes = 2 / (1 + tangents**2)
+        sines = tangents * slopes
         heights = np.exp((x * y * sines - (x**2 + y**2) / 2) / (1 - sines**2))
-        found[part] += _WEIGHTS @ heights * angles / (4 * np.pi)
+        found[part] += _WEIGHTS @ (slopes * heights) * ends / (4 * np.pi)
     return found
 
 
