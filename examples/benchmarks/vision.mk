@@ -32,12 +32,12 @@ $(V)/modalities-%.json: $(V)/stamps/images
 $(V)/divergence.txt: | $(TLLM)
 	$(BIN)/python modalities_memory.py > $@
 
-# A run is named DATA-METHOD. Only AttTok's measures the untuned baselines.
+# A run is named DATA-METHOD. Only AttTok's measures the untuned baselines. All take 76 steps.
 ATTRIBUTE_METHODS := atttok text tokens acc acm
 attributes: $(foreach d,retina fashion,$(ATTRIBUTE_METHODS:%=$(V)/$(d)-%.attributes))
 ROWS = $(V)/$(firstword $(subst -, ,$*))
 
 $(V)/%.attributes: $(V)/retina/images $(V)/fashion/images
 	$(TLLM) align attributes --data $(ROWS)/train.jsonl --eval-data $(ROWS)/test.jsonl --tile 192 \
-		--method $(lastword $(subst -, ,$*)) --epochs 2 $(if $(filter %-atttok,$*),,--no-baselines) \
-		--out $(V)/$* --force > $@
+		--method $(lastword $(subst -, ,$*)) --epochs $(if $(filter retina-%,$*),0.56,2) \
+		$(if $(filter %-atttok,$*),,--no-baselines) --out $(V)/$* --force > $@

@@ -43,7 +43,7 @@ def fashion(_: Path, folder: Path) -> None:
 
 
 def retina(data: Path, folder: Path) -> None:
-    for part, most in (("train", 60), ("test", 200)):
+    for part, most in (("train", 1080), ("test", 200)):
         lines = gzip.decompress((data / f"retinamnist/{part}.jsonl.gz").read_bytes()).splitlines()
         rows = list(map(json.loads, lines))
         pixels = [np.frombuffer(bytes.fromhex(r["rgb28_hex"]), np.uint8) for r in rows]
