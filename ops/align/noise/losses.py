@@ -32,7 +32,10 @@ def token_losses(found: Sequence[Tensor], labels: Sequence[int], settings: Noise
     if settings.loss in {"consistency", "bounded"}:
         loss = loss + settings.mu * divergence(found[1], found[0])
     if settings.loss == "bounded":
-        loss = loss - settings.mu * divergence(found[1], found[2]).clamp(max=settings.cap)
+        # The cap is on the whole target. After any prompt a label ends the same way, and pushing
+        # those tokens apart too would fight the cross-entropy.
+        apart = divergence(found[1], found[2])
+        loss = loss - settings.mu * apart.sum().clamp(max=settings.cap) / len(apart)
     return loss
 
 

@@ -52,6 +52,15 @@ def test_the_default_loss_is_bounded_below(seed):
     assert losses.token_losses(list(found), [0, 1], NoiseSettings(cap=2)).min() >= -2 - 1e-5
 
 
+def test_the_contrast_spares_a_target_s_ending_once_its_label_is_far_enough_apart():
+    own = torch.tensor([[0.999, 0.001], [0.2, 0.8]]).log()
+    other = torch.tensor([[0.001, 0.999], [0.3, 0.7]]).log().requires_grad_()
+    found = [own, own, other]
+    loss = losses.token_losses(found, [0, 1], NoiseSettings(cap=5)).sum()
+    assert loss.item() == pytest.approx(-2 * math.log(0.999 * 0.8) - 5)
+    assert not torch.autograd.grad(loss, other)[0].any()
+
+
 def first_step(folder, **settings):
     items = read_items(ROWS[:4])
     noiser = Noiser(formatter(folder), NoiseSettings(**settings), label_sets(items))
