@@ -38,6 +38,15 @@ class Filling:
     def filled(self) -> list[int]:
         return [self.tokens[at] for at in self.gaps]
 
+    def shown(self, layout: Layout) -> list[int]:
+        """What the model reads: the ends that it wrote beyond the last gap are masks again.
+
+        That is our rule. Padding comes first in most orders, and the model takes a long run of it
+        for a refusal, which then spreads leftwards over an allowed reply.
+        """
+        padding = {at for at in self.gaps if at > self.left[-1] and self.tokens[at] == layout.end}
+        return [layout.mask if at in padding else token for at, token in enumerate(self.tokens)]
+
 
 def _candidates(logits: Tensor, layout: Layout, sampling: Sampling, chance: Random) -> Tensor:
     """Greedy decoding ends only where ending is likelier than all words together.
@@ -83,7 +92,7 @@ class Decoder:
     @torch.no_grad()
     def _pass(self, fillings: Sequence[Filling], steps_left: int, backoff: Backoff) -> None:
         def run(batch: Sequence[Filling]) -> None:
-            examples = [Example(filling.tokens, filling.left) for filling in batch]
+            examples = [Example(filling.shown(self.layout), filling.left) for filling in batch]
             logits = mask_logits(self.model, examples, self.layout.shifted)
             for filling, own in zip(batch, logits.split([len(f.left) for f in batch]), strict=True):
                 self._commit(filling, own, steps_left)

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from transformers import AutoModelForMaskedLM
 
 from support import make_encoder, stock, tllm, write_rows
-from tllm.ops.align.masked.decoding import Decoder
+from tllm.ops.align.masked.decoding import Decoder, Filling
 from tllm.ops.align.masked.denoising import corrupt, mask_logits
 from tllm.ops.align.masked.layout import Canvas, Layout, find_layout
 from tllm.ops.align.masked.rows import Exchange
@@ -92,6 +92,14 @@ def test_decoding_fills_every_gap_and_nothing_else(tiny, order):
     assert [filled.tokens[at] for at in (0, 1, 3, 6)] == [9, 8, 21, 24]
     (rejected,) = Decoder(model, layout, order, 3, threshold=0)([canvas], "")
     assert (rejected.tokens, len(rejected.mean_ends)) == (canvas.tokens, 1)
+
+
+def test_only_the_padding_that_the_decoder_wrote_is_hidden_from_the_model():
+    # The first end closes the prompt, and the last is the template's.
+    tokens = [9, END, END, MASK, 21, END, END]
+    filling = Filling(tokens, gaps=[2, 3, 4, 5], left=[3], chance=Random(0))
+    assert filling.shown(LAYOUT) == [9, END, END, MASK, 21, MASK, END]
+    assert filling.filled == [END, MASK, 21, END]
 
 
 def test_the_threshold_is_a_conformal_quantile():
