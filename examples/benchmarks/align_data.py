@@ -37,7 +37,9 @@ def write(path: Path, rows: list[dict]) -> None:
 
 
 def noise(data: Path, folder: Path, chance: Random) -> None:
-    for part, count, used in (("train", 400, slice(4)), ("test", 100, slice(4, None))):
+    # The first 100 test sentences of each task shaped the default loss, so the next are reported.
+    parts = ("train", slice(400), slice(4)), ("test", slice(100, 200), slice(4, None))
+    for part, taken, used in parts:
         rows = [
             {
                 "task": task,
@@ -46,7 +48,7 @@ def noise(data: Path, folder: Path, chance: Random) -> None:
                 "target": row["label"],
             }
             for task, wordings in WORDINGS.items()
-            for row in read(data / f"movie-sentences/{task}-{part}.jsonl")[:count]
+            for row in read(data / f"movie-sentences/{task}-{part}.jsonl")[taken]
         ]
         write(folder / f"{part}.jsonl", rows)
 
