@@ -21,35 +21,38 @@ $(K)/%.json: $(K)/rows
 $(K)/speed.txt: $(K)/a2d.json
 	$(BIN)/python masked_speed.py $(K) > $@
 
-# The weak model has seen 20 solutions. It then explores 60 other tasks, six times each.
+# The weak model has seen 20 solutions. It then explores 180 other tasks, six times each.
 A := $(RESULTS)/agent
 GAME := --env 'textworld:twc?numLocations=1&numItemsToPutAway=1&includeDoors=0' --max-steps 6
+# Lower seeds chose --min-reward and the numbers of tasks and steps, so others are reported.
+UNSEEN := 4000:4100
 agent: $(addprefix $(A)/,random.json weak.json mcts.json all.json best.json)
 
 $(A)/solutions.jsonl: | $(TLLM)
 	$(TLLM) align agent play $(GAME) --policy solution --seeds 500:520 --out $@
 
 $(A)/random.json: $(A)/solutions.jsonl
-	$(TLLM) align agent play $(GAME) --policy random > $@
+	$(TLLM) align agent play $(GAME) --policy random --seeds $(UNSEEN) > $@
 
 $(A)/weak.json: $(A)/solutions.jsonl
 	$(TLLM) align agent $(GAME) --model $(SMALL) --episodes $< --method all --out $(A)/weak \
-		--force > $@
+		--eval-seeds $(UNSEEN) --force > $@
 
 $(A)/explored.jsonl: $(A)/weak.json
-	$(TLLM) align agent play $(GAME) --model - --seeds 60 --samples 6 --temperature 1 --out $@ \
+	$(TLLM) align agent play $(GAME) --model - --seeds 180 --samples 6 --temperature 1 --out $@ \
 		--force < $<
 
 $(A)/%.json: $(A)/explored.jsonl
-	$(TLLM) align agent $(GAME) --model $(SMOL) --no-chat --episodes $< --method $* --steps 30 \
-		--batch-size 4 --out $(A)/$* --force > $@
+	$(TLLM) align agent $(GAME) --model $(SMOL) --no-chat --episodes $< --method $* --steps 90 \
+		--batch-size 4 --min-reward 1 --eval-seeds $(UNSEEN) --out $(A)/$* --force > $@
 
-# The base is first tuned on all three kinds of text, so that their shared style is no objective.
+# The base is first tuned on the three kinds of movie text, so that their shared style is no objective.
 E := $(RESULTS)/experts
 two_OBJECTIVES := negative plots
 three_OBJECTIVES := positive negative plots
+apart_OBJECTIVES := negative plots bank
 each = $(foreach name,$($*_OBJECTIVES),--$(1) $(name)=$(E)/$(name)$(2))
-experts: $(E)/two.sweep $(E)/three.sweep $(E)/speed.txt
+experts: $(E)/two.sweep $(E)/three.sweep $(E)/apart.sweep $(E)/speed.txt
 
 $(E)/base.json: $(E)/rows
 	$(TLLM) align sft --model $(SMALL) --data $(E)/shared.jsonl --epochs 1 --batch-size 16 \
@@ -59,7 +62,7 @@ $(E)/%.adapter: $(E)/base.json
 	$(TLLM) align sft --model - --data $(E)/$*-expert.jsonl --epochs 1 --batch-size 16 --lr 2e-3 \
 		--lora-rank 8 --adapter --out $(E)/$* --force < $< > $@
 
-$(E)/%.bundle: $(three_OBJECTIVES:%=$(E)/%.adapter)
+$(E)/%.bundle: $(three_OBJECTIVES:%=$(E)/%.adapter) $(E)/bank.adapter
 	$(TLLM) align experts $(call each,expert) $(call each,reward,-router.jsonl) --steps 20 \
 		--batch-size 6 --out $(E)/$* --force > $@
 

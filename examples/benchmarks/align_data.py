@@ -85,6 +85,10 @@ def experts(data: Path, folder: Path, chance: Random) -> None:
         write(folder / f"{name}-router.jsonl", train[600:800])
         write(folder / f"{name}-test.jsonl", test[:80])
     write(folder / "shared.jsonl", chance.sample(shared, len(shared)))
+    requests = [{"text": row["text"]} for row in read(data / "banking77/train.jsonl")]
+    drawn = chance.sample(requests, 680)
+    for part, rows in (("expert", drawn[:400]), ("router", drawn[400:600]), ("test", drawn[600:])):
+        write(folder / f"bank-{part}.jsonl", rows)
 
 
 if __name__ == "__main__":
