@@ -66,21 +66,33 @@ def download_model(
     patterns: Sequence[str] = _MODEL_FILES,
 ) -> Path:
     """Fetch the safetensors weights and their companions, and never a pickle."""
-    from huggingface_hub import HfApi, hf_hub_download, snapshot_download
+    from huggingface_hub import HfApi, hf_hub_download
 
     name, _, revision = reference.partition("@")
     files = _ask(reference, lambda: HfApi().list_repo_files(name, revision=revision or None))
     if not any(file.endswith(".safetensors") for file in files):
         raise InputError(f"{reference} has no safetensors weights, and tllm does not load pickles.")
     wanted = [f for f in files if any(fnmatch(f, p) for p in patterns) and not f.endswith(".bin")]
+    if not wanted:
+        raise InputError(f"{reference} has no files of a model that this command reads.")
+    first, *rest = sorted(wanted, key=_download_order)
     try:
-        if "config.json" in files:  # refuse an unusable model before its gigabytes arrive
-            config = hf_hub_download(name, "config.json", revision=revision or None)
-            check_config(Path(config), reference)
+        # Not snapshot_download, which fails where a mirror lists one commit and serves another.
+        path = Path(hf_hub_download(name, first, revision=revision or None))
+        folder = path.parents[first.count("/")]  # named after its commit
+        if first == "config.json":  # refuse an unusable model before its gigabytes arrive
+            check_config(path, reference)
         log.info(f"Downloading {reference}.")
-        return Path(snapshot_download(name, revision=revision or None, allow_patterns=wanted))
+        for file in rest:
+            hf_hub_download(name, file, revision=folder.name)
+        return folder
     except Exception as error:
         raise _explained(reference, error) from error
+
+
+def _download_order(file: str) -> tuple[bool, bool, bool]:
+    """The model's weights come last, so an interrupted download is never taken for a whole one."""
+    return file != "config.json", file.endswith(".safetensors"), "/" not in file
 
 
 def dataset_rows(url: str) -> Iterator[dict[str, Any]]:

@@ -1,5 +1,7 @@
 """The hub is a socket or a server on loopback that each test opens itself."""
 
+import hashlib
+import json
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -12,14 +14,17 @@ import pytest
 from support import FACTS, write_rows
 from tllm.ops.core import hub
 from tllm.ops.core.checkpoints import open_checkpoint
-from tllm.ops.core.errors import InputError, RunError
+from tllm.ops.core.errors import InputError, RunError, TllmError
 from tllm.ops.core.records import read_records
 
 
 @pytest.fixture
 def hub_at(monkeypatch):
     def point(port):
-        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", f"http://127.0.0.1:{port}")
+        endpoint = f"http://127.0.0.1:{port}"
+        file_url = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", file_url)
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -46,6 +51,51 @@ def test_an_unknown_name_is_bad_input(hub_at):
         with pytest.raises(InputError, match="Check the spelling"):
             open_checkpoint("nobody/nothing")
         server.shutdown()
+
+
+class Mirror(BaseHTTPRequestHandler):
+    """Serves server.files, under another commit than its index names."""
+
+    def do_GET(self):
+        path, files = self.path.partition("?")[0], self.server.files
+        name = path.split("/", 5)[-1]
+        if path.endswith("/tree/main"):
+            tree = [{"type": "file", "path": f, "size": len(files[f]), "oid": "0"} for f in files]
+            body = json.dumps(tree).encode()
+        elif path.endswith("/revision/main"):
+            body = json.dumps({"id": "team/model", "sha": "b" * 40}).encode()
+        elif "/resolve/" in path and name in files and name != self.server.withheld:
+            body = files[name]
+        else:
+            return self.send_error(403)
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("ETag", hashlib.sha1(body).hexdigest())
+        self.send_header("X-Repo-Commit", "a" * 40)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+
+def test_a_mirrored_download_is_whole_even_after_an_interruption(
+    hub_at, tiny, tmp_path, monkeypatch
+):
+    files = {file.name: file.read_bytes() for file in tiny().iterdir()}
+    with HTTPServer(("127.0.0.1", 0), Mirror) as server:
+        server.files = files | {"README.md": b"A card.", "pytorch_model.bin": b"a pickle"}
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        hub_at(server.server_port)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+        server.withheld = "README.md"
+        with pytest.raises(TllmError):
+            open_checkpoint("team/model")
+        server.withheld = None
+        folder = open_checkpoint("team/model").folder
+        server.shutdown()
+    assert folder.name == "a" * 40
+    assert {f.name: f.read_bytes() for f in folder.iterdir()} == files | {"README.md": b"A card."}
 
 
 @pytest.mark.parametrize("path", ["out/typo", "./typo", "/no/such/folder", "a/b/c"])
