@@ -115,6 +115,7 @@ def load_model(checkpoint: Checkpoint, options: RunOptions) -> Model:
         dtype=compute_dtype(device, weights_dtype(checkpoint, options)),
         device_map=options.device_map or (None if device.type == "cpu" else device),
         use_safetensors=True,
+        use_kernels=False,  # on CUDA the default fetches code from the hub and runs it
         trust_remote_code=False,
     )
     net.requires_grad_(False)

@@ -19,6 +19,7 @@ def load_net(
             folder,
             dtype=torch.float32,
             use_safetensors=True,
+            use_kernels=False,
             trust_remote_code=False,
             output_loading_info=True,
         )

@@ -50,6 +50,7 @@ def load_stock(kind: Any, checkpoint: Checkpoint, options: RunOptions) -> Any:
         checkpoint.base_folder,
         dtype=torch.float32,
         use_safetensors=True,
+        use_kernels=False,
         trust_remote_code=False,
         output_loading_info=True,
     )
