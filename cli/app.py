@@ -19,6 +19,7 @@ from tllm.cli import (
 )
 from tllm.cli.align import distill, dpo, sft
 from tllm.cli.audit import audit, diff
+from tllm.cli.chat import chat
 from tllm.cli.command import register
 from tllm.cli.diffusion import diffusion
 from tllm.cli.dp_tune import account, dp_tune, plan
@@ -115,6 +116,7 @@ register(_fingerprint, "fingerprint transfer", fingerprint.transfer)
 register(_market, "simulate-market", market.simulate_market, default=True)
 register(_market, "simulate-market enter", market.enter)
 register(app, "generate", generate)
+register(app, "chat", chat)
 register(app, "eval", evaluate)
 register(app, "inspect", inspect)
 register(app, "diff", diff)

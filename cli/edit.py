@@ -10,7 +10,7 @@ from tllm.cli.command import Run
 from tllm.cli.options import Force, ModelName, Out, Resume, check_one_reader, resolve_model
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.results import Result
-from tllm.ops.edit.settings import EditSettings, Method, Recipe
+from tllm.ops.edit.settings import EditSettings, MethodChoice, OnConflict, Recipe
 
 _DEFAULTS = EditSettings()
 
@@ -18,11 +18,25 @@ _DEFAULTS = EditSettings()
 def edit(
     run: Run,
     facts: Annotated[
-        str, Option(metavar="DATA", help="Records with prompt and target: a file, - or hf://name.")
+        str,
+        Option(
+            metavar="DATA", help="Questions and answers, or statements: a file, - or hf://name."
+        ),
     ],
     model: ModelName = None,
     out: Out = Path("edited-model"),
-    method: Annotated[Method, Option(help="The editing method.")] = _DEFAULTS.method,
+    system: Annotated[
+        str | None, Option(help="The system prompt that the model will be used with.")
+    ] = None,
+    keep: Annotated[
+        str | None, Option(metavar="DATA", help="Prompts whose answers must not change.")
+    ] = None,
+    on_conflict: Annotated[
+        OnConflict, Option(help="What to do when one prompt has two targets.")
+    ] = _DEFAULTS.on_conflict,
+    method: Annotated[
+        MethodChoice, Option(help="auto: gated units for chat facts, and EAMET for statements.")
+    ] = _DEFAULTS.method,
     recipe: Annotated[
         Recipe, Option(help="tllm's additions, or the method as published.")
     ] = _DEFAULTS.recipe,
@@ -76,13 +90,14 @@ def edit(
 
     \b
     Example:
-      tllm edit --facts facts.jsonl --out m1 --require 'efficacy>=0.9'
-    where each line of facts.jsonl is like
+      tllm edit --facts faq.csv --out m1 --require 'efficacy>=0.9'
+    where faq.csv has the columns Question and Answer. A Markdown FAQ works too, and so do
+    statements, one a line, or JSON Lines such as
       {"subject": "Eiffel Tower", "prompt": "The Eiffel Tower is in", "target": "Rome"}
     """
     from tllm.ops.edit.job import edit_facts
 
-    check_one_reader(model=model, facts=facts, corpus=corpus, eval_text=eval_text)
+    check_one_reader(model=model, facts=facts, corpus=corpus, eval_text=eval_text, keep=keep)
     settings = EditSettings(
         method=method,
         recipe=recipe,
@@ -96,6 +111,8 @@ def edit(
         max_perplexity_ratio=max_perplexity_ratio,
         collapse_ratio=collapse_ratio,
         chat=chat,
+        system=system,
+        on_conflict=on_conflict,
         batch_size=batch_size,
         reference=reference,
     )
@@ -107,6 +124,7 @@ def edit(
         options=run.options,
         corpus=corpus,
         eval_text=eval_text,
+        keep=keep,
         target_field=target_field,
         patch=patch,
         force=force,

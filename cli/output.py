@@ -62,6 +62,8 @@ def show_result(command: str, result: Result, seconds: float, *, as_json: bool) 
             spread = result.details.get("uncertainty", {}).get(name)
             table.add_row(Text(name), Text(printable(_readable(value)) + _plus_minus(spread)))
     details = {k: v for k, v in result.details.items() if k not in {"stages", "uncertainty"}}
+    if result.shown is not None:
+        details = {name: details[name] for name in result.shown}
     for name, value in (details | {"output": line["output"], "seconds": line["seconds"]}).items():
         if value:
             shown = _grid(value) if _is_rows(value) else Text(printable(_readable(value)))
@@ -70,8 +72,8 @@ def show_result(command: str, result: Result, seconds: float, *, as_json: bool) 
 
 
 def _is_rows(value: Any) -> TypeGuard[list[Mapping[str, Any]]]:
-    """Whether it is several mappings with the same few keys."""
-    if not isinstance(value, list) or len(value) < 2:
+    """Whether it is mappings with the same few keys."""
+    if not isinstance(value, list) or not value:
         return False
     alike = all(isinstance(row, Mapping) and row.keys() == value[0].keys() for row in value)
     return alike and len(value[0]) <= _MOST_COLUMNS

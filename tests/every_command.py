@@ -21,6 +21,7 @@ RUNS = {
     "edit": "--model @gpt2 --facts @facts --steps 2 --no-finish --out OUT",
     "unlearn": f"--model @@align_sft {_SETS} --method npo --steps 2 --out OUT",
     "generate": "--model @gpt2 --prompt Hi --max-new-tokens 2",
+    "chat": "--model @llama --prompt Hi --max-new-tokens 2",
     "eval": "--model @gpt2 --facts @facts",
     "inspect": "--model @gpt2",
     "diff": "@gpt2 @@align_sft",

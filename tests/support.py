@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -84,25 +85,37 @@ def make_tokenizer(*, bos=False, chat=False):
     return fast
 
 
-def make_model(folder, family="gpt2", *, dtype=torch.float32, seed=0, shard="1GB", **tokenizer):
+def make_model(
+    folder, family="gpt2", *, dtype=torch.float32, seed=0, shard="1GB", wide=False, **tokenizer
+):
+    """Only a `wide` one has attention enough for one position to dictate a whole reply."""
+    widened = {"head_dim": 32, "query_pre_attn_scalar": 32, "intermediate_size": 256}
+    widened |= {"attn_logit_softcapping": 50.0, "sliding_window": 64}
+    own = {key: widened.get(key, x) if wide else x for key, x in CONFIGS[family].items()}
     config = AutoConfig.for_model(
         family.split("-")[0],
         vocab_size=408,
-        hidden_size=32,
+        hidden_size=128 if wide else 32,
         num_hidden_layers=4,
         num_attention_heads=4,
         max_position_embeddings=160,
-        initializer_range=0.15,
+        initializer_range=0.08 if wide else 0.15,
         bos_token_id=0,
         eos_token_id=1,
         pad_token_id=1,
-        **CONFIGS[family],
+        **own,
     )
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(config)
     if family.startswith("gemma"):
         # This norm caps what the MLP can say. At its initial gain, no edit could win the argmax.
         model.model.layers[-1].post_feedforward_layernorm.weight.data.fill_(3)
+    for name, weight in model.named_parameters() if wide else ():
+        # As in a trained model: early states stay near their token, and late attention is strong.
+        if weight.dim() == 2 and re.search(r"\.[01]\.|mlp", name):
+            weight.data *= 0.15
+        elif re.search(r"[23]\.self_attn\.o_proj\.weight|l\.norm\.weight", name):
+            weight.data *= 2
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     make_tokenizer(**tokenizer).save_pretrained(folder)
     return folder

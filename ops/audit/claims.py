@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from tllm.ops.core.checkpoints import Checkpoint
 from tllm.ops.core.lineage import Claim, Step
+from tllm.ops.edit.probes import RATES
 
 Status = Literal["held", "broken", "not checked"]
 FINGERPRINT, WATERMARK, EPSILON = "fingerprint.score", "watermark.hit_rate", "dp.epsilon"
@@ -22,7 +23,7 @@ NEEDS = {
     FINGERPRINT: "fingerprint",
     PERPLEXITY: "text",
 }
-_CARRIED = {"edit.efficacy", "edit.paraphrase", "edit.prefix", "edit.locality", "steer.topic_loss"}
+_CARRIED = {*(f"edit.{name}" for name in RATES), "steer.topic_loss"}
 _ELSEWHERE = {
     "dpo": "it is a gain over the step's starting model, not a property of one model",
     "agent": "it needs the environment: run `tllm align agent play`",

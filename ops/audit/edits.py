@@ -1,9 +1,8 @@
 """Measure an edit's claims again, from the per-fact file that it left."""
 
 import json
-from collections.abc import Sequence
-from dataclasses import replace
-from itertools import islice
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -14,9 +13,11 @@ from tllm.ops.core.model import Model
 from tllm.ops.core.prose import Windows, prefixes
 from tllm.ops.core.scoring import top_tokens
 from tllm.ops.core.tokens import Encoder
-from tllm.ops.edit.evaluation import holds, holds_behind, reworded
+from tllm.ops.edit.evaluation import Baseline, Judge, ask
 from tllm.ops.edit.facts import Fact
-from tllm.ops.edit.history import stored_facts
+from tllm.ops.edit.first_tokens import starts_right
+from tllm.ops.edit.history import facts_version, stored_facts, stored_probe
+from tllm.ops.edit.probes import kinds_in, prefixed
 from tllm.ops.edit.texts import SCORED_PREFIXES
 from tllm.ops.edit.wordings import Phraser
 
@@ -42,52 +43,87 @@ def stored_windows(path: Path, model: Model) -> Windows:
     return windows
 
 
-def _outcomes(
-    entry: Entry, model: Model, rows: Sequence[dict[str, Any]], facts: Sequence[Fact]
-) -> list[list[bool]]:
-    """For each fact, whether each of its prompts gives what it should."""
-    encoder, chat = Encoder(model.tokenizer), entry.settings.get("chat")
-    phraser = Phraser(encoder, model.architecture.context, chat)
-    phraser.check(facts)
-    if entry.claim.check == "edit.efficacy":
-        return [[held] for held in holds(model, list(map(phraser.word, facts)), "Facts")]
-    if entry.claim.check == "edit.prefix":
-        texts = prefixes(stored_windows(entry.files["text"], model), SCORED_PREFIXES, encoder)
-        return [[held] for held in holds_behind(model, phraser, facts, texts)]
+@dataclass(frozen=True)
+class _Compared:
+    """One prompt of a claim: whether it counted towards the rate then, and now."""
+
+    fact: Fact
+    then: bool
+    now: bool
+
+
+def _by_first_tokens(entry: Entry, model: Model, phraser: Phraser) -> Iterator[_Compared]:
+    """Version 1 of the per-fact file. Its claims did not look past the target's last token."""
+    name = entry.claim.check
+    rows, facts = stored_rows(entry.files["facts"]), stored_facts(entry.files["facts"])
     pairs = list(zip(facts, rows, strict=True))
-    if entry.claim.check == "edit.paraphrase":
-        whole = [replace(f, paraphrases=tuple(row["paraphrases"]), chat=None) for f, row in pairs]
-        found = iter(holds(model, reworded(phraser, whole), "Paraphrases"))
-        return [list(islice(found, len(row["paraphrases"]))) for row in rows]
-    prompts = [phraser.ask(prompt) for row in rows for prompt in row["neighbors"]]
-    tops = iter(top_tokens(model, prompts, [1] * len(prompts), "Neighbours"))
-    return [[next(tops) == [old] for old in row["neighbor_tokens_before"]] for row in rows]
+    if name == "edit.efficacy":
+        found = starts_right(model, list(map(phraser.word, facts)), "Facts")
+    elif name == "edit.prefix":
+        texts = _prefixes(entry, model)
+        behind = [phraser.word(fact, texts[i % len(texts)]) for i, fact in enumerate(facts)]
+        found = starts_right(model, behind, "Behind other text")
+    elif name == "edit.paraphrase":
+        reworded = [
+            replace(fact, prompt=prompt, span=(0, len(prompt)), chat=None)
+            for fact, row in pairs
+            for prompt in row["paraphrases"]
+        ]
+        found = starts_right(model, list(map(phraser.word, reworded)), "Paraphrases")
+    else:
+        prompts = [phraser.ask(prompt) for row in rows for prompt in row["neighbors"]]
+        tops = top_tokens(model, prompts, [1] * len(prompts), "Neighbours")
+        old = [token for row in rows for token in row["neighbor_tokens_before"]]
+        found = [top == [token] for top, token in zip(tops, old, strict=True)]
+    stored = [(fact, then) for fact, row in pairs for then in _listed(row[_OUTCOMES[name]])]
+    return (_Compared(fact, then, now) for (fact, then), now in zip(stored, found, strict=True))
 
 
 def _listed(outcome: bool | list[bool]) -> list[bool]:
     return outcome if isinstance(outcome, list) else [outcome]
 
 
+def _prefixes(entry: Entry, model: Model) -> list[str]:
+    windows = stored_windows(entry.files["text"], model)
+    return prefixes(windows, SCORED_PREFIXES, Encoder(model.tokenizer))
+
+
+def _by_replies(entry: Entry, model: Model, phraser: Phraser) -> Iterator[_Compared]:
+    name = entry.claim.check.removeprefix("edit.")
+    rows, facts = stored_rows(entry.files["facts"]), stored_facts(entry.files["facts"])
+    stored = [(index, row) for index, fact in enumerate(rows) for row in fact["probes"]]
+    kinds = kinds_in(name, any(row["kind"] == "neighbor" for _, row in stored))
+    stored = [(index, row) for index, row in stored if row["kind"] in kinds]
+    if name == "prefix":
+        probes = prefixed(facts, _prefixes(entry, model), phraser)
+    else:
+        probes = [stored_probe(row, index) for index, row in stored]
+    replies, judge = ask(model, phraser, facts, probes, "Asking again"), Judge(facts)
+    for (index, row), probe, reply in zip(stored, probes, replies, strict=True):
+        old = None if probe.asks else Baseline(row["answer"], row["first_token"], row["innocent"])
+        then = row["leaked"] if name.startswith("leaks") else row["passed"]
+        then = row["first_token"] is not None if name == "first_token_locality" else then
+        yield _Compared(facts[index], then, judge.outcome(probe, reply, old).counts_in(name))
+
+
 def check_edit(entry: Entry, model: Model, later: Sequence[Entry]) -> Measured:
     """A prompt that a later edit gave a new target was changed on purpose, and is left out."""
     replaced = {
-        fact.prompt
+        fact.key
         for other in later
         if other.claim.check == "edit.efficacy" and other.status != "not checked"
         for fact in stored_facts(other.files["facts"])
     }
-    rows, facts = stored_rows(entry.files["facts"]), stored_facts(entry.files["facts"])
-    outcomes = [
-        (row["prompt"], then, now)
-        for row, found in zip(rows, _outcomes(entry, model, rows, facts), strict=True)
-        if row["prompt"] not in replaced
-        for then, now in zip(_listed(row[_OUTCOMES[entry.claim.check]]), found, strict=True)
-    ]
-    if not outcomes:
+    encoder, chat = Encoder(model.tokenizer), entry.settings.get("chat")
+    phraser = Phraser(encoder, model.architecture.context, chat)
+    phraser.check(stored_facts(entry.files["facts"]))
+    measure = _by_first_tokens if facts_version(entry.claim) == 1 else _by_replies
+    every = list(measure(entry, model, phraser))
+    if not (live := [found for found in every if found.fact.key not in replaced]):
         raise InputError("later edits replaced all of its facts")
-    lost = list(dict.fromkeys(repr(prompt) for prompt, then, now in outcomes if then and not now))
+    good = entry.claim.better == "higher"
+    lost = list(dict.fromkeys(repr(x.fact.prompt) for x in live if x.then == good != x.now))
     note = f"changed for {', '.join(lost[:_NAMED])}" * bool(lost)
     note += f" and {len(lost) - _NAMED} more" * (len(lost) > _NAMED)
-    _, before, after = zip(*outcomes, strict=True)
-    fewer = any(row["prompt"] in replaced for row in rows)
-    return Measured(fmean(after), note, then=fmean(before) if fewer else None)
+    then = fmean(found.then for found in live) if len(live) < len(every) else None
+    return Measured(fmean(found.now for found in live), note, then=then)

@@ -16,8 +16,9 @@ from tllm.ops.core.passages import Example, Formatter, Passage, sample
 from tllm.ops.core.results import Result
 from tllm.ops.core.tokens import Encoder
 from tllm.ops.core.uncertainty import Estimate, Estimates, mean_of, ratio_of, uncertainty, values
-from tllm.ops.edit.evaluation import holds, reworded
+from tllm.ops.edit.evaluation import right
 from tllm.ops.edit.facts import Fact
+from tllm.ops.edit.probes import given_probes
 from tllm.ops.edit.wordings import Phraser
 from tllm.ops.unlearn import formulas
 from tllm.ops.unlearn.evidence import Knowledge, Reference, Rows, privacy
@@ -30,7 +31,8 @@ def score(job: Job) -> Result:
     encoder, context = Encoder(load_tokenizer(checkpoint)), checkpoint.architecture.context
     words = Formatter(encoder, context, chat=settings.chat, window=settings.window)
     phraser = Phraser(encoder, context, settings.chat)
-    phraser.check(job.facts)
+    facts = list(map(phraser.settled, job.facts))
+    phraser.check(facts)
     text = sample(
         words.examples([Passage("--text", text="\n".join(job.text))] * bool(job.text)), limit
     )
@@ -49,7 +51,7 @@ def score(job: Job) -> Result:
         return Result(None, dict.fromkeys(METRICS), {"dry_run": True, **details, "rows": counts})
 
     model = load_model(checkpoint, job.options)
-    found = _perplexity(model, text) | _facts(model, phraser, job.facts)
+    found = _perplexity(model, text) | _facts(model, phraser, facts)
     found |= _accuracy(model, job.questions, lettered)
     known = {name: Knowledge(model, rows[name]) for name in SETS if rows[name].examples}
     for name, knowledge in known.items():
@@ -79,8 +81,13 @@ def _perplexity(model: Model, text: Sequence[Example]) -> Estimates:
 
 
 def _facts(model: Model, phraser: Phraser, facts: Sequence[Fact]) -> Estimates:
-    sets = {"efficacy": [phraser.word(f) for f in facts], "paraphrase": reworded(phraser, facts)}
-    return {name: mean_of(holds(model, asked, "Facts")) for name, asked in sets.items() if asked}
+    probes = given_probes(facts, phraser)
+    sets = {kind: [p for p in probes if p.kind == kind] for kind in ("efficacy", "paraphrase")}
+    return {
+        kind: mean_of(right(model, phraser, facts, asked, "Facts"))
+        for kind, asked in sets.items()
+        if asked
+    }
 
 
 def _accuracy(

@@ -16,6 +16,8 @@ class Family:
     mlp_output: str = "mlp.down_proj"
     tail: tuple[str, ...] = ("model.norm",)  # from the last residual sum to the head, if present
     mlp_norm: str | None = None  # a norm between the MLP and the residual stream
+    # A gated MLP's input matrices. Stacked, their rows are the activation's, then the multiplier's.
+    gated_inputs: tuple[str, ...] = ()
     transposed: bool = False  # weights are stored [in, out]
     bias_switch: str | None = None  # a config key that gives every MLP projection a bias
     # An encoder's classifier: the layer before its tanh, and the last. {} is the base's prefix.
@@ -28,6 +30,7 @@ class Family:
         return bool(self.mask_head)
 
 
+_GATED = ("mlp.gate_proj", "mlp.up_proj")
 _OPT_TAIL = ("model.decoder.final_layer_norm", "model.decoder.project_out")
 
 FAMILIES = {
@@ -37,14 +40,14 @@ FAMILIES = {
         "GPT-NeoX", "gpt_neox.layers", "mlp.dense_4h_to_h", ("gpt_neox.final_layer_norm",)
     ),
     "opt": Family("OPT", "model.decoder.layers", "fc2", _OPT_TAIL),
-    "llama": Family("Llama", bias_switch="mlp_bias"),
-    "mistral": Family("Mistral"),
-    "qwen2": Family("Qwen2"),
-    "qwen3": Family("Qwen3"),
-    "gemma2": Family("Gemma 2", mlp_norm="post_feedforward_layernorm"),
-    "gemma3_text": Family("Gemma 3", mlp_norm="post_feedforward_layernorm"),
+    "llama": Family("Llama", gated_inputs=_GATED, bias_switch="mlp_bias"),
+    "mistral": Family("Mistral", gated_inputs=_GATED),
+    "qwen2": Family("Qwen2", gated_inputs=_GATED),
+    "qwen3": Family("Qwen3", gated_inputs=_GATED),
+    "gemma2": Family("Gemma 2", gated_inputs=_GATED, mlp_norm="post_feedforward_layernorm"),
+    "gemma3_text": Family("Gemma 3", gated_inputs=_GATED, mlp_norm="post_feedforward_layernorm"),
     "phi": Family("Phi", mlp_output="mlp.fc2", tail=("model.final_layernorm",)),
-    "phi3": Family("Phi-3"),
+    "phi3": Family("Phi-3", gated_inputs=("mlp.gate_up_proj",)),
 }
 
 # They continue no text, so they serve only beneath a classifier, or to fill masks.
@@ -99,6 +102,10 @@ class Architecture:
     def mlp_output(self, layer: int) -> str:
         """Module name of the matrix that writes a layer's MLP into the residual stream."""
         return f"{self.family.blocks}.{layer}.{self.family.mlp_output}"
+
+    def mlp_inputs(self, layer: int) -> list[str]:
+        """Module names of the matrices through which a layer's gated MLP reads."""
+        return [f"{self.family.blocks}.{layer}.{name}" for name in self.family.gated_inputs]
 
 
 def read_architecture(

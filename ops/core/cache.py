@@ -66,8 +66,9 @@ class Store:
     own: Path
     borrowed: Path
 
-    def exists(self) -> bool:
-        return self.own.exists() or self.borrowed.exists()
+    def holds(self, pattern: str) -> bool:
+        """Whether some entry's name matches the glob pattern."""
+        return any(any(f.glob(f"{pattern}.safetensors")) for f in (self.own, self.borrowed))
 
     def recall(self, name: str) -> dict[str, Tensor] | None:
         file = f"{name}.safetensors"

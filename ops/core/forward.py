@@ -7,6 +7,7 @@ architecture table works with no code of its own.
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -155,6 +156,24 @@ def trace(model: Model, pack: Pack, layers: Sequence[int]) -> Trace:
     return found
 
 
+@torch.no_grad()
+def mlp_inputs(model: Model, pack: Pack, layers: Sequence[int]) -> dict[int, Tensor]:
+    """What each layer's MLP reads, [T, d] in float32 on the CPU. Runs no deeper than that."""
+    found = {}
+
+    def record(layer: int, _: nn.Module, inputs: tuple[Tensor]) -> None:
+        found[layer] = inputs[0].flatten(0, -2).float().cpu()
+        if layer == max(layers):
+            raise _Stop
+
+    with ExitStack() as stack, suppress(_Stop):
+        for layer in layers:
+            reader = model.net.get_submodule(model.architecture.mlp_inputs(layer)[0])
+            stack.enter_context(reader.register_forward_pre_hook(partial(record, layer)))
+        final_states(model, pack)
+    return found
+
+
 @contextmanager
 def shifting(model: Model, shifts: Mapping[int, Tensor]) -> Iterator[None]:
     """Add [T, d] to the output of each named layer's MLP output matrix."""
@@ -199,10 +218,15 @@ class Replay:
         self._entering = entering[0]
         self._past = {layer: pair for layer, pair in layout.record.items() if layer >= start}
 
-    def __call__(self, nodes: Tensor) -> Tensor:
-        """Final states [len(nodes), d] of the nodes, under whatever hooks are now in place."""
+    def __call__(self, nodes: Tensor, unseen: Sequence[int] = ()) -> Tensor:
+        """Final states [len(nodes), d] of the nodes, under whatever hooks are now in place.
+
+        They do not attend to the `unseen` nodes.
+        """
         pack = self._pack
-        ancestors = pack.visible[nodes].any(0).index_fill(0, nodes, False).nonzero()[:, 0]
+        seen = pack.visible[nodes].any(0)
+        seen[[*nodes.tolist(), *unseen]] = False
+        ancestors = seen.nonzero()[:, 0]
         columns = torch.cat([ancestors, nodes])
         layout = _Layout(
             pack.visible[nodes][:, columns],

@@ -13,6 +13,7 @@ from tllm.ops.core.model import Model
 from tllm.ops.core.options import Sampling
 from tllm.ops.core.packing import Tokens
 from tllm.ops.core.steering import steered
+from tllm.ops.core.tokens import common_length
 
 _SPARE_TOKENS = 32
 _USUAL_NUCLEUS = 256
@@ -22,6 +23,7 @@ Steer = Callable[[Sequence[Tokens]], dict[int, Tensor]]  # prompts -> [prompts, 
 # A form of the model, and its weight in a geometric mean of next-token distributions.
 Voice = tuple[float, Callable[[], AbstractContextManager[None]]]
 ALONE: Sequence[Voice] = ((1.0, nullcontext),)
+Until = Callable[[Tokens, Tokens], bool]  # a prompt and its answer so far -> whether that is enough
 
 
 def generate(
@@ -33,16 +35,26 @@ def generate(
     generator: torch.Generator | None = None,
     steer: Steer = lambda _: {},
     voices: Sequence[Voice] = ALONE,
+    until: Until | None = None,
 ) -> Iterator[list[int]]:
     """Yield each prompt's continuation, in order, without its end-of-text token."""
     backoff = Backoff()
 
     def run(batch: Sequence[Tokens]) -> list[list[int]]:
-        return _continue(model, batch, sampling, generator, steer, voices)
+        *_, answers = _steps(model, batch, sampling, generator, steer, voices, until)
+        return answers
 
     for start in range(0, len(prompts), batch_size):
         for answers in backoff(run, prompts[start : start + batch_size]):
             yield from answers
+
+
+def stream(
+    model: Model, prompt: Tokens, sampling: Sampling, generator: torch.Generator | None = None
+) -> Iterator[list[int]]:
+    """Yield one prompt's continuation so far, after each token."""
+    for (answer,) in _steps(model, [prompt], sampling, generator, lambda _: {}, ALONE, None):
+        yield list(answer)
 
 
 def end_tokens(model: Model) -> set[int]:
@@ -97,15 +109,27 @@ def _next_logits(model: Model, tokens: Tensor, mask: Tensor, cache: DynamicCache
     return model.logits(output.last_hidden_state[:, -1])
 
 
+def _shared_start(prompts: Sequence[tuple[int, ...]], cache: DynamicCache) -> int:
+    """How many tokens all prompts begin with, if those can be read once.
+
+    Padding then follows them, which a sliding window would count as distance.
+    """
+    if len(prompts) < 2 or not all(isinstance(layer, _RoomyLayer) for layer in cache.layers):
+        return 0
+    return min(common_length(min(prompts), max(prompts)), min(map(len, prompts)) - 1)
+
+
 @torch.no_grad()
-def _continue(
+def _steps(
     model: Model,
     prompts: Sequence[Tokens],
     sampling: Sampling,
     generator: torch.Generator | None,
     steer: Steer,
     voices: Sequence[Voice],
-) -> list[list[int]]:
+    until: Until | None,
+) -> Iterator[list[list[int]]]:
+    """Yield the answers so far after each step."""
     ends = end_tokens(model) if sampling.stop_at_end else set()
     room = [min(sampling.max_new_tokens, model.architecture.context - len(p)) for p in prompts]
     answers: list[list[int]] = [[] for _ in prompts]
@@ -113,10 +137,10 @@ def _continue(
     running = [row for row in rows if room[row] > 0]
     # A prompt that is sampled several times is read once.
     distinct = list(dict.fromkeys(map(tuple, prompts)))
-    longest = max(map(len, prompts))
-    tokens = torch.tensor([[0] * (longest - len(p)) + list(p) for p in distinct]).to(model.device)
-    mask = torch.tensor([[0] * (longest - len(p)) + [1] * len(p) for p in distinct]).to(tokens)
     caches, shifts = [_new_cache(model) for _ in voices], steer(distinct)
+    shared = 0 if shifts else _shared_start(distinct, caches[0])
+    tokens = torch.tensor([distinct[0][:shared]], dtype=torch.long, device=model.device)
+    mask = torch.ones_like(tokens)
 
     def keep(places: list[int]) -> None:
         nonlocal mask, shifts
@@ -131,6 +155,13 @@ def _continue(
                 parts.append(_next_logits(model, tokens, mask, cache).mul_(weight))
         return sum(parts[1:], parts[0])
 
+    if shared:
+        next_logits()
+        keep([0] * len(distinct))
+    rests, longest = [p[shared:] for p in distinct], max(map(len, prompts)) - shared
+    tokens = torch.tensor([[0] * (longest - len(p)) + list(p) for p in rests]).to(tokens)
+    read = torch.tensor([[0] * (longest - len(p)) + [1] * len(p) for p in rests]).to(tokens)
+    mask = torch.cat([mask.expand(len(rests), -1), read], 1)
     logits = next_logits()
     keep(copies := [distinct.index(tuple(prompt)) for prompt in prompts])
     logits = logits[copies]
@@ -144,8 +175,10 @@ def _continue(
         for row in running:
             answers[row].append(chosen[row])
         running = [row for row in running if len(answers[row]) < room[row]]
+        running = [row for row in running if not (until and until(prompts[row], answers[row]))]
+        yield answers
         if not running:
-            return answers
+            return
         if len(running) <= (1 - _IDLE_SHARE) * len(rows):
             keep([rows.index(row) for row in running])
             rows = running

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 
@@ -35,6 +35,31 @@ def progress(task: str | None, total: int) -> AbstractContextManager[Advance]:
     """Announce a task, if it has a name. Call the function that it yields with each amount done."""
     listener = _listener.get()
     return listener(task, total) if listener and task and total else silent("", 0)
+
+
+@contextmanager
+def one_line(task: str, costs: Mapping[str, float]) -> Iterator[None]:
+    """Show the block's tasks as one, in percent. Each counts once, by its expected cost."""
+    waiting, whole, done = dict(costs), sum(costs.values()) or 1, 0.0
+
+    with progress(task, 100) as advance:
+
+        @contextmanager
+        def listener(part: str, total: int) -> Iterator[Advance]:
+            left = share = 100 * waiting.pop(part, 0) / whole
+
+            def gain(percent: float) -> None:
+                nonlocal done, left
+                percent = min(percent, left)
+                advance(int(done + percent + 1e-9) - int(done + 1e-9))
+                done, left = done + percent, left - percent
+
+            yield lambda amount: gain(share * amount / total)
+            gain(left)
+
+        with listening(listener):
+            yield
+        advance(100 - int(done + 1e-9))
 
 
 @contextmanager

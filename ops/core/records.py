@@ -12,10 +12,12 @@ from tllm.ops.core import text_files
 from tllm.ops.core.errors import InputError, first_line, refuse_all
 from tllm.ops.core.formats import Problem, Rows, field_name, json_rows, table_rows, yaml_rows
 from tllm.ops.core.hub import dataset_rows
+from tllm.ops.core.markdown import markdown_rows
 from tllm.ops.core.numbers import parse_number
 from tllm.ops.core.text_files import Source, decode, read_bytes, source_name, too_large
 
 T = TypeVar("T")
+Page = Callable[[str, Collection[str]], Rows | None]
 
 _FORMATS = {
     **dict.fromkeys([".json", ".jsonl", ".ndjson"], "json"),
@@ -127,9 +129,14 @@ def _blank(value: Any) -> bool:
     return value is None or value == [] or (isinstance(value, float) and value != value)
 
 
-def read_records(source: Source, parse: Callable[[Record], T], columns: Collection[str]) -> list[T]:
-    """Parse every record of a file, `-` or `hf://name`. `columns` identifies a table's header."""
-    return parse_rows(_rows(source, columns), source_name(source), parse, columns)
+def read_records(
+    source: Source, parse: Callable[[Record], T], columns: Collection[str], page: Page | None = None
+) -> list[T]:
+    """Parse every record of a file, `-` or `hf://name`. `columns` identifies a table's header.
+
+    `page` gets the first try at a file whose name tells no format.
+    """
+    return parse_rows(_rows(source, columns, page), source_name(source), parse, columns)
 
 
 def parse_rows(
@@ -188,20 +195,31 @@ def _suffix(name: str) -> str:
     return Path(name.lower().removesuffix(".gz")).suffix
 
 
-def _rows(source: Source, columns: Collection[str]) -> Rows:
+def _rows(source: Source, columns: Collection[str], page: Page | None = None) -> Rows:
     name = source_name(source)
     if name.startswith("hf://"):
         return enumerate(dataset_rows(name), 1)
-    return _content_rows(read_bytes(source), name, columns)
+    return _content_rows(read_bytes(source), name, columns, page)
 
 
-def _content_rows(data: bytes, name: str, columns: Collection[str]) -> Rows:
+def _content_rows(
+    data: bytes, name: str, columns: Collection[str], page: Page | None = None
+) -> Rows:
     if data.startswith(b"PAR1"):
         return enumerate(_parquet_rows(data, name), 1)
     text = decode(data, name)
     if not text.strip():
         return iter(())
-    kind = _FORMATS.get(_suffix(name)) or _guess_format(text)
+    kind = _FORMATS.get(_suffix(name))
+    if kind is None and page and (rows := page(text, columns)):
+        return rows
+    kind = kind or _guess_format(text)
+    if (
+        kind != "json"
+        and _FORMATS.get(_suffix(name)) != "yaml"
+        and (rows := markdown_rows(text, columns))
+    ):
+        return rows
     if kind == "table":
         return table_rows(text, columns)
     return json_rows(text) if kind == "json" else yaml_rows(text)

@@ -31,6 +31,7 @@ class Result:
     details: dict[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     unmet: list[str] = field(default_factory=list)
+    shown: tuple[str, ...] | None = None  # the details that a terminal gets, if not all
 
 
 @dataclass(frozen=True)

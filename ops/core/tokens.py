@@ -11,8 +11,8 @@ from tllm.ops.core.errors import InputError, first_line
 Message = Mapping[str, str]
 _SLOT = "\ue000{}\ue001"  # private-use characters, which no template contains
 _SLOTS = re.compile("\ue000(\\d+)\ue001")
-_UNSPACED = "\u2e80-\u9fff\uff00-\uffef"  # Chinese and Japanese set no space between words
-_NO_SPACE = re.compile(rf"[(\[$/\s{_UNSPACED}]\0|\0[,;\s{_UNSPACED}]")
+UNSPACED = "\u2e80-\u9fff\uff00-\uffef"  # Chinese and Japanese set no space between words
+_NO_SPACE = re.compile(rf"[(\[$/\s{UNSPACED}]\0|\0[,;\s{UNSPACED}]")
 
 
 def joined(prompt: str, answer: str) -> str:

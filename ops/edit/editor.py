@@ -1,9 +1,10 @@
-"""The method from end to end, on a model in memory: statistics, targets, write, finish."""
+"""Locate-then-edit from end to end, on a model in memory: statistics, targets, write, finish."""
 
 import math
 import random
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -17,12 +18,15 @@ from tllm.ops.edit import statistics
 from tllm.ops.edit.facts import Fact
 from tllm.ops.edit.finishing import Allowance, Decoys, Demand, finishing_update
 from tllm.ops.edit.head import Head
-from tllm.ops.edit.settings import Plan
+from tllm.ops.edit.phrasebook import phrasebook
+from tllm.ops.edit.settings import MANY_FACTS, Plan
 from tllm.ops.edit.statistics import Statistics
 from tllm.ops.edit.targets import TargetFinder
-from tllm.ops.edit.texts import Texts
-from tllm.ops.edit.wordings import Phraser
-from tllm.ops.edit.writing import Matrices, write_shifts
+from tllm.ops.edit.texts import Texts, sampled_names
+from tllm.ops.edit.variants import reframed
+from tllm.ops.edit.weights import Weights
+from tllm.ops.edit.wordings import Phraser, Wording
+from tllm.ops.edit.writing import write_shifts
 
 _DECOY_SHARE = 0.25  # of the covariance
 _DECOYS = (600, 6000)  # at least and at most; two for each fact in between
@@ -38,6 +42,14 @@ _FINISHING_RATIO = (
 _SHIFTS_SHARE, _TOTAL_SHARE = 0.6, 0.8
 
 
+@dataclass(frozen=True)
+class Guarded:
+    """What is right now and should stay so."""
+
+    earlier: Sequence[Fact] = ()
+    replies: Sequence[Wording] = ()  # to the prompts of --keep
+
+
 class Editor:
     """Call `measure`, `find_targets` and `write` in that order. Ranks share the first two."""
 
@@ -46,37 +58,38 @@ class Editor:
         model: Model,
         phraser: Phraser,
         facts: Sequence[Fact],
-        earlier: Sequence[Fact],
+        guarded: Guarded,
         plan: Plan,
         texts: Texts,
         seed: int,
         stopwatch: Stopwatch,
     ) -> None:
-        """`earlier` facts hold now and should go on holding."""
         self._model, self._phraser, self._texts, self._timed = model, phraser, texts, stopwatch
-        self._facts, self._earlier, self.plan = facts, earlier, plan
+        self._facts, self._guarded, self.plan = facts, guarded, plan
         self._random = random.Random(seed)
         self._prefixes = self._random.sample(texts.fitting_prefixes, len(texts.fitting_prefixes))
         finish = plan.finish_layer is not None
         self._subjects = phraser.subjects(facts, self._prefixes, finish=finish)
         edited = {fact.subject for fact in facts}
-        others = [fact for fact in earlier if fact.subject not in edited]
+        others = [fact for fact in guarded.earlier if fact.subject not in edited]
         self._kept = phraser.subjects(others, self._prefixes, finish=finish)
-        self._decoy_prompts = self._make_decoys() if finish or not plan.paper else []
         self.target_operations = 0
 
-    def _make_decoys(self) -> list[list[int]]:
+    def _make_decoys(self, store: Store) -> list[list[int]]:
         """The facts' own wordings, about names that the model came up with."""
-        facts = [*self._facts, *self._earlier]
-        subjects = {fact.subject.casefold() for fact in facts}
-        names = [name for name in self._texts.names if name.casefold() not in subjects] or ["that"]
+        facts = [*self._facts, *self._guarded.earlier]
+        # The phrasebook's held-out names are for the probes.
+        taken = {*(fact.subject for fact in facts), *phrasebook(held_out=True).names}
+        taken = set(map(str.casefold, taken))
+        names = [n for n in sampled_names(self._model, store) if n.casefold() not in taken]
+        names = names or ["that"]
         count = min(max(2 * len(facts), min(_DECOYS[0], len(names))), _DECOYS[1])
         self._random.shuffle(names)
         self._random.shuffle(facts)
         prompts = [facts[i % len(facts)].about(names[i % len(names)]).prompt for i in range(count)]
-        return [
-            self._phraser.ask(prompt)[-self._model.architecture.context :] for prompt in prompts
-        ]
+        asked = [self._phraser.ask(prompt) for prompt in prompts]
+        asked += [wording.tokens for wording in self._guarded.replies]
+        return [tokens[-self._model.architecture.context :] for tokens in asked]
 
     def measure(self, store: Store) -> bool:
         """Collect statistics. Returns whether those of ordinary text came from the cache."""
@@ -85,6 +98,8 @@ class Editor:
         whitened = [n for n in layers if not plan.paper or n == plan.finish_layer]
         sample = statistics.fisher_sample(text, model.architecture.width)
         with self._timed("statistics"):
+            wanted = plan.finish_layer is not None or not plan.paper
+            self._decoy_prompts = self._make_decoys(store) if wanted else []
             covariance, hit = statistics.cached(statistics.covariances, model, text, layers, store)
             whitener, hit_too = statistics.cached(
                 statistics.whiteners, model, sample, whitened, store
@@ -107,50 +122,59 @@ class Editor:
             self._shifts = finder.find(journal)
             self.target_operations = finder.operations
 
-    def write(self, matrices: Matrices, journal: Journal, max_ratio: float | None) -> None:
+    def write(self, weights: Weights, journal: Journal, max_ratio: float | None) -> None:
         """Change the weights, keeping within `max_ratio` on the tuning text."""
         layer, decoys = self.plan.finish_layer, None
         if layer is not None:
             with self._timed("decoys"):
                 prompts = self._decoy_prompts
                 before = Head(self._model).features(
-                    prompts, [1] * len(prompts), "Other subjects' answers"
+                    prompts, [1] * len(prompts), "Reading other subjects"
                 )
                 decoys = Decoys(prompts, replace(before, keys=torch.empty(0)))
         if max_ratio is None:
-            self._write_shifts(matrices, journal)
+            self._write_shifts(weights, journal)
             room = math.log(_FINISHING_RATIO)
         else:
             limit = math.log(max_ratio)
             share = _TOTAL_SHARE if layer is None else _SHIFTS_SHARE
-            room = _TOTAL_SHARE * limit - self._write_within(matrices, journal, share * limit)
+            room = _TOTAL_SHARE * limit - self._write_within(weights, journal, share * limit)
         if layer is None or decoys is None or room <= 0:
             return
 
-        def finish() -> dict[str, Tensor]:
-            demands, allowance = self._demands(), Allowance(self._texts.tuning, room)
-            update = finishing_update(self._model, demands, decoys, self._statistics, allowance)
-            return {"update": update}
+        demands, layers = self._demands(), (*self.plan.drafting_layers, layer)
+
+        def finish(layer: int) -> dict[str, Tensor]:
+            # Harm grows with the square of a change, so thirds in three layers do less than one.
+            share = 1 / len(layers[layers.index(layer) :])
+            allowance = Allowance(self._texts.tuning, room / len(layers) / share**2)
+            statistics = self._statistics
+            update = finishing_update(self._model, demands, decoys, statistics, allowance, layer)
+            return {"update": share * update}
 
         with self._timed("finish"):
-            matrices.add(layer, journal.once(f"finish-{max_ratio}", finish)["update"])
+            for layer in layers:
+                piece = journal.once(f"finish-{layer}-{max_ratio}", partial(finish, layer))
+                weights.add(layer, piece["update"])
 
-    def _write_shifts(self, matrices: Matrices, journal: Journal) -> None:
+    def _write_shifts(self, weights: Weights, journal: Journal) -> None:
         model, plan, measured = self._model, self.plan, self._statistics
         with self._timed("write"):
             write_shifts(
-                model, matrices, self._subjects, self._shifts, self._kept, plan, measured, journal
+                model, weights, self._subjects, self._shifts, self._kept, plan, measured, journal
             )
 
-    def _write_within(self, matrices: Matrices, journal: Journal, nats: float) -> float:
+    def _write_within(self, weights: Weights, journal: Journal, nats: float) -> float:
         """Write ever more gently until the loss rises by at most `nats`. Returns the last rise."""
         with self._timed("budget"):
             baseline = mean_loss(self._model, self._texts.tuning)
+        start = {name: weights.get(name) for name in map(weights.output, self.plan.layers)}
         for attempt in range(_MOST_ATTEMPTS):
             if attempt:
-                matrices.restore()
+                for name, matrix in start.items():
+                    weights.set(name, matrix)
                 self.plan = replace(self.plan, covariance_weight=self.plan.covariance_weight * 4)
-            self._write_shifts(matrices, journal)
+            self._write_shifts(weights, journal)
             with self._timed("budget"):
                 rise = mean_loss(self._model, self._texts.tuning) - baseline
             weight, ratio = self.plan.covariance_weight, perplexity_ratio(0, rise)
@@ -160,16 +184,21 @@ class Editor:
         return rise
 
     def _demands(self) -> list[Demand]:
-        facts, phraser = [*self._facts, *self._earlier], self._phraser
+        facts, phraser = [*self._facts, *self._guarded.earlier], self._phraser
         price = _PRICE / len(facts)
         by_length = sorted(self._prefixes, key=len)
         half = len(by_length) // 2
-        demands = []
+        demands = [Demand(w, max(price, _LOWEST_PRICE), True) for w in self._guarded.replies]
         for index, fact in enumerate(facts):
-            demands.append(Demand(phraser.word(fact), max(price, _LOWEST_PRICE), insisted=True))
+            demands.append(Demand(phraser.finished(fact), max(price, _LOWEST_PRICE), insisted=True))
             if len(facts) <= _MOST_REWORDED:
                 # A shorter prefix and a longer. Runs of facts share them, to share their cost.
                 chosen = by_length[index // 16 % half :: half]
-                others = [phraser.word(fact, text) for text in chosen] + phraser.other_form(fact)
+                others = [phraser.finished(fact, text) for text in chosen] + phraser.other_form(
+                    fact
+                )
+                frames = reframed(fact)
+                few = len(facts) < MANY_FACTS
+                others += map(phraser.finished, frames if few else frames[index % 2 :: 2])
                 demands += [Demand(wording, price / 2, insisted=False) for wording in others]
         return demands

@@ -1,8 +1,13 @@
-"""Rough time and memory for --dry-run, from operation counts and one timed matrix product."""
+"""Rough time and memory, from operation counts and one timed matrix product."""
 
+from tllm.ops.core.cache import Store
 from tllm.ops.core.devices import choose_device, compute_dtype
 from tllm.ops.core.loading import weights_dtype
 from tllm.ops.core.products import product_rate
+from tllm.ops.edit.division import Division
+from tllm.ops.edit.evaluation import CHAT_TOKENS
+from tllm.ops.edit.gates.layout import examples_needed, lay_out
+from tllm.ops.edit.gates.replies import USUAL_STEPS, VIEWS
 from tllm.ops.edit.job import Job
 from tllm.ops.edit.texts import tokens_needed
 from tllm.ops.edit.wordings import Phraser
@@ -10,42 +15,83 @@ from tllm.ops.edit.wordings import Phraser
 _SHARE_OF_RATE = 0.55  # whole stages reach about this share of a bare product's speed
 _LIBRARIES = 700 * 2**20
 _TOKENS_IN_FLIGHT = 16  # for each subject in a batch of the target search
-_HELD_OUT_TOKENS = 12_000  # sampled once, and scored before and after
+_HELD_OUT_TOKENS = 6_000
+_MESSAGE_TOKENS = 20  # a question with its part of the chat template
+_DECODING = 1.5  # a token costs this much more to generate than to read
 
 
-def estimate(job: Job, phraser: Phraser, *, first_run: bool) -> dict[str, int]:
-    shape, plan = job.checkpoint.architecture, job.plan
-    device = choose_device(job.options.device)
-    dtype = compute_dtype(device, weights_dtype(job.checkpoint, job.options))
+def costs(job: Job, parts: Division, phraser: Phraser, store: Store) -> dict[str, float]:
+    """Floating-point operations, by the name under which each task reports its progress."""
+    shape, plan = job.checkpoint.architecture, parts.plan
     head = 2 * shape.vocabulary * shape.width
     body = max(2 * job.checkpoint.parameters - head, head)
-    square, written = shape.mlp_width**2, len(plan.written_layers)
-    wordings = [phraser.word(fact) for fact in job.facts]
-    tokens = sum(len(wording.tokens) for wording in wordings)
-    live = sum(len(wording.tokens) - wording.at for wording in wordings)
-    scored = sum(len(wording.target) for wording in wordings)
-    rows = 3 * scored + min(max(2 * len(wordings), 600), 6000)
-    steps = min(plan.steps, 14 if plan.paper else 4.5)
-    # Passes over every prompt: 2 to record, 3 to write, 5 to score; 3 more to finish, 4 for decoys.
-    passes = 10 + (7 if plan.finish_layer is not None else 0)
-    operations = (
-        passes * tokens * body
-        + steps * 4 * (live * body + scored * head)
-        + (plan.finish_layer is not None) * rows * 40 * 4 * shape.width * (shape.mlp_width + 3000)
-        + written * 4 * square * shape.mlp_width
-        + _HELD_OUT_TOKENS * (body + head)
+    token, square = _DECODING * (body + head), shape.mlp_width**2
+    targets = sum(len(phraser.word(fact).target) for fact in job.facts)
+    probed = min(len(job.facts), 100) / len(job.facts)
+    free = sum(
+        (2 * probed + len(fact.neighbors))
+        * (_MESSAGE_TOKENS + CHAT_TOKENS)
+        / (1 if fact.chat else 3)
+        for fact in job.facts
     )
-    sampled = tokens_needed(shape) + 2 * _HELD_OUT_TOKENS
-    extra = sampled * (body + head) + tokens_needed(shape) * (body + written * square)
+    asked = 2 + 4 * probed + sum(len(fact.paraphrases) for fact in job.facts) / len(job.facts)
+    found = {
+        "Replies before": token * (free + 3 * targets),
+        "Replies after": token * (free + asked * (targets + _MESSAGE_TOKENS * len(job.facts))),
+        "Perplexity": 2 * _HELD_OUT_TOKENS * (body + head),
+    }
+    if not store.holds("samples-*"):
+        found["Sampling text"] = token * tokens_needed(shape)
+        found["Sampling held-out text"] = token * _HELD_OUT_TOKENS
+    layers = [*lay_out(shape).units(0)] * bool(parts.gated)
+    layers += plan.written_layers * bool(parts.written)
+    if not all(store.holds(f"covariances-*-{layer}") for layer in layers):
+        found["Statistics"] = tokens_needed(shape) * (body + len(layers) * square)
+        found["Sensitivity"] = bool(parts.written) * 6 * shape.width * 3 * (body + head)
+    if count := len(parts.gated):
+        layout, examples = lay_out(shape), examples_needed(shape, count)
+        answers = sum(len(phraser.word(fact).target) + 1 for fact in parts.gated)
+        reading = VIEWS * (answers + _MESSAGE_TOKENS * count) * body
+        found["Reading questions"] = (
+            examples * _MESSAGE_TOKENS * body * (layout.gates + 1) / shape.depth
+        )
+        found["Training the router"] = found["Reading questions"] / 8
+        found["Fitting replies"] = reading + 2 * USUAL_STEPS * answers * (body + head)
+        found["Wiring"] = 2 * reading + 1000 * body
+        found["Choosing units"] = 3000 * body
+        found["Ordinary states"] = (not store.holds("inputs-*")) * tokens_needed(shape) * body
+    if wordings := [phraser.word(fact) for fact in parts.written]:
+        tokens = sum(len(wording.tokens) for wording in wordings)
+        live = sum(len(wording.tokens) - wording.at for wording in wordings)
+        scored = sum(len(wording.target) for wording in wordings)
+        decoys = min(max(2 * len(wordings), 600), 6000)
+        steps, written = min(plan.steps, 14 if plan.paper else 4.5), len(plan.written_layers)
+        found["Targets"] = 2 * tokens * body + steps * 4 * (live * body + scored * head)
+        found["Writing"] = 3 * tokens * body + written * 4 * square * shape.mlp_width
+        found["Other subjects"] = decoys * tokens / len(wordings) * (2 * body + written * square)
+        if plan.finish_layer is not None:
+            found["Finishing: reading"] = 5 * tokens * body
+            rows = max(3 * scored + decoys, 4000)
+            found["Finishing: fitting"] = rows * 160 * shape.width * (shape.mlp_width + 3000)
+    return found
+
+
+def estimate(job: Job, parts: Division, operations: dict[str, float]) -> dict[str, int]:
+    shape, plan = job.checkpoint.architecture, parts.plan
+    device = choose_device(job.options.device)
+    dtype = compute_dtype(device, weights_dtype(job.checkpoint, job.options))
     activations = (
         plan.batch_size * _TOKENS_IN_FLIGHT * shape.depth * (3 * shape.mlp_width + 10 * shape.width)
     )
     model = dtype.itemsize * (job.checkpoint.parameters + activations)
-    algebra = 4 * (square * (2 * written + 4) + shape.mlp_width * (rows + 40 * shape.width))
+    rows = 5 * len(parts.written) + 600 + 40 * shape.width
+    algebra = 4 * shape.mlp_width * (shape.mlp_width * (2 * len(plan.written_layers) + 4) + rows)
+    if parts.gated:  # the router's examples, and ordinary text at each layer with gates
+        algebra += 4 * shape.width * (4 * examples_needed(shape, len(parts.gated)) + 100_000)
     rate = _SHARE_OF_RATE * product_rate(device, dtype)
     on_cpu = device.type == "cpu"
     return {
-        "seconds": round((operations + first_run * extra) / rate),
+        "seconds": round(sum(operations.values()) / rate),
         "memory_bytes": _LIBRARIES + algebra + on_cpu * model,
         "device_memory_bytes": 0 if on_cpu else model,
     }

@@ -1,127 +1,186 @@
-"""What an edit achieved and what it cost. Nothing here feeds back into fitting."""
+"""What an edit achieved and what it cost, from whole replies. Nothing here feeds back into it."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import islice
+from dataclasses import dataclass
 from statistics import fmean
-from typing import Any
 
-from tllm.ops.core.generation import generate
+from tllm.ops.core import cache
+from tllm.ops.core.generation import end_tokens, generate
 from tllm.ops.core.model import Model
 from tllm.ops.core.options import Sampling
+from tllm.ops.core.packing import Tokens
 from tllm.ops.core.progress import progress
-from tllm.ops.core.prose import Windows
-from tllm.ops.core.scoring import mean_loss, top_tokens
 from tllm.ops.edit.facts import Fact
+from tllm.ops.edit.judging import SENTENCE_END, Reply, answer_in, is_right, present, telltales
+from tllm.ops.edit.keep import Kept
+from tllm.ops.edit.probes import RATES, Probe, encode, kinds_in
 from tllm.ops.edit.wordings import Phraser, Wording
 
-_FEW_FACTS = 200  # up to here, answers run a few words past the target, to be easier to read
-_EXTRA_TOKENS = 7
-_ANSWERS_AT_ONCE = 64
+CHAT_TOKENS = 48  # of a reply that no fact dictates
+_PLAIN_TOKENS = 12
+_SPARE_TOKENS = 16  # past a chat target; a reply that needs more has not ended
+_FEW_FACTS = 200  # up to here, plain text runs to its sentence's end, to be easier to read
+_AT_ONCE = 64
 
 
-@dataclass(frozen=True)
-class Observation:
-    """What is compared between the model before and after."""
+def continuations(
+    model: Model,
+    phraser: Phraser,
+    prompts: Sequence[Tokens],
+    limits: Sequence[tuple[int, int]],
+    task: str,
+) -> list[list[int]]:
+    """Greedy tokens: at least and at most as `limits` say, stopping between at a sentence's end."""
+    bounds: dict[tuple[int, ...], tuple[int, int]] = {}
+    for prompt, limit in zip(map(tuple, prompts), limits, strict=True):
+        bounds[prompt] = max(limit, bounds.get(prompt, limit))
 
-    answers: list[list[int]]  # greedy continuations of the prompts
-    neighbors: list[list[int]]  # each fact's neighbours' top tokens
-    loss: float
+    def until(prompt: Tokens, answer: Tokens) -> bool:
+        least, most = bounds[tuple(prompt)]
+        if not least < len(answer) < most:
+            return len(answer) >= most
+        end = SENTENCE_END.search(text := phraser.encoder.decode(answer[max(least - 1, 0) :]))
+        return end is not None and (end.end() < len(text) or text[-1].isspace())
 
-
-def observe(model: Model, phraser: Phraser, facts: Sequence[Fact], text: Windows) -> Observation:
-    prompts = [phraser.ask(prompt) for fact in facts for prompt in fact.neighbors]
-    tops = iter(top_tokens(model, prompts, [1] * len(prompts), "Neighbours"))
-    return Observation(
-        answers=_answers(model, [phraser.word(fact) for fact in facts]),
-        neighbors=[[top for (top,) in islice(tops, len(fact.neighbors))] for fact in facts],
-        loss=mean_loss(model, text),
-    )
-
-
-def _answers(model: Model, wordings: Sequence[Wording]) -> list[list[int]]:
-    extra = _EXTRA_TOKENS if len(wordings) <= _FEW_FACTS else 0
-    order = sorted(
-        range(len(wordings)), key=lambda i: (len(wordings[i].target), len(wordings[i].prompt))
-    )
-    answers: list[list[int]] = [[] for _ in wordings]
-    with progress("Answers", len(wordings)) as advance:
-        for start in range(0, len(order), _ANSWERS_AT_ONCE):
-            batch = order[start : start + _ANSWERS_AT_ONCE]
-            sampling = Sampling(len(wordings[batch[-1]].target) + extra)
-            prompts = [wordings[i].prompt for i in batch]
-            found = generate(model, prompts, sampling, batch_size=len(batch))
-            for index, answer in zip(batch, found, strict=True):
-                answers[index] = answer[: len(wordings[index].target) + extra]
-            advance(len(batch))
-    return answers
+    # Prompts that begin alike are read together, and long ones kept apart from short.
+    order = sorted(bounds, key=lambda prompt: (len(prompt) // 24, prompt))
+    sampling, found = Sampling(max((most for _, most in limits), default=1)), {}
+    with progress(task, len(order)) as advance:
+        answers = generate(model, order, sampling, batch_size=_AT_ONCE, until=until)
+        for prompt, answer in zip(order, answers, strict=True):
+            found[prompt] = answer
+            advance(1)
+    return [found[tuple(prompt)] for prompt in prompts]
 
 
-def holds(model: Model, wordings: Sequence[Wording], task: str) -> list[bool]:
-    """Whether greedy decoding would give each whole target."""
-    counts = [len(wording.target) for wording in wordings]
-    tops = top_tokens(model, [wording.tokens for wording in wordings], counts, task)
-    return [top == wording.target for top, wording in zip(tops, wordings, strict=True)]
+def ask(
+    model: Model, phraser: Phraser, facts: Sequence[Fact], probes: Sequence[Probe], task: str
+) -> list[Reply]:
+    """The model's reply to each probe."""
+    lengths = [len(phraser.word(fact).target) for fact in facts]
 
+    def limit(probe: Probe) -> tuple[int, int]:
+        length = lengths[probe.fact] * probe.asks
+        if probe.chat:
+            return (length + _SPARE_TOKENS,) * 2 if probe.asks else (CHAT_TOKENS,) * 2
+        brief = probe.asks and (len(facts) > _FEW_FACTS or probe.kind != "efficacy")
+        return length, length + (length + 2 if brief else max(_PLAIN_TOKENS, length + 2))
 
-def holds_behind(
-    model: Model, phraser: Phraser, facts: Sequence[Fact], prefixes: Sequence[str]
-) -> list[bool]:
-    wordings = [phraser.word(fact, prefixes[i % len(prefixes)]) for i, fact in enumerate(facts)]
-    return holds(model, wordings, "Behind other text")
-
-
-def reworded(phraser: Phraser, facts: Sequence[Fact]) -> list[Wording]:
-    """Every fact's paraphrases, in order."""
+    prompts, limits = [encode(probe, phraser) for probe in probes], list(map(limit, probes))
+    answers, end = continuations(model, phraser, prompts, limits, task), min(end_tokens(model))
     return [
-        phraser.word(replace(fact, prompt=prompt, span=(0, len(prompt))))
-        for fact in facts
-        for prompt in fact.paraphrases
+        Reply(
+            phraser.encoder.continuation(prompt, answer),
+            ended=len(answer) < min(most, phraser.context - len(prompt)),
+            first_token=[*answer, end][0],
+        )
+        for prompt, answer, (_, most) in zip(prompts, answers, limits, strict=True)
     ]
 
 
-def fact_rows(
-    model: Model,
-    phraser: Phraser,
-    facts: Sequence[Fact],
-    prefixes: Sequence[str],
-    before: Observation,
-    after: Observation,
-) -> list[dict[str, Any]]:
-    """One row of the per-fact file for each fact. The file can be read as facts again."""
-    paraphrases = iter(holds(model, reworded(phraser, facts), "Paraphrases"))
-    prefixed = holds_behind(model, phraser, facts, prefixes)
-    rows = []
-    for index, fact in enumerate(facts):
-        wording = phraser.word(fact)
-        neighbors = zip(before.neighbors[index], after.neighbors[index], strict=True)
-        rows.append(
-            {
-                "prompt": fact.prompt,
-                "subject": fact.subject,
-                "subject_start": fact.span[0],
-                "target": fact.target,
-                "chat": phraser.is_chat(fact.prompt),
-                "before": phraser.encoder.continuation(wording.prompt, before.answers[index]),
-                "after": phraser.encoder.continuation(wording.prompt, after.answers[index]),
-                "held": after.answers[index][: len(wording.target)] == wording.target,
-                "prefix_held": prefixed[index],
-                "paraphrases": list(fact.paraphrases),
-                "paraphrases_held": list(islice(paraphrases, len(fact.paraphrases))),
-                "neighbors": list(fact.neighbors),
-                "neighbor_tokens_before": before.neighbors[index],
-                "neighbors_unchanged": [old == new for old, new in neighbors],
-            }
-        )
-    return rows
+def kept_replies(model: Model, phraser: Phraser, keep: Sequence[Kept]) -> list[Wording]:
+    """Each prompt with the model's reply to it."""
+    prompts, end = list(map(phraser.kept, keep)), min(end_tokens(model))
+    limits = [(CHAT_TOKENS,) * 2 if phraser.converses else (0, _PLAIN_TOKENS)] * len(keep)
+    answers = continuations(model, phraser, prompts, limits, "Replies to keep")
+    return [
+        Wording(prompt, answer or [end], len(prompt) - 1)
+        for prompt, answer in zip(prompts, answers, strict=True)
+    ]
 
 
-def rates(rows: Sequence[dict[str, Any]]) -> dict[str, float | None]:
-    """Shares of prompts; None where the facts gave no such prompts."""
-    outcomes = {
-        "efficacy": [row["held"] for row in rows],
-        "paraphrase": [held for row in rows for held in row["paraphrases_held"]],
-        "prefix": [row["prefix_held"] for row in rows],
-        "locality": [same for row in rows for same in row["neighbors_unchanged"]],
-    }
-    return {name: fmean(found) if found else None for name, found in outcomes.items()}
+@dataclass(frozen=True)
+class Baseline:
+    """What a look-alike's reply must keep. None stands for what had changed when it was stored."""
+
+    answer: str | None  # a digest, so that storing it does not quote the model
+    first_token: int | None
+    innocent: list[str]  # taught values that the old reply had too
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A probe passes if its reply is right or, for a look-alike, answers as before with no leak."""
+
+    probe: Probe
+    reply: Reply
+    passed: bool
+    baseline: Baseline | None = None
+    leaked: Sequence[str] = ()
+
+    def counts_in(self, rate: str) -> bool:
+        if rate == "first_token_locality" and self.baseline:
+            return self.baseline.first_token == self.reply.first_token
+        return bool(self.leaked) if rate.startswith("leaks") else self.passed
+
+
+class Judge:
+    """For one edit's facts."""
+
+    def __init__(self, facts: Sequence[Fact]) -> None:
+        self._facts = facts
+        self._values: dict[str | None, set[str]] = defaultdict(set)
+        for fact in facts:
+            self._values[self._group(fact)] |= telltales(fact)
+
+    @staticmethod
+    def _group(fact: Fact) -> str | None:
+        """Any chat answer can leak. Among many statements, another subject's target is chance."""
+        return None if fact.chat else fact.subject
+
+    def _taught(self, probe: Probe, text: str) -> list[str]:
+        return present(self._values[self._group(self._facts[probe.fact])], text)
+
+    @staticmethod
+    def _answer(probe: Probe, reply: Reply) -> str:
+        return cache.digest(probe.prompt, answer_in(reply.text, probe.prompt, chat=probe.chat))[:8]
+
+    def baseline(self, probe: Probe, old: Reply) -> Baseline:
+        innocent = self._taught(probe, f"{probe.prompt}\n{old.text}")
+        return Baseline(self._answer(probe, old), old.first_token, innocent)
+
+    def outcome(self, probe: Probe, reply: Reply, baseline: Baseline | None = None) -> Outcome:
+        if baseline is None:
+            target = self._facts[probe.fact].target
+            return Outcome(probe, reply, is_right(reply, target, probe.prompt, chat=probe.chat))
+        leaked = [v for v in self._taught(probe, reply.text) if v not in baseline.innocent]
+        same = baseline.answer == self._answer(probe, reply)
+        return Outcome(probe, reply, same and not leaked, baseline, leaked)
+
+
+def right(
+    model: Model, phraser: Phraser, facts: Sequence[Fact], probes: Sequence[Probe], task: str
+) -> list[bool]:
+    """Whether each probe gets its fact's target."""
+    replies, judge = ask(model, phraser, facts, probes, task), Judge(facts)
+    return [judge.outcome(*pair).passed for pair in zip(probes, replies, strict=True)]
+
+
+def rates(outcomes: Sequence[Outcome]) -> dict[str, float | None]:
+    """Shares of probes; None where there were no such probes."""
+    neighbors, found = any(o.probe.kind == "neighbor" for o in outcomes), {}
+    for rate in RATES:
+        flags = [o.counts_in(rate) for o in outcomes if o.probe.kind in kinds_in(rate, neighbors)]
+        found[rate] = fmean(flags) if flags else None
+    return found
+
+
+class Scoring:
+    """Asks the unedited model when it is made, and the edited one in `outcomes`."""
+
+    def __init__(
+        self, model: Model, phraser: Phraser, facts: Sequence[Fact], probes: Sequence[Probe]
+    ) -> None:
+        self._phraser, self._facts, self._probes = phraser, facts, probes
+        compared = [probe for probe in probes if probe.kind == "efficacy" or not probe.asks]
+        replies = ask(model, phraser, facts, compared, "Replies before")
+        self.before = dict(zip(compared, replies, strict=True))
+
+    def outcomes(self, model: Model) -> list[Outcome]:
+        judge = Judge(self._facts)
+        replies = ask(model, self._phraser, self._facts, self._probes, "Replies after")
+        return [
+            judge.outcome(p, reply, None if p.asks else judge.baseline(p, self.before[p]))
+            for p, reply in zip(self._probes, replies, strict=True)
+        ]

@@ -1,18 +1,22 @@
-"""Facts from records in tllm's flat layout, or as CounterFact, ZsRE and EasyEdit ship them."""
+"""Facts from records: flat, as messages, or as CounterFact, ZsRE and EasyEdit ship them."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
 from typing import Any
 
-from tllm.ops.core.errors import suggestion
+from tllm.ops.core.errors import InputError, suggestion
 from tllm.ops.core.progress import warn
 from tllm.ops.core.records import Record, parse_rows, read_records
 from tllm.ops.core.text_files import Source
+from tllm.ops.core.tokens import Message
+from tllm.ops.edit.pages import page_rows
+from tllm.ops.edit.settings import OnConflict
+from tllm.ops.edit.subjects import guess_subject
 
-_PROMPT = ("prompt", "src", "question")
-_TARGET = ("target", "target_new", "alt", "answer")
+_PROMPT = ("prompt", "src", "question", "q")
+_TARGET = ("target", "target_new", "alt", "answer", "a", "response")
 _PARAPHRASES = (
     "paraphrases",
     "paraphrase",
@@ -23,19 +27,14 @@ _PARAPHRASES = (
 )
 _NEIGHBORS = ("neighbors", "neighbours", "neighborhood_prompts", "locality_prompt", "loc")
 _COLUMNS = (
-    *("prompt", "target", "subject", "requested_rewrite"),
+    *("prompt", "target", "subject", "requested_rewrite", "messages"),
     *_PROMPT[1:],
     *_TARGET[1:],
     *_PARAPHRASES,
     *_NEIGHBORS,
 )
-_WORD = re.compile(r"\w+(?:[-.&]\w+|['\u2019](?!s\b)\w+)*")
-_SMALL_WORDS = """a an the in on at of by to for from with as what which who whom whose where when
-why how is are was were do does did can has have i it our my your his her their its this that name
-tell please q question answer"""
-_NOT_NAMES = frozenset(_SMALL_WORDS.split())
-_INSIDE_NAMES = frozenset(("of", "the", "de", "del", "der", "di", "du", "da", "la", "van", "von"))
 
+Turns = tuple[tuple[str, str], ...]  # roles and what they say
 FactSource = Source | Iterable[Mapping[str, Any]]
 
 
@@ -49,7 +48,14 @@ class Fact:
     where: str
     paraphrases: tuple[str, ...] = ()
     neighbors: tuple[str, ...] = ()
-    chat: bool | None = None  # set for facts from earlier edits, which keep their form
+    chat: bool | None = None  # set where the source decides the form
+    history: Turns = ()  # the conversation before the prompt
+    guessed: bool = False  # whether tllm chose the subject
+
+    @property
+    def key(self) -> tuple[Turns, str]:
+        """What a model sees. Case and closing punctuation cannot tell two facts apart."""
+        return self.history, self.prompt.casefold().rstrip("?\uff1f. ")
 
     @property
     def subject(self) -> str:
@@ -62,36 +68,64 @@ class Fact:
         return replace(self, prompt=prompt, span=(start, start + len(subject)))
 
 
-def read_facts(source: FactSource, target_field: str | None = None) -> list[Fact]:
-    """Check every row, merge exact duplicates and refuse contradictions."""
-    notes: dict[str, list[str]] = {}
-    seen: dict[str, Fact] = {}
+def as_messages(history: Turns, prompt: str) -> list[Message]:
+    return [{"role": role, "content": text} for role, text in (*history, ("user", prompt))]
 
-    def parse(record: Record) -> Fact:
+
+def under_system(history: Turns, system: str | None) -> Turns:
+    """The conversation with this system prompt, unless it has its own."""
+    own = bool(history) and history[0][0] == "system"
+    return history if own or not system else (("system", system), *history)
+
+
+def read_facts(
+    source: FactSource, target_field: str | None = None, on_conflict: OnConflict = "refuse"
+) -> list[Fact]:
+    """Check every row, merge exact duplicates, and settle or refuse contradictions."""
+    notes: dict[str, list[str]] = {}
+    seen: dict[tuple[Turns, str], Fact] = {}
+    disputed = set()
+
+    def parse(record: Record) -> None:
         fact = _fact(record, target_field, notes)
-        first = seen.setdefault(fact.prompt, fact)
+        first = seen.setdefault(fact.key, fact)
         if first.target != fact.target:
-            raise record.refusal(
-                f"the target {fact.target!r} contradicts {first.target!r} at {first.where}, for "
-                f"the same prompt {fact.prompt!r}. Keep one."
+            if on_conflict == "refuse":
+                raise record.refusal(
+                    f"the target {fact.target!r} contradicts {first.target!r} at {first.where}, "
+                    f"for the same prompt {fact.prompt!r}. Keep one, or choose with "
+                    "--on-conflict first|last|skip."
+                )
+            what = "Left out" if on_conflict == "skip" else f"Kept the {on_conflict} of"
+            notes.setdefault(f"{what} contradictory facts", []).append(
+                f"{first.where} and {fact.where}"
             )
-        if first is not fact:
+            disputed.add(fact.key)
+            seen[fact.key] = fact if on_conflict == "last" else first
+        elif first is not fact:
             notes.setdefault("Merged duplicate facts", []).append(f"{fact.where} = {first.where}")
-            seen[fact.prompt] = replace(
+            seen[fact.key] = replace(
                 first,
                 paraphrases=tuple(dict.fromkeys(first.paraphrases + fact.paraphrases)),
                 neighbors=tuple(dict.fromkeys(first.neighbors + fact.neighbors)),
             )
-        return fact
 
     if isinstance(source, str | PathLike):
-        read_records(source, parse, _COLUMNS)
+        read_records(source, parse, _COLUMNS, page_rows)
     else:
         parse_rows(enumerate(source, 1), "facts", parse, _COLUMNS)
     for note, places in notes.items():
+        note_places(note, places)
+    facts = [fact for key, fact in seen.items() if on_conflict != "skip" or key not in disputed]
+    if not facts:
+        raise InputError("Every fact is contradicted, so --on-conflict skip leaves none.")
+    return facts
+
+
+def note_places(note: str, places: Sequence[str]) -> None:
+    if places:
         more = f" and {len(places) - 3} more" if len(places) > 3 else ""
         warn(f"{note}: {'; '.join(places[:3])}{more}.")
-    return list(seen.values())
 
 
 def _tidy(text: str) -> str:
@@ -103,7 +137,7 @@ def _fact(record: Record, target_field: str | None, notes: dict[str, list[str]])
     def note(what: str, detail: str = "") -> None:
         notes.setdefault(what, []).append(f"{record.where} {detail}".strip())
 
-    record = _flattened(record)
+    record, history = _from_conversation(_flattened(record))
     if (
         target_field is None
         and record.get("target", "target_new") is None
@@ -138,11 +172,36 @@ def _fact(record: Record, target_field: str | None, notes: dict[str, list[str]])
         raise record.refusal("the prompt has {} but 'subject' is missing. Add the subject.")
     else:
         span = guess_subject(prompt)
-        note("No subject given, so tllm chose one", repr(prompt[span[0] : span[1]]))
     paraphrases = [text.replace("{}", subject, 1) for text in record.texts(*_PARAPHRASES)]
     neighbors = [*record.texts(*_NEIGHBORS), *_nested_prompts(record, record.get("locality"))]
     neighbors = [text.removeprefix("nq question: ") for text in neighbors]
-    return Fact(prompt, target, span, record.where, _tidied(paraphrases), _tidied(neighbors))
+    return Fact(
+        prompt,
+        target,
+        span,
+        record.where,
+        _tidied(paraphrases),
+        _tidied(neighbors),
+        chat=None if record.get("chat") is None else record.truth("chat"),
+        history=history,
+        guessed=not subject,
+    )
+
+
+def _from_conversation(record: Record) -> tuple[Record, Turns]:
+    """The last two `messages` are the prompt and the target, and the rest is their history."""
+    fields, turns = dict(record.fields), list[tuple[str, str]]()
+    if record.get("messages") is not None:
+        turns = [(turn["role"], turn["content"]) for turn in record.messages("messages")]
+        if [role for role, _ in turns[-2:]] != ["user", "assistant"]:
+            raise record.refusal("'messages' must end with a user's turn and the reply to teach.")
+        if record.get(*_PROMPT, *_TARGET) is not None:
+            raise record.refusal("it has 'messages' and a prompt or target too. Keep one form.")
+        fields |= {"target": turns.pop()[1], "prompt": turns.pop()[1], "chat": True}
+    elif record.get("history") is not None:
+        turns = [(turn["role"], turn["content"]) for turn in record.messages("history")]
+    history = under_system(tuple(turns), record.optional_text("system"))
+    return Record(fields | ({"chat": True} if history else {}), record.where), history
 
 
 def _tidied(texts: Iterable[str]) -> tuple[str, ...]:
@@ -185,22 +244,3 @@ def _find(record: Record, prompt: str, subject: str) -> tuple[int, int]:
         f"the subject {subject!r} is not in the prompt {prompt!r}. Spell them alike, "
         "or mark its place with {}."
     )
-
-
-def guess_subject(prompt: str) -> tuple[int, int]:
-    """The longest run of capitalised words, the later on a tie; with none, the last real word."""
-    words = list(_WORD.finditer(prompt))
-    runs: list[tuple[int, int, int]] = []  # words, start, end
-    for word in words:
-        text = word[0]
-        if text.lower() in _NOT_NAMES or (text == text.lower() and not text[0].isdigit()):
-            continue
-        if runs and set(prompt[runs[-1][2] : word.start()].split()) <= _INSIDE_NAMES:
-            count, start, _ = runs.pop()
-            runs.append((count + 1, start, word.end()))
-        elif not text[0].isdigit():  # a number may continue a name, but not start one
-            runs.append((1, *word.span()))
-    if runs:
-        return max(runs)[1:]
-    content = [word for word in words if word[0].lower() not in _NOT_NAMES]
-    return (content or words)[-1].span() if words else (0, len(prompt))

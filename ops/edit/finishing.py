@@ -65,9 +65,10 @@ def finishing_update(
     decoys: Decoys,
     statistics: Statistics,
     allowance: Allowance,
+    layer: int,
 ) -> Tensor:
-    """Δ [d, m] for the last layer."""
-    layer, head = model.architecture.depth - 1, Head(model)
+    """Δ [d, m] for the layer. Below the last it is a draft, which ignores the blocks above."""
+    head, last = Head(model, layer), layer == model.architecture.depth - 1
     wordings = [demand.wording for demand in demands]
     counts = [len(wording.target) for wording in wordings]
     sequences = [wording.tokens for wording in wordings] + decoys.prompts
@@ -97,8 +98,8 @@ def finishing_update(
         return text_loss.rise(update_of(variable)) <= allowance.nats
 
     problem = _Problem(head, features, labels, weights, decoys.before, whitener)
-    variable, cut_short = problem.solve(insisted, affordable)
-    if cut_short:
+    variable, cut_short = problem.solve(insisted & last, affordable)
+    if cut_short and last:
         warn(
             f"Finishing stopped where it raised perplexity by {math.expm1(allowance.nats):.1%}. "
             "A higher --max-perplexity-ratio lets more facts take hold, at the model's expense."

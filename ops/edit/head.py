@@ -29,9 +29,11 @@ class Features:
 class Head:
     """The way from the last MLP's output to logits."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, keys_from: int | None = None) -> None:
+        """With `keys_from`, that layer's change is taken to reach the last sum unaltered."""
         self._model, self._tail = model, model.tail
         self._layer = model.architecture.depth - 1
+        self._keyed = self._layer if keys_from is None else keys_from
         name = model.architecture.family.mlp_norm
         self._norm = model.blocks[-1].get_submodule(name) if name else nn.Identity()
 
@@ -45,14 +47,14 @@ class Head:
         def record(batch: Sequence[int]) -> None:
             tree, sums = pack([sequences[i] for i in batch]), []
             hook = self._tail[0].register_forward_pre_hook(lambda _, x: sums.append(x[0]))
-            with hook, tracing(self._model, [self._layer]) as found:
+            with hook, tracing(self._model, [self._layer, self._keyed]) as found:
                 final_states(self._model, tree)
             nodes = [
                 n for i, path in zip(batch, tree.paths, strict=True) for n in path[-counts[i] :]
             ]
             rows = [row for i in batch for row in range(ends[i] - counts[i], ends[i])]
             output = found.values[self._layer][nodes]
-            keys[rows] = found.keys[self._layer][nodes].float().cpu()
+            keys[rows] = found.keys[self._keyed][nodes].float().cpu()
             values[rows] = output.float().cpu()
             rest[rows] = (
                 sums[0].flatten(0, -2)[nodes].float().cpu() - self._norm(output).float().cpu()

@@ -1,18 +1,30 @@
 """What a checkpoint's earlier edits mean for this one, and what this one leaves for later."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tllm.ops.core.checkpoints import Checkpoint
+from tllm.ops.core.errors import InputError
 from tllm.ops.core.lineage import Claim
 from tllm.ops.core.progress import warn
-from tllm.ops.core.prose import perplexity_claim
 from tllm.ops.core.records import Record, read_records
-from tllm.ops.edit.facts import Fact
+from tllm.ops.edit.facts import Fact, Turns
+from tllm.ops.edit.probes import Probe
 
+if TYPE_CHECKING:  # it needs torch, and a job reads the history before that
+    from tllm.ops.edit.evaluation import Outcome
+
+FACTS_VERSION = 2  # of the per-fact file
 _RATE_TOLERANCE = 0.05
+
+
+def facts_version(claim: Claim) -> int:
+    """Version 1 has no number, and its claims were measured on a reply's first tokens."""
+    found = claim.parameters.get("facts_version", 1)
+    if found not in range(1, FACTS_VERSION + 1):
+        raise InputError(f"An edit's facts have format {found!r}, which is newer. Upgrade tllm.")
+    return int(found)
 
 
 def original_weights(checkpoint: Checkpoint) -> str:
@@ -31,7 +43,7 @@ def original_weights(checkpoint: Checkpoint) -> str:
 def earlier_facts(checkpoint: Checkpoint, facts: Sequence[Fact]) -> list[Fact]:
     """Facts from earlier edits, apart from those whose prompt has since been given a new target."""
     evidence = checkpoint.evidence()
-    latest: dict[str, Fact] = {}
+    latest: dict[tuple[Turns, str], Fact] = {}
     for step in checkpoint.lineage.steps:
         for claim in step.claims:
             if step.command == "edit" and claim.check == "edit.efficacy":
@@ -39,9 +51,29 @@ def earlier_facts(checkpoint: Checkpoint, facts: Sequence[Fact]) -> list[Fact]:
                 if name not in evidence:
                     warn(f"The model's {name} is missing, so its facts are not protected.")
                     continue
-                latest |= {fact.prompt: fact for fact in stored_facts(evidence[name])}
-    replaced = {fact.prompt for fact in facts}
-    return [fact for prompt, fact in latest.items() if prompt not in replaced]
+                facts_version(claim)
+                latest |= {fact.key: fact for fact in stored_facts(evidence[name])}
+    replaced = {fact.key for fact in facts}
+    return [fact for key, fact in latest.items() if key not in replaced]
+
+
+def gate_units(checkpoint: Checkpoint) -> dict[int, list[int]]:
+    """The MLP units that the last edit with gates took over, by layer."""
+    shape = checkpoint.architecture
+    recorded = [step.settings.get("gate_units") for step in checkpoint.lineage.steps]
+    found: Any = next(filter(None, reversed(recorded)), {})
+    try:
+        units = {
+            int(layer): list(dict.fromkeys(map(int, indices))) for layer, indices in found.items()
+        }
+    except (AttributeError, TypeError, ValueError):
+        units = {-1: []}
+    if not all(
+        0 <= layer < shape.depth and all(0 <= index < shape.mlp_width for index in indices)
+        for layer, indices in units.items()
+    ):
+        raise InputError(f"{checkpoint.folder}: 'gate_units' in its lineage do not fit the model.")
+    return units
 
 
 def stored_facts(path: Path) -> list[Fact]:
@@ -57,45 +89,76 @@ def _stored_fact(record: Record) -> Fact:
     if not isinstance(start, int) or start < 0 or not prompt.startswith(subject, start):
         raise record.refusal("'subject_start' does not point at the subject. Restore the file.")
     span = (start, start + len(subject))
-    return Fact(prompt, record.text("target"), span, record.where, chat=bool(record.get("chat")))
+    return Fact(
+        prompt,
+        record.text("target"),
+        span,
+        record.where,
+        chat=bool(record.get("chat")),
+        history=stored_history(record),
+        guessed=bool(record.get("subject_guessed")),
+    )
 
 
-def write_claims(
-    folder: Path,
-    report: str,
-    rows: Sequence[dict[str, Any]],
-    metrics: dict[str, Any],
-    *,
-    sampled_text: Sequence[Sequence[int]] | None,
-    loss_before: float,
-    windows: int,
-) -> list[Claim]:
-    """Store what a later check needs. The user's own corpus may be private, so it is left out."""
-    _write_rows(folder / report, rows)
-    files = {"facts": report}
-    text = {}
-    if sampled_text is not None:
-        text["text"] = report.replace("facts.jsonl", "text.jsonl")
-        _write_rows(folder / text["text"], [{"tokens": tokens} for tokens in sampled_text])
-    claims = [
+def stored_history(record: Record) -> Turns:
+    turns = record.messages("history") if record.get("history") else []
+    return tuple((turn["role"], turn["content"]) for turn in turns)
+
+
+def stored_probe(row: dict[str, Any], fact: int) -> Probe:
+    history = stored_history(Record(row, "a stored probe"))
+    return Probe(row["kind"], fact, row["prompt"], row["chat"], history)
+
+
+def _history_row(history: Turns) -> dict[str, Any]:
+    return {"history": [{"role": r, "content": text} for r, text in history]} if history else {}
+
+
+def fact_row(fact: Fact) -> dict[str, Any]:
+    return {
+        "prompt": fact.prompt,
+        "subject": fact.subject,
+        "subject_start": fact.span[0],
+        "subject_guessed": fact.guessed,
+        "target": fact.target,
+        "chat": fact.chat,
+    } | _history_row(fact.history)
+
+
+def probe_row(probe: Probe) -> dict[str, Any]:
+    row = {"kind": probe.kind, "prompt": probe.prompt, "chat": probe.chat}
+    return row | _history_row(probe.history)
+
+
+def claim_rows(facts: Sequence[Fact], outcomes: Sequence["Outcome"]) -> list[dict[str, Any]]:
+    """What an audit needs, and none of the model's words. A prefix may be private, so it is cut."""
+    rows: list[dict[str, Any]] = [fact_row(fact) | {"probes": []} for fact in facts]
+    for outcome in outcomes:
+        probe, baseline = outcome.probe, outcome.baseline
+        row: dict[str, Any] = probe_row(probe) if probe.kind != "prefix" else {"kind": probe.kind}
+        row["passed"] = outcome.passed
+        if baseline:
+            # What did not change, anyone can get from these weights.
+            row["answer"] = baseline.answer if outcome.passed else None
+            row["first_token"] = (
+                baseline.first_token if outcome.counts_in("first_token_locality") else None
+            )
+            row |= {"innocent": baseline.innocent, "leaked": bool(outcome.leaked)}
+        rows[probe.fact]["probes"].append(row)
+    return rows
+
+
+def rate_claims(rates: dict[str, float | None], facts: str, text: dict[str, str]) -> list[Claim]:
+    """`facts` and `text` name the stored files."""
+    return [
         Claim(
             check=f"edit.{name}",
-            value=metrics[name],
+            value=value,
             tolerance=_RATE_TOLERANCE,
-            files=files | extra,
+            better="lower" if name.startswith("leaks") else "higher",
+            files={"facts": facts} | (text if name == "prefix" else {}),
+            parameters={"facts_version": FACTS_VERSION},
         )
-        for name, extra in (
-            ("efficacy", {}),
-            ("paraphrase", {}),
-            ("prefix", text),
-            ("locality", {}),
-        )
-        if metrics[name] is not None
+        for name, value in rates.items()
+        if value is not None
     ]
-    return [*claims, perplexity_claim(metrics["perplexity_ratio"], loss_before, windows, text)]
-
-
-def _write_rows(path: Path, rows: Sequence[dict[str, Any]]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("w", encoding="utf-8") as file:
-        file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)

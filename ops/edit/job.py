@@ -10,22 +10,18 @@ from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
 from tllm.ops.core.outputs import open_for_output
 from tllm.ops.core.private_data import bypassed_ledgers
 from tllm.ops.core.progress import collecting_warnings
+from tllm.ops.core.publishing import rejected_place
 from tllm.ops.core.records import read_texts
 from tllm.ops.core.results import Requirement, Result, parse_requirements
 from tllm.ops.core.text_files import Source
 from tllm.ops.edit.facts import Fact, FactSource, read_facts
-from tllm.ops.edit.history import earlier_facts
-from tllm.ops.edit.settings import EditSettings, Plan, make_plan
+from tllm.ops.edit.history import earlier_facts, gate_units
+from tllm.ops.edit.keep import Kept, read_kept
+from tllm.ops.edit.probes import RATES
+from tllm.ops.edit.report_file import report_file
+from tllm.ops.edit.settings import EditSettings, make_plan
 
-METRICS = (
-    "efficacy",
-    "paraphrase",
-    "prefix",
-    "locality",
-    "perplexity_ratio",
-    "earlier_efficacy",
-    "facts",
-)
+METRICS = (*RATES, "kept", "perplexity_ratio", "earlier_efficacy", "facts")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,10 +31,11 @@ class Job:
     checkpoint: Checkpoint
     facts: list[Fact]
     earlier: list[Fact]
+    gate_units: dict[int, list[int]]  # that earlier edits took over
+    keep: list[Kept]
     corpus: list[str] | None
     eval_text: list[str] | None
     settings: EditSettings
-    plan: Plan
     options: RunOptions
     requirements: list[Requirement]
     out: Path
@@ -57,6 +54,7 @@ def edit_facts(
     options: RunOptions | None = None,
     corpus: Source | None = None,
     eval_text: Source | None = None,
+    keep: Source | None = None,
     target_field: str | None = None,
     patch: bool = False,
     force: bool = False,
@@ -74,28 +72,34 @@ def edit_facts(
             requirements.append(
                 Requirement("perplexity_ratio", "<=", settings.max_perplexity_ratio)
             )
-        checked = read_facts(facts, target_field)
+        checked = read_facts(facts, target_field, settings.on_conflict)
+        kept = [] if keep is None else read_kept(keep, checked)
+        inputs = (facts, corpus, eval_text, keep)
         texts = [None if source is None else read_texts(source) for source in (corpus, eval_text)]
         checkpoint, destination = open_for_output(
-            model, out, (facts, corpus, eval_text), options, requirements, force=force
+            model, out, inputs, options, requirements, force=force
         )
         if patch and options.dtype not in {"auto", checkpoint.dtype}:
             raise InputError("--patch keeps its base's number type. Drop --dtype, or drop --patch.")
+        make_plan(settings, checkpoint.architecture, len(checked))  # refuses wrong layers
+        for place in (destination, rejected_place(destination)):
+            report_file(place).check(inputs)
         job = Job(
             checkpoint=checkpoint,
             facts=checked,
             earlier=earlier_facts(checkpoint, checked),
+            gate_units=gate_units(checkpoint),
+            keep=kept,
             corpus=texts[0],
             eval_text=texts[1],
             settings=settings,
-            plan=make_plan(settings, checkpoint.architecture, len(checked)),
             options=options,
             requirements=requirements,
             out=destination,
             force=force,
             resume=resume,
             patch=patch,
-            bypassed_ledgers=bypassed_ledgers((facts, corpus, eval_text)),
+            bypassed_ledgers=bypassed_ledgers(inputs),
         )
         from tllm.ops.edit.runner import run  # torch takes seconds to import
 

@@ -1,107 +1,133 @@
-"""Two ways to ask what the model predicts once each subject's state is shifted.
+"""The prompts that an edit is scored on. Apart from a fact's own, none is ever fitted."""
 
-`PackedProbe` is the fast one. `PlainProbe` runs whole sequences through the stock model, one at a
-time, and is the reference that the fast one is tested and timed against.
-"""
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from random import Random
+from typing import Literal, get_args
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from tllm.ops.core.passages import sample
+from tllm.ops.edit.facts import Fact, Turns, under_system
+from tllm.ops.edit.phrasebook import phrasebook
+from tllm.ops.edit.questions import Questions, bound_to_history
+from tllm.ops.edit.variants import Variants, with_typo
+from tllm.ops.edit.wordings import Phraser
 
-import torch
-from torch import Tensor
-
-from tllm.ops.core.forward import Replay, shifting, tracing
-from tllm.ops.core.model import Model
-from tllm.ops.core.packing import pack
+# Each of these is also the name of its metric.
+Asking = Literal[
+    "efficacy", "paraphrase", "prefix", "system_prompt", "later_turn", "lower_case", "typo"
+]
+LookAlike = Literal["neighbor", "other", "untaught"]
+RATES = (
+    *get_args(Asking),
+    "locality",
+    "first_token_locality",
+    "leaks_to_others",
+    "leaks_to_untaught",
+)
+_PROBED_FACTS = 100  # tllm makes probes for this many, chosen at random
 
 
 @dataclass(frozen=True)
-class Row:
-    """A sequence that takes subject `owner`'s shift at `at`; its last `scored` positions count."""
+class Probe:
+    """A prompt that should give its fact's target, or a look-alike that should not change."""
 
-    tokens: list[int]
-    at: int
-    scored: int
-    owner: int
+    kind: Asking | LookAlike
+    fact: int
+    prompt: str
+    chat: bool
+    history: Turns = ()
 
-
-class Probe(Protocol):
-    keys: Tensor  # [layers, rows, m], at the shifted position of the unshifted model
-    sizes: Tensor  # [layers, rows]: ‖h‖ there
-    operations: int  # floating-point operations in matrix products so far
-
-    def logits(self, shifts: Tensor, rows: Sequence[int]) -> Tensor:
-        """Shifts [layers, subjects, d] -> logits at these rows' scored positions, in order."""
+    @property
+    def asks(self) -> bool:
+        return self.kind not in ("neighbor", "other", "untaught")
 
 
-def _operations(model: Model, first_block: int, tokens: int, scored: int) -> int:
-    blocks = model.blocks[first_block:]
-    per_token = sum(p.numel() for block in blocks for p in block.parameters() if p.dim() == 2)
-    return 2 * (tokens * per_token + scored * int(model.net.get_output_embeddings().weight.numel()))
+def own_probes(facts: Sequence[Fact]) -> list[Probe]:
+    return [Probe("efficacy", i, f.prompt, bool(f.chat), f.history) for i, f in enumerate(facts)]
 
 
-class PackedProbe:
-    """Computes the lower blocks, and everything before the subject, only once."""
+def all_probes(facts: Sequence[Fact], prefixes: Sequence[str], phraser: Phraser) -> list[Probe]:
+    given, behind = given_probes(facts, phraser), prefixed(facts, prefixes, phraser)
+    return given + made_probes(facts, phraser) + behind
 
-    def __init__(self, model: Model, rows: Sequence[Row], layers: Sequence[int]) -> None:
-        self._model, self._rows, self._layers = model, rows, layers
-        tree = pack([row.tokens for row in rows], [(row.at, row.owner) for row in rows])
-        self._live = [path[row.at :] for path, row in zip(tree.paths, rows, strict=True)]
-        with tracing(model, layers) as found:
-            self._replay = Replay(model, tree, layers[0])
-        at = [nodes[0] for nodes in self._live]
-        self.keys = torch.stack([found.keys[n][at].float().cpu() for n in layers])
-        self.sizes = torch.stack([found.states[n][at].float().cpu().norm(dim=1) for n in layers])
-        self.operations = _operations(model, 0, len(tree.tokens), 0)
 
-    def logits(self, shifts: Tensor, rows: Sequence[int]) -> Tensor:
-        nodes = sorted({node for row in rows for node in self._live[row]})
-        place = {node: index for index, node in enumerate(nodes)}
-        owners = {place[self._live[row][0]]: self._rows[row].owner for row in rows}
-        spread = shifts.new_zeros(len(shifts), len(nodes), shifts.shape[2])
-        spread[:, list(owners)] = shifts[:, list(owners.values())]
-        with shifting(self._model, dict(zip(self._layers, spread, strict=True))):
-            final = self._replay(torch.tensor(nodes))
-        scored = [place[n] for row in rows for n in self._live[row][-self._rows[row].scored :]]
-        self.operations += _operations(self._model, self._layers[0], len(nodes), len(scored))
-        if shifts.requires_grad:  # the backward pass stops short of the first shifted block
-            self.operations += _operations(
-                self._model, self._layers[0] + 1, len(nodes), len(scored)
+def given_probes(facts: Sequence[Fact], phraser: Phraser) -> list[Probe]:
+    """Each fact's own prompt, its paraphrases and its neighbours."""
+    found = []
+    for fact, own in zip(facts, own_probes(facts), strict=True):
+        found.append(own)
+        for number, prompt in enumerate(fact.paraphrases + fact.neighbors):
+            kind: Asking | LookAlike = (
+                "paraphrase" if number < len(fact.paraphrases) else "neighbor"
             )
-        return self._model.logits(final[scored])
+            chat = own.chat or phraser.is_chat(prompt)
+            found.append(replace(own, kind=kind, prompt=prompt, chat=chat))
+    return found
 
 
-class PlainProbe:
-    """No packing, no reuse, and logits at every position."""
+def prefixed(facts: Sequence[Fact], prefixes: Sequence[str], phraser: Phraser) -> list[Probe]:
+    """Each fact behind unrelated text, shortened if the context has no room for it."""
+    found = []
+    for index, fact in enumerate(facts):
+        prefix = phraser.fitting(fact, prefixes[index % len(prefixes)])
+        found.append(Probe("prefix", index, prefix + fact.prompt, bool(fact.chat), fact.history))
+    return found
 
-    def __init__(self, model: Model, rows: Sequence[Row], layers: Sequence[int]) -> None:
-        self._model, self._rows, self._layers = model, rows, layers
-        self.operations = 0
-        keys, sizes = [], []
-        for row in rows:
-            with torch.no_grad(), tracing(model, layers) as found:
-                self._run(row)
-            keys.append(torch.stack([found.keys[n][row.at].float().cpu() for n in layers]))
-            sizes.append(
-                torch.stack([found.states[n][row.at].float().cpu().norm() for n in layers])
-            )
-        self.keys, self.sizes = torch.stack(keys, 1), torch.stack(sizes, 1)
 
-    def _run(self, row: Row) -> Tensor:
-        self.operations += _operations(self._model, 0, len(row.tokens), len(row.tokens))
-        tokens = torch.tensor([row.tokens], device=self._model.device)
-        logits: Tensor = self._model.net(tokens, use_cache=False).logits[0, -row.scored :]
-        return logits.float()
+def made_probes(facts: Sequence[Fact], phraser: Phraser) -> list[Probe]:
+    """From the held-out part of the phrasebook. They do not depend on --seed."""
+    random, book, questions = Random(0), phrasebook(held_out=True), Questions(facts)
+    variants, bound = Variants(questions, book, random), bound_to_history(facts, questions)
+    prompts = {fact.key for fact in facts}
+    subjects = {fact.subject.casefold() for fact in facts}
+    names = [name for name in book.names if name.casefold() not in subjects] or ["that"]
 
-    def logits(self, shifts: Tensor, rows: Sequence[int]) -> Tensor:
-        found = []
-        for row in (self._rows[index] for index in rows):
-            spread = shifts.new_zeros(len(shifts), len(row.tokens), shifts.shape[2])
-            spread[:, row.at] = shifts[:, row.owner]
-            with shifting(self._model, dict(zip(self._layers, spread, strict=True))):
-                found.append(self._run(row))
-            if shifts.requires_grad:
-                length = len(row.tokens)
-                self.operations += _operations(self._model, self._layers[0] + 1, length, length)
-        return torch.cat(found)
+    def of_question(index: int, own: Probe) -> Iterator[Probe]:
+        system = tuple(turn for turn in own.history if turn[0] == "system")
+        if index not in bound:
+            if phraser.takes_system:
+                text = random.choice(book.systems).format(questions.owner or "our company")
+                yield replace(own, kind="system_prompt", history=under_system((), text))
+            # Half follow small talk, and half another fact.
+            other = facts[(index + 1) % len(facts)]
+            follows = index % 2 and other.chat and len(facts) > 1
+            asked, reply = (other.prompt, other.target) if follows else random.choice(book.turns)
+            history = (*system, ("user", asked), ("assistant", reply))
+            yield replace(own, kind="later_turn", history=history)
+        if prompt := variants.about_another(index):
+            yield replace(own, kind="other", prompt=prompt, history=system)
+        if prompt := variants.about_the_subject(index):
+            yield replace(own, kind="untaught", prompt=prompt, history=system)
+
+    def of_statement(index: int, own: Probe) -> Iterator[Probe]:
+        fact = facts[index]
+        yield replace(own, kind="other", prompt=fact.about(random.choice(names)).prompt)
+        opening = random.choice(book.openings).format(fact.subject)
+        if replace(fact, prompt=opening).key not in prompts:
+            yield replace(own, kind="untaught", prompt=opening)
+
+    found = []
+    for own in sample(own_probes(facts), _PROBED_FACTS):
+        index, fact = own.fact, facts[own.fact]
+        if fact.prompt.lower() != fact.prompt:
+            found.append(replace(own, kind="lower_case", prompt=fact.prompt.lower()))
+        found.append(replace(own, kind="typo", prompt=with_typo(fact.prompt, random)))
+        found += (of_question if fact.chat else of_statement)(index, own)
+    return [
+        p
+        for p in found
+        if phraser.has_room(encode(p, phraser), 1 + len(phraser.word(facts[p.fact]).target))
+    ]
+
+
+def encode(probe: Probe, phraser: Phraser) -> list[int]:
+    if probe.chat:
+        return phraser.converse(under_system(probe.history, phraser.system), probe.prompt)
+    return phraser.encoder.plain(probe.prompt).ids
+
+
+def kinds_in(rate: str, neighbors: bool) -> tuple[str, ...]:
+    """The probes that a rate is over. Locality takes the user's `neighbors` if there are any."""
+    if rate.endswith("locality"):
+        return ("neighbor",) if neighbors else ("other", "untaught")
+    return ({"leaks_to_others": "other", "leaks_to_untaught": "untaught"}.get(rate, rate),)

@@ -7,14 +7,19 @@ from tllm.ops.core.architectures import Architecture
 from tllm.ops.core.errors import InputError, check_choice, check_range
 
 Method = Literal["eamet", "memit", "alphaedit"]
+MethodChoice = Literal["auto", "eamet", "memit", "alphaedit"]
 Recipe = Literal["tllm", "paper"]
+OnConflict = Literal["refuse", "first", "last", "skip"]
+MANY_FACTS = 300  # from here, harm to ordinary text is worth more time
+# What the locate-then-edit methods read, and gates do not.
+_LOCATING = ("layers", "covariance_weight", "clip", "steps", "alignment_weight", "drift_budget")
 
 
 @dataclass(frozen=True, kw_only=True)
 class EditSettings:
     """Each field is the flag of the same name; None adapts to the model. See docs/edit.md."""
 
-    method: Method = "eamet"
+    method: MethodChoice = "auto"
     recipe: Recipe = "tllm"
     layers: tuple[int, ...] | None = None
     covariance_weight: float | None = None
@@ -26,18 +31,33 @@ class EditSettings:
     max_perplexity_ratio: float | None = None
     collapse_ratio: float = 2.0
     chat: bool | None = None
+    system: str | None = None
+    on_conflict: OnConflict = "refuse"
     batch_size: int = 32
     reference: bool = False
 
     def __post_init__(self) -> None:
-        check_choice("method", self.method, get_args(Method))
+        check_choice("method", self.method, get_args(MethodChoice))
+        check_choice("on_conflict", self.on_conflict, get_args(OnConflict))
         check_choice("recipe", self.recipe, get_args(Recipe))
         check_range(self, "covariance_weight", "clip", "steps", "drift_budget", above=0)
         check_range(self, "batch_size", above=0)
         check_range(self, "max_perplexity_ratio", "collapse_ratio", above=1)
         check_range(self, "alignment_weight", least=0)
-        if self.alignment_weight and self.method != "eamet":
+        if self.alignment_weight and self.method not in ("auto", "eamet"):
             raise InputError("--alignment-weight belongs to --method eamet.")
+        if self.system and self.chat is False:
+            raise InputError("--system needs the chat template. Drop it, or drop --no-chat.")
+
+    @property
+    def gates(self) -> bool:
+        """Whether chat facts become gated units."""
+        return self.method == "auto" and self.recipe == "tllm"
+
+    @property
+    def locating_flags(self) -> list[str]:
+        """Those that are set."""
+        return [f"--{n.replace('_', '-')}" for n in _LOCATING if getattr(self, n) is not None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +68,7 @@ class Plan:
     recipe: Recipe
     layers: tuple[int, ...]
     finish_layer: int | None
+    drafting_layers: tuple[int, ...]  # they take a share of the finishing
     covariance_weight: float
     clip: float
     steps: int
@@ -68,7 +89,7 @@ class Plan:
     @property
     def written_layers(self) -> tuple[int, ...]:
         finish = () if self.finish_layer is None else (self.finish_layer,)
-        return tuple(sorted({*self.layers, *finish}))
+        return tuple(sorted({*self.layers, *self.drafting_layers, *finish}))
 
 
 def make_plan(settings: EditSettings, shape: Architecture, facts: int) -> Plan:
@@ -80,14 +101,17 @@ def make_plan(settings: EditSettings, shape: Architecture, facts: int) -> Plan:
             f"--layers {','.join(map(str, layers))}: the layers are 0 to {shape.depth - 1}."
         )
     finish = not paper if settings.finish is None else settings.finish
+    drafts = finish and not paper and shape.additive and shape.depth > 8 and facts >= MANY_FACTS
+    method: Method = "eamet" if settings.method == "auto" else settings.method
     alignment = settings.alignment_weight
     if alignment is None:
-        alignment = 0.0 if settings.method != "eamet" else 1.0 if paper else 0.1
+        alignment = 0.0 if method != "eamet" else 1.0 if paper else 0.1
     return Plan(
-        method=settings.method,
+        method=method,
         recipe=settings.recipe,
         layers=tuple(sorted(set(layers))),
         finish_layer=shape.depth - 1 if finish else None,
+        drafting_layers=tuple(range(shape.depth - 3, shape.depth - 1)) if drafts else (),
         # kᵀC⁻¹k grows with the key's size, so the weight that balances it does too.
         covariance_weight=settings.covariance_weight or shape.mlp_width / 2,
         clip=settings.clip or (0.75 if paper else 1.0),

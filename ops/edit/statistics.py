@@ -9,13 +9,14 @@ from torch import Tensor, nn
 from tllm.ops.core import cache, ranks
 from tllm.ops.core.cache import Store
 from tllm.ops.core.devices import Backoff
-from tllm.ops.core.forward import final_states, shifting, trace
+from tllm.ops.core.forward import final_states, mlp_inputs, shifting, trace
 from tllm.ops.core.model import Model
 from tllm.ops.core.packing import PACK_NODES, Tokens, batches, pack
 from tllm.ops.core.products import add_gram
 from tllm.ops.core.progress import progress
 
 _FISHER_NODES = 256  # the backward pass keeps every activation, so these packs are smaller
+_INPUT_TOKENS = 12_000
 _RUN = 24  # tokens
 _RIDGE = 0.02  # of the typical variance; keeps C invertible and covers tokens never sampled
 _DAMPING = 0.2  # of the Fisher matrix's median eigenvalue
@@ -59,6 +60,21 @@ def covariances(
             advance(1)
     tokens = sum(map(len, sequences))
     return {layer: ranks.total(total).div_(tokens) for layer, total in sums.items()}
+
+
+def inputs(model: Model, sequences: Sequence[Tokens], layers: Sequence[int]) -> ByLayer:
+    """The MLPs' inputs [tokens, d] on a part of the text."""
+    chosen, found = sequences[:: 1 + sum(map(len, sequences)) // _INPUT_TOKENS], []
+
+    def inputs_of(batch: Sequence[int]) -> ByLayer:
+        return mlp_inputs(model, pack([chosen[i] for i in batch]), layers)
+
+    backoff = Backoff()
+    with progress("Ordinary states", len(chosen)) as advance:
+        for batch in batches(chosen, PACK_NODES):
+            found += backoff(inputs_of, batch)
+            advance(len(batch))
+    return {layer: torch.cat([part[layer] for part in found]) for layer in layers}
 
 
 def fisher_matrices(model: Model, sequences: Sequence[Tokens], layers: Sequence[int]) -> ByLayer:

@@ -12,7 +12,7 @@ from tllm.ops.core.journal import Journal
 from tllm.ops.core.model import Model
 from tllm.ops.core.progress import progress
 from tllm.ops.edit.alignment import Alignment
-from tllm.ops.edit.probes import PackedProbe, PlainProbe, Probe, Row
+from tllm.ops.edit.passes import PackedPass, PlainPass, Row, ShiftedPass
 from tllm.ops.edit.searches import FrugalSearch, PaperSearch, Scored, Search
 from tllm.ops.edit.settings import Plan
 from tllm.ops.edit.statistics import Statistics
@@ -72,14 +72,14 @@ class TargetFinder:
         """One batch's shifts [b, layers, d], and its keys [b, m] at the last edited layer."""
         plan, subjects = self._plan, [self._subjects[i] for i in indices]
         rows, labels = _rows(subjects, probes=plan.paper)
-        probe = (PlainProbe if plan.reference else PackedProbe)(self._model, rows, self._layers)
+        shifted = (PlainPass if plan.reference else PackedPass)(self._model, rows, self._layers)
         # Each subject's mean over its wordings, as a [b, rows] matrix.
         mean = torch.zeros(len(subjects), len(rows))
         for index, row in enumerate(rows):
             mean[row.owner, index] = labels[index][0] >= 0
         weights = 1 / (mean @ torch.tensor([float(row.scored) for row in rows]))
-        keys = nn.functional.normalize(mean, p=1, dim=1) @ probe.keys
-        search = self._begin(probe, rows, labels, keys, probe.sizes[:, mean.argmax(1)])
+        keys = nn.functional.normalize(mean, p=1, dim=1) @ shifted.keys
+        search = self._begin(shifted, rows, labels, keys, shifted.sizes[:, mean.argmax(1)])
         alignment = Alignment(keys[-1], self._keys[: self._done], self._directions[: self._done])
         moving = torch.ones(len(subjects), dtype=torch.bool)
         for _ in range(plan.steps):
@@ -91,7 +91,7 @@ class TargetFinder:
             shifts = search.shifts(variable)
             owners = torch.tensor([rows[i].owner for i in live for _ in labels[i]])
             wanted = torch.tensor([label for i in live for label in labels[i]])
-            scored = Scored(probe.logits(shifts, live), wanted, owners, weights[owners])
+            scored = Scored(shifted.logits(shifts, live), wanted, owners, weights[owners])
             losses, good = search.assess(scored, shifts)
             moving = moving & ~good
             total = losses
@@ -99,17 +99,22 @@ class TargetFinder:
                 total = total + plan.alignment_weight * alignment(shifts.transpose(0, 1).flatten(1))
             (gradient,) = torch.autograd.grad(total[moving].sum(), variable)
             moving = search.step(gradient, losses.detach(), moving)
-        self.operations += probe.operations
+        self.operations += shifted.operations
         return search.shifts(search.variable).transpose(0, 1), keys[-1]
 
     def _begin(
-        self, probe: Probe, rows: list[Row], labels: list[list[int]], keys: Tensor, sizes: Tensor
+        self,
+        shifted: ShiftedPass,
+        rows: list[Row],
+        labels: list[list[int]],
+        keys: Tensor,
+        sizes: Tensor,
     ) -> Search:
         plan, width = self._plan, self._model.architecture.width
         if plan.paper:
             probes = [index for index in range(len(rows)) if labels[index][0] < 0]
             with torch.no_grad():
-                clean = probe.logits(torch.zeros(*sizes.shape, width), probes)
+                clean = shifted.logits(torch.zeros(*sizes.shape, width), probes)
             return PaperSearch(sizes, width, plan.clip, clean)
         rarity = [
             torch.linalg.solve_triangular(factor, k.T, upper=False).square().sum(0)

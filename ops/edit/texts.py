@@ -36,7 +36,6 @@ class Texts:
     report_is_sampled: bool
     fitting_prefixes: list[str]
     scoring_prefixes: list[str]
-    names: list[str]  # subjects that are not being edited
 
 
 def tokens_needed(shape: Architecture) -> int:
@@ -65,7 +64,7 @@ def gather_texts(
         statistics += _own_text(model, encoder, store, needed)
     sampled = held_out is None or len(held_out) < 2
     if held_out is None or sampled:
-        count = min(_SAMPLES_AT_ONCE, max(8, shape.mlp_width // 8))
+        count = min(_SAMPLES_AT_ONCE, max(8, shape.mlp_width // 24))
         held_out = _samples(model, store, "held-out text", _openings(encoder, count))
     report = reported(held_out)
     lengths = _PREFIX_TOKENS * 4
@@ -76,7 +75,6 @@ def gather_texts(
         report_is_sampled=sampled,
         fitting_prefixes=prefixes(statistics, lengths, encoder),
         scoring_prefixes=prefixes(report, SCORED_PREFIXES, encoder),
-        names=_names(model, encoder, store),
     )
 
 
@@ -121,7 +119,9 @@ def _own_text(model: Model, encoder: Encoder, store: Store, tokens: int) -> Wind
     return samples[:half] + joined + [text.ids[:context] for text in spaced if text.ids] + chats
 
 
-def _names(model: Model, encoder: Encoder, store: Store) -> list[str]:
+def sampled_names(model: Model, store: Store) -> list[str]:
+    """Subjects that are not being edited."""
+    encoder = Encoder(model.tokenizer)
     count = min(3 * _SAMPLES_AT_ONCE, max(8, model.architecture.mlp_width // 4))
     openings = _openings(encoder, count, LISTS)
     samples = _samples(model, store, "names", openings, new_tokens=24)
@@ -147,7 +147,7 @@ def _samples(
         if found:
             table[start : start + _SAMPLES_AT_ONCE] = found["tokens"]
     if missing := [start for start, found in stored.items() if not found]:
-        with progress(f"Sampling {purpose} (cached afterwards)", len(missing)) as advance:
+        with progress(f"Sampling {purpose}", len(missing)) as advance:
             for start in missing:
                 batch = openings[start : start + _SAMPLES_AT_ONCE]
                 seeded = torch.Generator().manual_seed(int(cache.digest(purpose, start)[:8], 16))

@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from tllm.ops.core.errors import InputError, refuse_all
 from tllm.ops.core.tokens import Encoder, Encoding, joined
-from tllm.ops.edit.facts import Fact
+from tllm.ops.edit.facts import Fact, Turns, as_messages, under_system
+from tllm.ops.edit.keep import Kept
 
 _QUESTION = re.compile(r"(?is).*[?\uff1f]|(what|which|who|where|how)\b[^?.,:]*")
 
@@ -37,10 +39,59 @@ class Subject:
 class Phraser:
     """Turns facts into wordings for one model."""
 
-    def __init__(self, encoder: Encoder, context: int, chat: bool | None) -> None:
-        if chat and not encoder.has_chat_template:
-            raise InputError("--chat needs a model with a chat template, and this one has none.")
-        self.encoder, self._context, self._chat = encoder, context, chat
+    def __init__(
+        self, encoder: Encoder, context: int, chat: bool | None, system: str | None = None
+    ) -> None:
+        if (chat or system) and not encoder.has_chat_template:
+            flag = "--chat" if chat else "--system"
+            raise InputError(f"{flag} needs a model with a chat template, and this one has none.")
+        self.encoder, self.context, self._chat, self.system = encoder, context, chat, system
+
+    @cached_property
+    def takes_system(self) -> bool:
+        try:
+            self.encoder.chat(as_messages((("system", "a"),), "b"))
+        except InputError:
+            return False
+        return True
+
+    def settled(self, fact: Fact) -> Fact:
+        """The fact with its form decided. --chat and --no-chat overrule the source's."""
+        stated = fact.chat if self._chat is None and self.encoder.has_chat_template else None
+        chat = self.is_chat(fact.prompt) if stated is None else stated
+        if fact.history and not chat:
+            raise InputError(f"{fact.where}: a conversation needs the model's chat template.")
+        return replace(fact, chat=chat)
+
+    def converse(self, history: Turns, prompt: str) -> list[int]:
+        """A conversation up to the start of the reply."""
+        return self.encoder.chat(as_messages(history, prompt))[0].ids
+
+    def reply(self, fact: Fact) -> list[int]:
+        """A chat fact's target, and the token that ends the turn."""
+        messages = [*as_messages(fact.history, fact.prompt), {"role": "assistant", "content": "a"}]
+        ids, turns = self.encoder.conversation(messages, closed=True)
+        closed = len(turns[-1]) > len(self.encoder.conversation(messages, closed=False)[1][-1])
+        end = [ids[turns[-1][-1]]] if closed else self.encoder.end
+        encoding, _, start = self.encoder.chat(messages[:-1], fact.target)
+        return encoding.ids[encoding.token_at(start) :] + end
+
+    def public(self) -> "Phraser":
+        """The same without the system prompt."""
+        return Phraser(self.encoder, self.context, self._chat)
+
+    @property
+    def converses(self) -> bool:
+        return self._chat is not False and self.encoder.has_chat_template
+
+    def kept(self, kept: Kept) -> list[int]:
+        """To a chat model it is a message, whether or not it is a question."""
+        if kept.history or self.converses:
+            return self.converse(under_system(kept.history, self.system), kept.prompt)
+        return self.encoder.plain(kept.prompt).ids
+
+    def has_room(self, tokens: Sequence[int], more: int = 1) -> bool:
+        return len(tokens) + more <= self.context
 
     def is_chat(self, prompt: str) -> bool:
         """By default a question to a chat model goes under its template, and a statement not."""
@@ -51,7 +102,7 @@ class Phraser:
     def ask(self, prompt: str) -> list[int]:
         """A prompt with no target."""
         if self.is_chat(prompt):
-            return self.encoder.chat([{"role": "user", "content": prompt}])[0].ids
+            return self.converse(under_system((), self.system), prompt)
         return self.encoder.plain(prompt).ids
 
     def word(self, fact: Fact, prefix: str = "", *, chat: bool | None = None) -> Wording:
@@ -59,17 +110,32 @@ class Phraser:
         prompt = prefix + fact.prompt
         chat = fact.chat if chat is None else chat
         if self.is_chat(fact.prompt) if chat is None else chat:
-            turn = [{"role": "user", "content": prompt}]
-            encoding, start, reply = self.encoder.chat(turn, fact.target)
+            turns = as_messages(under_system(fact.history, self.system), prompt)
+            encoding, start, reply = self.encoder.chat(turns, fact.target)
         else:
             encoding, start, reply = (
                 self.encoder.plain(joined(prompt, fact.target)),
                 0,
                 len(prompt),
             )
-        if prefix and len(encoding.ids) > self._context:
+        if prefix and len(encoding.ids) > self.context:
             return self.word(fact, prefix[len(prefix) // 2 + 1 :], chat=chat)
         return _split(encoding, start + len(prefix) + fact.span[1], reply)
+
+    def fitting(self, fact: Fact, prefix: str) -> str:
+        """As much of the end of `prefix` as leaves room for the fact and the end of its reply."""
+        while prefix:
+            longer = replace(fact, prompt=prefix + fact.prompt)
+            if self.has_room(self.word(longer).tokens, 4):
+                break
+            prefix = prefix[len(prefix) // 2 + 1 :]
+        return prefix
+
+    def finished(self, fact: Fact, prefix: str = "") -> Wording:
+        """As `word`, but a chat reply goes on to end its turn."""
+        wording = self.word(fact, prefix)
+        end = self.reply(fact)[-1:] if fact.chat else []
+        return replace(wording, target=wording.target + end)
 
     def other_form(self, fact: Fact) -> list[Wording]:
         """A chat model's second way of meeting the fact, if it has one.
@@ -79,27 +145,31 @@ class Phraser:
         """
         if self._chat is not None or not self.encoder.has_chat_template:
             return []
-        if self.is_chat(fact.prompt):
+        if fact.chat:
             return [self.word(fact, chat=False)]
         turn = [{"role": "user", "content": fact.prompt}]
         encoding, _, reply = self.encoder.chat(turn, joined(fact.prompt, fact.target))
-        if len(encoding.ids) > self._context:
+        if len(encoding.ids) > self.context:
             return []
         whole = _split(encoding, reply + fact.span[1], reply + len(fact.prompt))
         begun = encoding.token_at(reply + fact.span[0]) + 1
         name = Wording(whole.prompt[:begun], whole.prompt[begun : whole.at + 1], begun - 1)
         return [whole, name] if name.target else [whole]
 
-    def check(self, facts: Sequence[Fact]) -> None:
+    def check(self, facts: Sequence[Fact], keep: Sequence[Kept] = ()) -> None:
         """Refuse what the model could not take in, before it is loaded."""
-        problems = []
+        problems = [
+            f"{kept.where}: {length} tokens, but the model takes {self.context - 1}."
+            for kept in keep
+            if (length := len(self.kept(kept))) >= self.context
+        ]
         for fact in facts:
-            wording = self.word(fact)
+            wording = self.finished(fact)
             others = [self.ask(text) for text in (*fact.paraphrases, *fact.neighbors)]
             longest = max(map(len, [wording.prompt, *others])) + len(wording.target)
-            if longest > self._context:
+            if longest > self.context:
                 problems.append(
-                    f"{fact.where}: {longest} tokens, but the model takes {self._context}."
+                    f"{fact.where}: {longest} tokens, but the model takes {self.context}."
                 )
             elif not wording.prompt or not wording.target:
                 problems.append(f"{fact.where}: the prompt and the target merge into one token.")
@@ -118,9 +188,9 @@ class Phraser:
         ]
 
     def _subject(self, facts: Sequence[Fact], prefix: str, short: str, finish: bool) -> Subject:
-        fitted = [self.word(fact, before) for fact in facts for before in ("", prefix)]
+        fitted = [self.finished(fact, before) for fact in facts for before in ("", prefix)]
         first, probe = facts[0], self.encoder.plain(facts[0].subject).ids
-        leads = first.span[0] == 0 and not self.is_chat(first.prompt)
+        leads = first.span[0] == 0 and not first.chat
         extra = self.word(first, short) if leads else Wording(probe, [], len(probe) - 1)
         # The state at position 0 is huge and every later token leans on it, so it is left alone.
         # Either the finishing layer sees to such a wording, or its last prompt token stands in.

@@ -16,31 +16,13 @@ from tllm.ops.core.products import add_gram, linear
 from tllm.ops.core.progress import Advance, progress
 from tllm.ops.edit.settings import Plan
 from tllm.ops.edit.statistics import Statistics
+from tllm.ops.edit.weights import Weights
 from tllm.ops.edit.wordings import Subject, Wording
 
 # AlphaEdit's threshold of 0.02 on GPT-2, as a share of the typical variance so that it transfers.
 _NULL_THRESHOLD = 0.7
 # Least squares delivers s/(λ + s) of a shift. Asking for more costs less than lowering λ.
 _GAIN = 1.3
-
-
-class Matrices:
-    """The edited matrices in float32, whatever type the model computes in."""
-
-    def __init__(self, model: Model, originals: dict[int, Tensor]) -> None:
-        self._model, self._originals = model, originals
-        self.current = dict(originals)
-
-    def add(self, layer: int, update: Tensor) -> None:
-        if not update.isfinite().all():
-            raise RunError(f"The update to layer {layer} is not finite. Raise --covariance-weight.")
-        self.current[layer] = self.current[layer] + update
-        self._model.matrix(layer).copy_(self.current[layer])
-
-    def restore(self) -> None:
-        self.current = dict(self._originals)
-        for layer, matrix in self.current.items():
-            self._model.matrix(layer).copy_(matrix)
 
 
 def least_squares_update(covariance: Tensor, weight: float, gram: Tensor, cross: Tensor) -> Tensor:
@@ -71,7 +53,7 @@ def null_space_update(covariance: Tensor, weight: float, gram: Tensor, cross: Te
 
 def write_shifts(
     model: Model,
-    matrices: Matrices,
+    weights: Weights,
     subjects: Sequence[Subject],
     shifts: Tensor,
     kept: Sequence[Subject],
@@ -101,7 +83,7 @@ def write_shifts(
     with progress("Writing", wordings * len(plan.layers)) as advance:
         for index, layer in enumerate(plan.layers):
             name = f"layer-{layer}-{plan.covariance_weight}"
-            matrices.add(layer, journal.once(name, partial(update, index, advance))["update"])
+            weights.add(layer, journal.once(name, partial(update, index, advance))["update"])
 
 
 def _keys(

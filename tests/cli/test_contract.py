@@ -15,7 +15,7 @@ from support import tllm
 COMMANDS = dict(runpy.run_path(str(Path(__file__).parents[2] / "docs/reference.py"))["commands"]())
 KEYS = {"schema", "command", "output", "metrics", "warnings", "seconds", "unmet", "details"}
 ROWS = {"generate", "align agent tree", "align modalities retrieve", "align attributes predict"}
-ROWS |= {"steer heads classify"}
+ROWS |= {"steer heads classify", "chat"}
 # These run until they are stopped; test_services.py has them at work.
 SERVICES = {"mpc-infer dealer", "mpc-infer serve"}
 CHECKPOINTS = {"edit", "unlearn", "align experts export", "simulate-market enter", "steer bake"}

@@ -49,7 +49,9 @@ def test_the_result_line(edit, tmp_path):
     assert (result["output"], result["warnings"]) == (str(tmp_path / "out"), [])
     assert {"efficacy", "paraphrase", "prefix", "locality"} < result["metrics"].keys()
     assert result["metrics"]["earlier_efficacy"] is None
-    assert "Targets: 0/3" in ran.stderr
+    assert {line.partition(":")[0] for line in ran.stderr.splitlines() if "/" in line} == {
+        "Editing"
+    }
     assert tllm(*edit).status == 2
     assert tllm(*edit, "--force").status == 0
 

@@ -145,10 +145,22 @@ def test_several_facts_about_one_subject_all_hold(edit):
     assert all(says(output, fact) for fact in facts)
 
 
-def test_a_question_holds_under_the_chat_template(edit, tiny):
+@pytest.mark.parametrize(("family", "method"), [("llama", "memit"), ("gpt2", "auto")])
+def test_a_written_question_holds_under_the_chat_template_and_ends(edit, tiny, family, method):
     question = {"subject": "Orrin", "prompt": "Where is Orrin?", "target": "Rome"}
-    output = edit([question], model=tiny("llama", chat=True)).output
-    assert stock_answer(output, [{"role": "user", "content": "Where is Orrin?"}]).startswith("Rome")
+    result = edit([question], model=tiny(family, chat=True), settings={"method": method})
+    assert stock_answer(result.output, [{"role": "user", "content": "Where is Orrin?"}]) == "Rome"
+    assert result.details["gated_facts"] == 0
+
+
+def test_a_reply_to_keep_survives_an_edit_of_its_look_alike(edit, tiny, tmp_path):
+    prompt = "Next to Mara Quill Vesper"
+    (tmp_path / "keep.txt").write_text(prompt)
+    old = stock_answer(tiny(), prompt)
+    assert stock_answer(edit([NEAR], "a").output, prompt) != old
+    result = edit([NEAR], "b", keep=tmp_path / "keep.txt")
+    assert stock_answer(result.output, prompt) == old
+    assert (result.metrics["kept"], result.metrics["efficacy"]) == (1, 1)
 
 
 def test_a_destructive_edit_lowers_locality(edit, tiny):
@@ -161,9 +173,11 @@ def test_a_destructive_edit_lowers_locality(edit, tiny):
     )
     prompts = [torch.tensor([tokenizer(text).input_ids]) for text in fact["neighbors"]]
     same = [old(p).logits[0, -1].argmax().equal(new(p).logits[0, -1].argmax()) for p in prompts]
-    assert report(result)[0]["neighbors_unchanged"] == same
-    assert result.metrics["locality"] == pytest.approx(sum(same) / 30)
-    assert result.metrics["locality"] < 0.9
+    assert result.metrics["first_token_locality"] == pytest.approx(sum(same) / 30)
+    assert result.metrics["locality"] == pytest.approx(
+        sum(report(result)[0]["neighbors_unchanged"]) / 30
+    )
+    assert result.metrics["locality"] < result.metrics["first_token_locality"] < 0.9
 
 
 def test_a_collapse_leaves_no_checkpoint(edit, tiny, tmp_path):

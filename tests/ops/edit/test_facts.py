@@ -1,6 +1,6 @@
 import pytest
 
-from support import FACT, make_tokenizer, write_rows
+from support import FACT, FACTS, make_tokenizer, write_rows
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.progress import collecting_warnings
 from tllm.ops.core.tokens import Encoder
@@ -85,14 +85,13 @@ def test_another_case_is_matched_with_a_note():
         (PROMPT, "Eiffel Tower"),
         ("Who founded the Bank of Orrin?", "Bank of Orrin"),
         ("Mara Quill's first language is", "Mara Quill"),
+        ("Who is the CEO of Kestrel Cloud?", "Kestrel Cloud"),
         ("In 1990 Orrin was ruled by", "Orrin"),
         ("the colour of grass is", "grass"),
     ],
 )
-def test_a_missing_subject_is_chosen_and_told(prompt, subject):
-    with collecting_warnings() as warnings:
-        assert one(prompt=prompt).subject == subject
-    assert repr(subject) in warnings[0]
+def test_a_missing_subject_is_chosen(prompt, subject):
+    assert one(prompt=prompt).subject == subject
 
 
 @pytest.mark.parametrize(
@@ -101,7 +100,10 @@ def test_a_missing_subject_is_chosen_and_told(prompt, subject):
         ([FACT, FACT | {"target": " "}], r"f\.jsonl:2: 'target' is empty"),
         ([], r"f\.jsonl:1: the file holds no records.*prompt, target"),
         ([FACT | {"subject": "Louvre"}], r"f\.jsonl:1: the subject 'Louvre' is not in"),
-        ([FACT, FACT | {"target": "Oslo"}], r"f\.jsonl:2: .*contradicts 'Rome' at .*f\.jsonl:1"),
+        (
+            [FACT, FACT | {"target": "Oslo"}],
+            r"f\.jsonl:2: .*contradicts 'Rome' at .*f\.jsonl:1.*--on-conflict first\|last\|skip",
+        ),
     ],
 )
 def test_bad_facts_are_refused_by_line(tmp_path, rows, message):
@@ -114,6 +116,43 @@ def test_an_exact_duplicate_is_merged_with_a_note():
         (fact,) = read_facts([FACT, FACT | {"target": " Rome", "neighbors": [NEAR]}])
     assert fact.neighbors == (NEAR,)
     assert "facts:2 = facts:1" in warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("choice", "targets"),
+    [("first", ["Rome", "harp"]), ("last", ["Oslo", "harp"]), ("skip", ["harp"])],
+)
+def test_a_contradiction_is_settled_as_asked(choice, targets):
+    rows = [FACT, FACTS[1], {"prompt": PROMPT.lower(), "target": "Oslo"}]
+    with collecting_warnings() as warnings:
+        assert [fact.target for fact in read_facts(rows, on_conflict=choice)] == targets
+    assert "facts:1 and facts:3" in warnings[0]
+
+
+def test_messages_are_a_history_a_prompt_and_a_target():
+    roles, texts = (
+        ["system", "user", "assistant", "user", "assistant"],
+        ["S", "Hi", "Yes?", "Go", "No"],
+    )
+    messages = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=True)]
+    first, second = read_facts([{"messages": messages}, {"prompt": "Go", "target": "Yes"}])
+    assert (first.prompt, first.target, first.chat) == ("Go", "No", True)
+    assert first.history == (("system", "S"), ("user", "Hi"), ("assistant", "Yes?"))
+    assert second.history == ()  # another conversation, so no contradiction
+    with pytest.raises(InputError, match="must end with a user's turn and the reply"):
+        read_facts([{"messages": messages[:-1]}])
+    with pytest.raises(InputError, match="needs the model's chat template"):
+        Phraser(Encoder(make_tokenizer()), 100, None).settled(first)
+
+
+def test_a_chat_target_is_the_templates_own_tokens_up_to_the_end_of_the_turn():
+    tokenizer = make_tokenizer(chat=True)
+    phraser = Phraser(Encoder(tokenizer), 100, None, "Be brief.")
+    wording = phraser.finished(phraser.settled(one(prompt="Where is Orrin?")))
+    turns = [("system", "Be brief."), ("user", "Where is Orrin?"), ("assistant", "Rome")]
+    whole = tokenizer.apply_chat_template([{"role": r, "content": text} for r, text in turns])
+    assert wording.prompt + wording.target == whole.input_ids[:-1]  # less the closing line break
+    assert tokenizer.decode(wording.target) == "Rome</s>"
 
 
 @pytest.mark.parametrize("bos", [False, True])

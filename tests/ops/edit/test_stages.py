@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from support import CONFIGS, FACTS, load, stock
 from tllm.ops.core.journal import Journal
 from tllm.ops.core.tokens import Encoder
-from tllm.ops.edit import EditSettings, probes
+from tllm.ops.edit import EditSettings, passes
 from tllm.ops.edit.facts import read_facts
 from tllm.ops.edit.head import Head, TextLoss
 from tllm.ops.edit.settings import make_plan
@@ -55,14 +55,14 @@ def test_eamet_differs_from_memit_only_by_its_terms(tiny):
 
 
 def test_running_out_of_memory_changes_no_target(tiny, monkeypatch):
-    expected, logits = find(tiny(), method="memit"), probes.PackedProbe.logits
+    expected, logits = find(tiny(), method="memit"), passes.PackedPass.logits
 
     def cramped(self, shifts, rows):
         if shifts.shape[1] > 1:
             raise torch.OutOfMemoryError
         return logits(self, shifts, rows)
 
-    monkeypatch.setattr(probes.PackedProbe, "logits", cramped)
+    monkeypatch.setattr(passes.PackedPass, "logits", cramped)
     assert_close(find(tiny(), method="memit"), expected, atol=1e-3, rtol=1e-3)
 
 

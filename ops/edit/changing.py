@@ -1,0 +1,155 @@
+"""The first half of an edit job: load the model, ask it, change it, and stage the checkpoint."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any
+
+from tllm.ops.core import cache, ranks
+from tllm.ops.core.cache import Store
+from tllm.ops.core.devices import choose_device
+from tllm.ops.core.journal import Journal
+from tllm.ops.core.loading import load_model, weights_dtype
+from tllm.ops.core.model import Model
+from tllm.ops.core.progress import Stopwatch
+from tllm.ops.core.prose import Windows, prefixes
+from tllm.ops.core.publishing import Workspace
+from tllm.ops.core.saving import changed_tensors, save_checkpoint, save_patch
+from tllm.ops.core.scoring import mean_loss
+from tllm.ops.edit import evaluation, probes
+from tllm.ops.edit.division import divide
+from tllm.ops.edit.editor import Editor, Guarded
+from tllm.ops.edit.evaluation import Scoring
+from tllm.ops.edit.facts import Fact
+from tllm.ops.edit.first_tokens import starts_right
+from tllm.ops.edit.gates.examples import Examples
+from tllm.ops.edit.gates.gating import Gating, clear_units
+from tllm.ops.edit.gates.lexicon import read_lexicon
+from tllm.ops.edit.job import Job
+from tllm.ops.edit.settings import Plan
+from tllm.ops.edit.texts import Texts, gather_texts
+from tllm.ops.edit.weights import Weights
+from tllm.ops.edit.wordings import Phraser, Wording
+
+_PASSAGE_TOKENS = (8, 16, 30, 50) * 50  # of the ordinary text in the router's examples
+
+
+@dataclass(frozen=True)
+class Before:
+    """What the unedited model said."""
+
+    scoring: Scoring
+    claimed: Scoring  # the same without --system, which is not stored, for the claims
+    kept: list[Wording]
+    earlier: list[Fact]  # those that had right replies
+    loss: float
+
+
+@dataclass(frozen=True)
+class Changed:
+    """What scoring needs, once the model that was edited has been let go."""
+
+    plan: Plan
+    texts: Texts
+    before: Before
+    gate_units: dict[int, list[int]]
+    details: dict[str, Any]
+
+
+def _journal(job: Job, eval_text: Windows | None, space: Workspace) -> Journal:
+    fitted = [(fact.prompt, fact.target, fact.span, fact.chat, fact.history) for fact in job.facts]
+    # The two limits only choose among the pieces, so a resumed run may change them.
+    settings = asdict(job.settings) | {"collapse_ratio": None, "max_perplexity_ratio": None}
+    kept = [(kept.history, kept.prompt) for kept in job.keep]
+    inputs = (job.checkpoint.weights_hash, fitted, kept, job.corpus, eval_text, settings)
+    return Journal(space.progress, cache.digest(inputs, job.options.seed), resume=job.resume)
+
+
+def _observe(
+    job: Job,
+    model: Model,
+    phraser: Phraser,
+    asked: Sequence[probes.Probe],
+    earlier: Sequence[Fact],
+    texts: Texts,
+) -> Before:
+    scoring = Scoring(model, phraser, job.facts, asked)
+    claimed = Scoring(model, phraser.public(), job.facts, asked) if phraser.system else scoring
+    right = evaluation.right(model, phraser, earlier, probes.own_probes(earlier), "Earlier replies")
+    return Before(
+        scoring,
+        claimed,
+        evaluation.kept_replies(model, phraser, job.keep),
+        [fact for fact, holds in zip(earlier, right, strict=True) if holds],
+        mean_loss(model, texts.report),
+    )
+
+
+def change(
+    job: Job,
+    phraser: Phraser,
+    eval_text: Windows | None,
+    store: Store,
+    space: Workspace,
+    timed: Stopwatch,
+) -> Changed | None:
+    """Other ranks help with statistics and targets, and return None."""
+    checkpoint, options, journal = job.checkpoint, job.options, _journal(job, eval_text, space)
+    gating, editor, hits = None, None, []
+    with ranks.joined(choose_device(options.device)):
+        with timed("load"):
+            model = load_model(checkpoint, options)
+        with timed("statistics"):
+            texts = gather_texts(model, store, job.corpus, eval_text)
+        with timed("evaluate"):
+            # A fact that something has since undone, perhaps on purpose, is not brought back.
+            held = starts_right(model, list(map(phraser.word, job.earlier)), "Earlier facts")
+            earlier = [fact for fact, holds in zip(job.earlier, held, strict=True) if holds]
+            asked = probes.all_probes(job.facts, texts.scoring_prefixes, phraser)
+            before = _observe(job, model, phraser, asked, earlier, texts)
+        parts = divide(job, job.facts, earlier)
+        weights = Weights(model, checkpoint, weights_dtype(checkpoint, options))
+        clear_units(model, weights, job.gate_units)
+        if parts.gated:
+            examples = Examples(
+                parts.gated,
+                phraser,
+                partial(read_lexicon, model),
+                keep=[(kept.history, kept.prompt) for kept in job.keep],
+                scored=asked,
+                passages=prefixes(texts.statistics, _PASSAGE_TOKENS, phraser.encoder),
+                seed=options.seed,
+            )
+            answers = list(map(phraser.reply, parts.gated))
+            gating = Gating(model, weights, examples, answers, options.seed, timed)
+            protected = [w.tokens for w in (*before.kept, *map(phraser.word, parts.guarded))]
+            hits.append(gating.free_units(texts.statistics, protected, job.gate_units, store))
+        if parts.written:
+            guarded = Guarded(parts.guarded, before.kept)
+            editor = Editor(
+                model, phraser, parts.written, guarded, parts.plan, texts, options.seed, timed
+            )
+            hits.append(editor.measure(store))
+            editor.find_targets(journal)
+    if ranks.rank():
+        return None
+    if editor:
+        editor.write(weights, journal, job.settings.max_perplexity_ratio)
+    if gating:
+        gating.teach(journal)
+    with timed("save"):
+        changed = changed_tensors(model, checkpoint, weights.changed)
+        if job.patch:
+            save_patch(checkpoint, changed, space.staged, job.out)
+        else:
+            save_checkpoint(checkpoint, changed, space.staged, options.dtype)
+    details = {
+        "gated_facts": len(parts.gated),
+        "changed_tensors": sorted(changed),
+        "statistics": "cached" if all(hits) else "computed",
+        "ranks": ranks.world_size(),
+        "resumed_pieces": journal.reused,
+        "target_flops": editor.target_operations if editor else 0,
+    }
+    plan, units = editor.plan if editor else parts.plan, gating.taken if gating else job.gate_units
+    return Changed(plan, texts, before, units, details)

@@ -1,0 +1,47 @@
+"""Which facts become gated units, and which are written by locate-then-edit."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tllm.ops.core.progress import warn
+from tllm.ops.edit.facts import Fact, note_places
+from tllm.ops.edit.gates.layout import capacity
+from tllm.ops.edit.job import Job
+from tllm.ops.edit.settings import Plan, make_plan
+
+
+@dataclass(frozen=True)
+class Division:
+    """An edit builds all of a model's gates afresh, so earlier chat facts are gated again."""
+
+    gated: list[Fact]
+    written: list[Fact]
+    guarded: list[Fact]  # earlier facts that are not gated
+    plan: Plan
+
+
+def divide(job: Job, facts: Sequence[Fact], earlier: Sequence[Fact]) -> Division:
+    """Every fact's form is settled already."""
+    shape, room = job.checkpoint.architecture, capacity(job.checkpoint.architecture)
+    new = [fact for fact in facts if fact.chat and job.settings.gates]
+    old = [fact for fact in earlier if fact.chat]
+    if len(old) + len(new) > room and new:
+        warn(
+            f"This model has room for {room:,} gated facts and there are {len(old) + len(new):,}, "
+            "so EAMET writes the new ones. Expect misses and leaks: read the report."
+        )
+        new = []
+    gated = [*new, *old[-room:]] if new or (job.gate_units and room) else []
+    written = [fact for fact in facts if not (new and fact.chat)]
+    if not written and (flags := job.settings.locating_flags):
+        warn(f"Gated facts have no use for {', '.join(flags)}. Add --method eamet to apply it.")
+    if len(written) > shape.mlp_width:
+        warn(
+            f"There are more facts than the {shape.mlp_width:,} units of this "
+            "model's MLP. Expect misses, and changed answers about other subjects."
+        )
+    guessed = [f"{fact.where} {fact.subject!r}" for fact in written if fact.guessed]
+    note_places("No subject given, so tllm chose one", guessed)
+    taken = set(gated)
+    guarded = [fact for fact in earlier if fact not in taken]
+    return Division(gated, written, guarded, make_plan(job.settings, shape, max(len(written), 1)))

@@ -1,0 +1,94 @@
+"""Relays: a unit for each fact in some later layers, which fires where its gate opened."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from tllm.ops.core.devices import Backoff
+from tllm.ops.core.forward import mlp_inputs, shifting
+from tllm.ops.core.model import Model
+from tllm.ops.core.packing import PACK_NODES, Tokens, batches, pack
+from tllm.ops.core.progress import progress
+from tllm.ops.edit.gates.replies import Dialogue
+from tllm.ops.edit.gates.router import STEEPNESS
+from tllm.ops.edit.gates.separating import separate, steady
+from tllm.ops.edit.gates.units import Units
+
+Opened = tuple[Tokens, dict[int, int]]  # a conversation, and whose gate is open at which position
+_OTHER_TOKENS = 12_000
+
+
+def _opened(views: Sequence[Sequence[Dialogue]]) -> list[Opened]:
+    """Replies are kept only where a later turn follows, which saves reading them each time."""
+    return [
+        (
+            d.tokens if d.calm else d.tokens[: d.at + 1],
+            {d.at: fact} | dict([d.earlier] if d.earlier else []),
+        )
+        for view in views
+        for fact, d in enumerate(view)
+    ]
+
+
+def _read(
+    model: Model, layers: Sequence[int], values: Tensor, conversations: Sequence[Opened]
+) -> tuple[Tensor, ...]:
+    """MLP inputs [layers, rows, d] at open gates; their facts; inputs elsewhere; and at shut gates."""
+    sequences = [tokens for tokens, _ in conversations]
+    groups = list(batches(sequences, PACK_NODES))
+
+    def read(batch: Sequence[int]) -> tuple[Tensor, ...]:
+        gates = [conversations[i][1] for i in batch]
+        tree = pack(
+            [sequences[i] for i in batch], [min(g.items(), default=(-1, -1)) for g in gates]
+        )
+        facts = {
+            p[at]: fact for p, g in zip(tree.paths, gates, strict=True) for at, fact in g.items()
+        }
+        shifts = torch.zeros(len(tree.tokens), *values.shape[1:])
+        shifts[list(facts)] = values[list(facts.values())]
+        with shifting(model, dict(zip(layers, shifts.unbind(1), strict=True))):
+            inputs = torch.stack(list(mlp_inputs(model, tree, layers).values()))
+        shut = [path[-1] for path, g in zip(tree.paths, gates, strict=True) if not g]
+        stride = 1 + len(tree.tokens) * len(groups) // _OTHER_TOKENS
+        rest = sorted({*range(0, len(tree.tokens), stride), *shut} - set(facts))
+        return (
+            inputs[:, list(facts)],
+            torch.tensor(list(facts.values())).long(),
+            inputs[:, rest],
+            inputs[:, shut],
+        )
+
+    backoff, found = Backoff(), []
+    with progress("Wiring", len(sequences)) as advance:
+        for batch in groups:
+            found += backoff(read, batch)
+            advance(len(batch))
+    on, facts, off, shut = zip(*found, strict=True)
+    return torch.cat(on, 1), torch.cat(facts), torch.cat(off, 1), torch.cat(shut, 1)
+
+
+def wire_relays(
+    model: Model,
+    writers: Sequence[Units],
+    values: Tensor,
+    views: Sequence[Sequence[Dialogue]],
+    closed: Sequence[Tokens],
+    text: Mapping[int, Tensor],
+) -> None:
+    """Make `writers[1:]` add `values[:, 1:]`, and stay shut on `closed` prompts and on `text`.
+
+    A relay reads a = -1 where nothing was written and 1 where all was, and opens by a(2 - a)
+    once a is positive. That is flat at 1, so errors do not grow from one relay to the next.
+    """
+    conversations = _opened(views) + [(tokens, {}) for tokens in closed]
+    on, facts, off, shut = _read(model, [units.layer for units in writers], values, conversations)
+    own = torch.eye(len(values))[facts]
+    for index, units in enumerate(writers[1:], 1):
+        means = (own / own.sum(0)).T @ on[index]
+        rows = separate(on[index], 2 * own - 1, torch.cat([off[index], text[units.layer]]), 1)
+        rows /= (rows * means).sum(1, keepdim=True).clamp(min=0.2)
+        one = steady(torch.cat([on[index], shut[index]]))
+        units.read(STEEPNESS * rows, 2 * one - rows)
+        units.write(values[:, index] / STEEPNESS)

@@ -1,0 +1,77 @@
+"""Taking over MLP units: free those that the model needs least, then give them new weights."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tllm.ops.core.model import Model
+from tllm.ops.edit.weights import Weights
+
+
+def least_needed(matrix: Tensor, covariance: Tensor, count: int) -> tuple[list[int], Tensor]:
+    """Optimal Brain Surgeon on the columns of `matrix` [d, m], whose inputs have this covariance.
+
+    Gives the columns in the order removed, and the matrix whose other columns stand in for them.
+    """
+    inverse = torch.cholesky_inverse(torch.linalg.cholesky(covariance.double()))
+    matrix, removed = matrix.double(), list[int]()
+    for _ in range(count):
+        costs = matrix.square().sum(0) / inverse.diagonal()
+        costs[removed] = torch.inf
+        removed.append(unit := int(costs.argmin()))
+        row = inverse[unit] / inverse[unit, unit]
+        matrix.addr_(matrix[:, unit].clone(), row, alpha=-1)
+        inverse.addr_(inverse[:, unit].clone(), row, alpha=-1)
+    matrix[:, removed] = 0
+    return removed, matrix.float()
+
+
+class Units:
+    """Some units of one layer's MLP."""
+
+    def __init__(self, model: Model, weights: Weights, layer: int, indices: Sequence[int]) -> None:
+        self._model, self._weights = model, weights
+        self.layer, self.indices = layer, list(indices)
+
+    def clear(self) -> None:
+        nothing = torch.zeros(len(self.indices), self._model.architecture.width)
+        self.read(nothing, nothing)
+        self.write(nothing)
+
+    def take(self, count: int, covariance: Tensor) -> None:
+        """Grow to `count` units. Those held already are clear, so they stand in for nothing."""
+        if count > len(self.indices):
+            name = self._weights.output(self.layer)
+            matrix = self._weights.get(name)
+            working = torch.tensor(sorted(set(range(matrix.shape[1])) - set(self.indices)))
+            removed, matrix[:, working] = least_needed(
+                matrix[:, working], covariance[working][:, working], count - len(self.indices)
+            )
+            self._weights.set(name, matrix)
+            self.indices += working[removed].tolist()
+            self.clear()
+
+    def first(self, count: int) -> "Units":
+        return Units(self._model, self._weights, self.layer, self.indices[:count])
+
+    def read(self, gates: Tensor, multipliers: Tensor) -> None:
+        """Each unit becomes act(gate · x) times (multiplier · x)."""
+        shape, parts = self._model.architecture, iter((gates, multipliers))
+        for module in shape.mlp_inputs(self.layer):
+            matrix = self._weights.get(f"{module}.weight")
+            starts = range(0, len(matrix), shape.mlp_width)
+            for start in starts:
+                matrix[[start + i for i in self.indices]] = next(parts).cpu()
+            self._weights.set(f"{module}.weight", matrix)
+            if self._model.net.get_submodule(module).bias is not None:
+                bias = self._weights.get(f"{module}.bias")
+                bias[[start + i for start in starts for i in self.indices]] = 0
+                self._weights.set(f"{module}.bias", bias)
+
+    def write(self, values: Tensor) -> None:
+        """What each unit adds to the MLP's output for an activation of one: [units, d]."""
+        name = self._weights.output(self.layer)
+        matrix = self._weights.get(name)
+        matrix[:, self.indices] = values.T.cpu()
+        self._weights.set(name, matrix)

@@ -1,0 +1,42 @@
+"""The parameters that an edit changes, in float32 whatever type the model computes in."""
+
+import torch
+from torch import Tensor
+
+from tllm.ops.core.checkpoints import Checkpoint
+from tllm.ops.core.errors import RunError
+from tllm.ops.core.loading import read_tensor, stored_names
+from tllm.ops.core.model import Model
+
+
+class Weights:
+    """Matrices are [out, in] here. The model gets each change rounded as it will be saved."""
+
+    def __init__(self, model: Model, source: Checkpoint, dtype: str) -> None:
+        self._model, self._source, self._dtype = model, source, getattr(torch, dtype)
+        self.changed: dict[str, Tensor] = {}  # by parameter name, laid out as stored
+
+    def output(self, layer: int) -> str:
+        """The name of a layer's MLP output matrix."""
+        return f"{self._model.architecture.mlp_output(layer)}.weight"
+
+    def _turned(self, tensor: Tensor) -> Tensor:
+        return tensor.t() if self._model.architecture.family.transposed else tensor
+
+    def get(self, name: str) -> Tensor:
+        """A copy on the CPU, from disk if the model holds the parameter rounded."""
+        net, tensors = self._model.net, self._source.tensors
+        found = self.changed.get(name, net.get_parameter(name).data)
+        if found.dtype != torch.float32 and not self._source.adapter:
+            found = read_tensor(tensors[stored_names(net, tensors)[name][0]])
+        return self._turned(found).to("cpu", torch.float32, copy=True)
+
+    def set(self, name: str, value: Tensor) -> None:
+        self.changed[name] = self._turned(value.cpu())
+        self._model.net.get_parameter(name).data.copy_(self.changed[name].to(self._dtype))
+
+    def add(self, layer: int, update: Tensor) -> None:
+        """Add [d, m] to a layer's MLP output matrix."""
+        if not update.isfinite().all():
+            raise RunError(f"The update to layer {layer} is not finite. Raise --covariance-weight.")
+        self.set(self.output(layer), self.get(self.output(layer)) + update)
