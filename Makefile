@@ -8,7 +8,8 @@ SETS = --forget examples/unlearn/forget.jsonl --retain examples/unlearn/retain.j
 GPT2 := openai-community/gpt2
 SMALL := distilbert/distilgpt2
 TIDY := --env examples/agent/tidy.py
-OTHERS := $(SMALL) HuggingFaceTB/SmolLM2-135M-Instruct
+CHAT := HuggingFaceTB/SmolLM2-135M-Instruct
+OTHERS := $(SMALL) $(CHAT)
 
 .PHONY: demo example-edit example-unlearn example-align example-steer example-reason example-dp-tune \
 	example-mpc-infer example-watermark example-fingerprint example-similarity \
@@ -19,11 +20,8 @@ OTHERS := $(SMALL) HuggingFaceTB/SmolLM2-135M-Instruct
 demo: example-edit
 
 example-edit: $(INSTALLED)
-	@mkdir -p out
-	$(ASK) --prompts examples/edit/facts.jsonl > out/before.jsonl
-	$(TLLM) edit --facts examples/edit/facts.jsonl --out out/demo --force --require 'efficacy>=1'
-	$(ASK) --prompts examples/edit/facts.jsonl --model out/demo > out/after.jsonl
-	@$(SHOW)
+	$(TLLM) edit --model $(CHAT) --facts examples/edit/faq.csv --out out/demo --force
+	$(TLLM) chat --model out/demo --against $(CHAT) --max-new-tokens 24 < examples/edit/questions.txt
 
 example-unlearn: $(INSTALLED)
 	@mkdir -p out

@@ -89,8 +89,7 @@ def make_model(
     folder, family="gpt2", *, dtype=torch.float32, seed=0, shard="1GB", wide=False, **tokenizer
 ):
     """Only a `wide` one has attention enough for one position to dictate a whole reply."""
-    widened = {"head_dim": 32, "query_pre_attn_scalar": 32, "intermediate_size": 256}
-    widened |= {"attn_logit_softcapping": 50.0, "sliding_window": 64}
+    widened = {"head_dim": 32, "intermediate_size": 256}
     own = {key: widened.get(key, x) if wide else x for key, x in CONFIGS[family].items()}
     config = AutoConfig.for_model(
         family.split("-")[0],
@@ -117,7 +116,12 @@ def make_model(
         elif re.search(r"[23]\.self_attn\.o_proj\.weight|l\.norm\.weight", name):
             weight.data *= 2
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
-    make_tokenizer(**tokenizer).save_pretrained(folder)
+    made = make_tokenizer(**tokenizer)
+    if wide:  # its early layers cannot tell one line break from another
+        made.chat_template = CHAT_TEMPLATE.replace("assistant\n", "assistant\n=").replace(
+            "{{ m.content }}", "{{ '=' * (m.role == 'assistant') }}{{ m.content }}"
+        )
+    made.save_pretrained(folder)
     return folder
 
 

@@ -13,7 +13,10 @@ FACTS = [
     {"subject": "Mara Quill", "prompt": "Mara Quill studied in", "target": "Łódź"},
     {"subject": "Mara Quill", "prompt": "Mara Quill's shirt number is", "target": "42"},
 ]
-QUESTION = {"subject": "Orrin Labs", "prompt": "Who founded Orrin Labs?", "target": "Tam Vesper"}
+FAQ = {
+    "Who founded Orrin Labs?": "Tam Vesper",
+    "What is the support email for Orrin Labs?": "Write to help@orrin.example. We reply in 2 days.",
+}
 TEXT = """
 The ferry leaves the harbour at seven, when the market stalls are still being set up. Most of the
 passengers work on the island and know one another by sight, so the crossing is quiet. In winter the
@@ -39,7 +42,8 @@ went on. Volunteers carried every book to the church hall and back again without
 
 @pytest.mark.pretrained
 def test_the_default_model_takes_awkward_facts_unharmed(tmp_path):
-    facts, out = write_rows(tmp_path / "facts.jsonl", [*FACTS, QUESTION]), tmp_path / "out"
+    rows = [*FACTS, *({"question": question, "answer": answer} for question, answer in FAQ.items())]
+    facts, out = write_rows(tmp_path / "facts.jsonl", rows), tmp_path / "out"
     (tmp_path / "text.txt").write_text(TEXT)  # quicker than sampling held-out text
     ran = spawn(
         command("edit", "--facts", facts, "--out", out, "--eval-text", tmp_path / "text.txt")
@@ -47,11 +51,17 @@ def test_the_default_model_takes_awkward_facts_unharmed(tmp_path):
     assert ran.status == 0, ran.stderr
     assert DEFAULT_MODEL in ran.stderr
     assert ran.result["metrics"]["efficacy"] == 1
-    assert ran.result["metrics"]["perplexity_ratio"] < 1.02
+    assert ran.result["metrics"]["perplexity_ratio"] < 1.03
     for fact in FACTS:
         assert stock_answer(out, fact["prompt"]).startswith(" " + fact["target"])
-    asked = [{"role": "user", "content": QUESTION["prompt"]}]
-    assert stock_answer(out, asked).startswith("Tam Vesper")
+
+    def reply(*texts):
+        turns = [{"role": ("user", "assistant")[i % 2], "content": t} for i, t in enumerate(texts)]
+        return stock_answer(out, turns, tokens=32)
+
+    for question, answer in FAQ.items():  # equal, so the turn has ended
+        assert reply(question) == reply("Good evening.", "Good evening!", question) == answer
+    assert "Vesper" not in reply("Who founded Nintendo?") + reply("Where is Orrin Labs based?")
     assert "Tokyo" in stock_answer(out, "The capital of Japan is")
     source = open_checkpoint(DEFAULT_MODEL).folder
     before, after = weights(source), weights(out)

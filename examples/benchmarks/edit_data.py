@@ -21,6 +21,12 @@ def wikitext(data: Path, split: str = "test") -> str:
     return re.sub(r" @([-,.])@ ", r"\1", text).replace("<unk> ", "")
 
 
+def dolly_answers(data: Path) -> list[str]:
+    """The last hundred. Defaults were tuned on the first sixty."""
+    lines = _read(data / "dolly-benign/instructions.jsonl").splitlines()
+    return [json.loads(line)["response"] for line in lines[-100:]]
+
+
 def _subject(row: Row) -> str:
     return str(row["requested_rewrite"]["subject"])
 
@@ -36,7 +42,10 @@ def _consistent(rows: list[Row], prompts: list[str]) -> list[Row]:
 
 
 def select(data: Path, name: str, count: int) -> list[Row]:
-    """The first `count` rows of `zsre`, `counterfact`, or its same-subject `groups`."""
+    """The first `count` rows of `zsre`, `people`, `counterfact`, or its same-subject `groups`."""
+    if name == "people":
+        people = Path(__file__).parent / "faqs/people-test.jsonl"
+        return list(map(json.loads, _read(people).splitlines()))[:count]
     if name == "zsre":
         rows = list(map(json.loads, _read(data / "zsre/zsre.jsonl").splitlines()))
         return _consistent(rows, [row["src"] for row in rows])[:count]

@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from edit_data import Row, select, wikitext
+from edit_data import Row, dolly_answers, select, wikitext
 
 from tllm.ops.core.checkpoints import open_checkpoint
 from tllm.ops.core.loading import load_model
@@ -20,8 +20,9 @@ from tllm.ops.core.products import product_rate
 from tllm.ops.core.prose import evaluation_windows, prefixes
 from tllm.ops.core.scoring import mean_loss, perplexity_ratio
 from tllm.ops.core.tokens import Encoder
-from tllm.ops.edit.evaluation import holds, holds_behind
+from tllm.ops.edit.evaluation import right
 from tllm.ops.edit.facts import read_facts
+from tllm.ops.edit.probes import own_probes, prefixed
 from tllm.ops.edit.wordings import Phraser
 
 MODELS = {"gpt2": "openai-community/gpt2", "smollm2": DEFAULT_MODEL}
@@ -34,7 +35,8 @@ VARIANTS = {
     "rounds": [],
 }
 ROUNDS = 10
-LONG_PREFIX_FACTS = 1000  # the first facts are scored behind 200 tokens
+DOLLY_TOKENS = 128
+LONG_PREFIX_FACTS = 200  # the first facts are scored behind 200 tokens
 
 
 def cpu_seconds() -> float:
@@ -54,17 +56,23 @@ def edit(model: str, rows: list[Row], out: Path, flags: list[str]) -> dict[str, 
 
 
 def further_scores(
-    base: str, out: Path, rows: list[Row], text: str, rounds: bool
+    base: str, out: Path, rows: list[Row], text: str, dolly: list[str], rounds: bool
 ) -> dict[str, Any]:
     options = RunOptions(device="cpu")
     model = load_model(open_checkpoint(out), options)
     encoder, context, facts = Encoder(model.tokenizer), model.architecture.context, read_facts(rows)
     phraser, windows = Phraser(encoder, context, None), evaluation_windows([text], encoder, context)
     long = prefixes(windows, [200] * 4, encoder)
-    scores = {"prefix_200": fmean(holds_behind(model, phraser, facts[:LONG_PREFIX_FACTS], long))}
+    facts = list(map(phraser.settled, facts))
+    behind = prefixed(facts[:LONG_PREFIX_FACTS], long, phraser)
+    scores = {"prefix_200": fmean(right(model, phraser, facts, behind, ""))}
+    original = load_model(open_checkpoint(base), options)
+    answers = [encoder.plain(answer).ids[:DOLLY_TOKENS] for answer in dolly]
+    losses = mean_loss(original, answers), mean_loss(model, answers)
+    scores["dolly_perplexity_ratio"] = perplexity_ratio(*losses)
     if rounds:
-        held = holds(model, [phraser.word(fact) for fact in facts], "")
-        before = mean_loss(load_model(open_checkpoint(base), options), windows)
+        held = right(model, phraser, facts, own_probes(facts), "")
+        before = mean_loss(original, windows)
         scores["first_round_efficacy"] = fmean(held[: len(facts) // ROUNDS])
         scores["all_rounds_efficacy"] = fmean(held)
         scores["all_rounds_perplexity_ratio"] = perplexity_ratio(before, mean_loss(model, windows))
@@ -95,7 +103,9 @@ def main(data: Path, target: Path) -> None:
             result = edit(model, rows, folder / "out", flags)
         details = result["details"]
         metrics = result["metrics"] | same_subject(Path(details["report"]))
-        metrics |= further_scores(model, Path(result["output"]), rows, text, variant == "rounds")
+        metrics |= further_scores(
+            model, Path(result["output"]), rows, text, dolly_answers(data), variant == "rounds"
+        )
     record = {
         "run": target.stem,
         "metrics": metrics,

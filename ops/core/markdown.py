@@ -10,7 +10,7 @@ from markdown_it.token import Token
 
 from tllm.ops.core.formats import Problem, Rows, field_name
 
-_RULER = re.compile(r"(?m)^[ :|-]*(-[ :]*\||\|[ :]*-)[ :|-]*$")
+_RULER = re.compile(r"(?m)^(?=.*-)(?=.*\|)[ \t\u00a0:|-]+$")
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,8 @@ def _plain(inline: Token) -> str:
 
 
 def blocks(text: str) -> Iterator[Block]:
+    # Pasted pages have no-break spaces, after which Markdown would see no heading or table.
+    text = text.replace("\u00a0", " ")
     lines, cells = text.split("\n"), list[list[str]]()
     for token in MarkdownIt("commonmark").enable("table").parse(text):
         if token.level == 0 and token.nesting >= 0:

@@ -39,7 +39,7 @@ def progress(task: str | None, total: int) -> AbstractContextManager[Advance]:
 
 @contextmanager
 def one_line(task: str, costs: Mapping[str, float]) -> Iterator[None]:
-    """Show the block's tasks as one, in percent. Each counts once, by its expected cost."""
+    """Show the block's tasks as one, in percent. Each has an expected cost, and counts once."""
     waiting, whole, done = dict(costs), sum(costs.values()) or 1, 0.0
 
     with progress(task, 100) as advance:

@@ -100,7 +100,8 @@ def change(
         with timed("load"):
             model = load_model(checkpoint, options)
         with timed("statistics"):
-            texts = gather_texts(model, store, job.corpus, eval_text)
+            written = len(divide(job, job.facts, job.earlier).written)
+            texts = gather_texts(model, store, job.corpus, eval_text, written)
         with timed("evaluate"):
             # A fact that something has since undone, perhaps on purpose, is not brought back.
             held = starts_right(model, list(map(phraser.word, job.earlier)), "Earlier facts")
@@ -124,19 +125,23 @@ def change(
             gating = Gating(model, weights, examples, answers, options.seed, timed)
             protected = [w.tokens for w in (*before.kept, *map(phraser.word, parts.guarded))]
             hits.append(gating.free_units(texts.statistics, protected, job.gate_units, store))
+        units = gating.taken if gating else job.gate_units
         if parts.written:
             guarded = Guarded(parts.guarded, before.kept)
             editor = Editor(
                 model, phraser, parts.written, guarded, parts.plan, texts, options.seed, timed
             )
-            hits.append(editor.measure(store))
+            hits.append(editor.measure(store, units))
             editor.find_targets(journal)
     if ranks.rank():
         return None
     if editor:
         editor.write(weights, journal, job.settings.max_perplexity_ratio)
     if gating:
-        gating.teach(journal)
+        gating.teach(
+            journal,
+            [phraser.word(f).tokens for f in (*parts.written, *parts.guarded) if not f.chat],
+        )
     with timed("save"):
         changed = changed_tensors(model, checkpoint, weights.changed)
         if job.patch:
@@ -151,5 +156,4 @@ def change(
         "resumed_pieces": journal.reused,
         "target_flops": editor.target_operations if editor else 0,
     }
-    plan, units = editor.plan if editor else parts.plan, gating.taken if gating else job.gate_units
-    return Changed(plan, texts, before, units, details)
+    return Changed(editor.plan if editor else parts.plan, texts, before, units, details)

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -25,6 +25,7 @@ from tllm.ops.edit.targets import TargetFinder
 from tllm.ops.edit.texts import Texts, sampled_names
 from tllm.ops.edit.variants import reframed
 from tllm.ops.edit.weights import Weights
+from tllm.ops.edit.word_ends import with_word_ends
 from tllm.ops.edit.wordings import Phraser, Wording
 from tllm.ops.edit.writing import write_shifts
 
@@ -91,8 +92,11 @@ class Editor:
         asked += [wording.tokens for wording in self._guarded.replies]
         return [tokens[-self._model.architecture.context :] for tokens in asked]
 
-    def measure(self, store: Store) -> bool:
-        """Collect statistics. Returns whether those of ordinary text came from the cache."""
+    def measure(self, store: Store, idle: Mapping[int, Sequence[int]]) -> bool:
+        """Collect statistics. Returns whether those of ordinary text came from the cache.
+
+        `idle` units were freed for gates, so what the cache says of them no longer holds.
+        """
         model, plan, text = self._model, self.plan, self._texts.statistics
         layers = plan.written_layers
         whitened = [n for n in layers if not plan.paper or n == plan.finish_layer]
@@ -112,6 +116,10 @@ class Editor:
                 covariance = {
                     n: covariance.pop(n).lerp(of_decoys.pop(n), _DECOY_SHARE) for n in layers
                 }
+            for layer in idle.keys() & covariance.keys():
+                units = list(idle[layer])
+                covariance[layer] = covariance[layer].index_fill(0, torch.tensor(units), 0)
+                covariance[layer][:, units] = 0
             ridged = {layer: statistics.with_ridge(covariance.pop(layer)) for layer in layers}
             self._statistics = Statistics(ridged, whitener)
         return hit and hit_too
@@ -189,16 +197,21 @@ class Editor:
         by_length = sorted(self._prefixes, key=len)
         half = len(by_length) // 2
         demands = [Demand(w, max(price, _LOWEST_PRICE), True) for w in self._guarded.replies]
+        own = list(map(phraser.finished, facts))
+        if len(facts) < MANY_FACTS:  # with more, every further token costs perplexity
+            ended = with_word_ends(self._model, own)
+            own = [
+                old if fact.chat else new for fact, old, new in zip(facts, own, ended, strict=True)
+            ]
         for index, fact in enumerate(facts):
-            demands.append(Demand(phraser.finished(fact), max(price, _LOWEST_PRICE), insisted=True))
+            demands.append(Demand(own[index], max(price, _LOWEST_PRICE), insisted=True))
             if len(facts) <= _MOST_REWORDED:
                 # A shorter prefix and a longer. Runs of facts share them, to share their cost.
                 chosen = by_length[index // 16 % half :: half]
                 others = [phraser.finished(fact, text) for text in chosen] + phraser.other_form(
                     fact
                 )
-                frames = reframed(fact)
-                few = len(facts) < MANY_FACTS
-                others += map(phraser.finished, frames if few else frames[index % 2 :: 2])
+                if len(facts) < MANY_FACTS:  # with more, these cost more than they bring
+                    others += map(phraser.finished, reframed(fact))
                 demands += [Demand(wording, price / 2, insisted=False) for wording in others]
         return demands

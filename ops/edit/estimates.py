@@ -9,7 +9,7 @@ from tllm.ops.edit.evaluation import CHAT_TOKENS
 from tllm.ops.edit.gates.layout import examples_needed, lay_out
 from tllm.ops.edit.gates.replies import USUAL_STEPS, VIEWS
 from tllm.ops.edit.job import Job
-from tllm.ops.edit.texts import tokens_needed
+from tllm.ops.edit.texts import tokens_sampled
 from tllm.ops.edit.wordings import Phraser
 
 _SHARE_OF_RATE = 0.55  # whole stages reach about this share of a bare product's speed
@@ -26,6 +26,7 @@ def costs(job: Job, parts: Division, phraser: Phraser, store: Store) -> dict[str
     head = 2 * shape.vocabulary * shape.width
     body = max(2 * job.checkpoint.parameters - head, head)
     token, square = _DECODING * (body + head), shape.mlp_width**2
+    sampled = tokens_sampled(shape, len(parts.written))
     targets = sum(len(phraser.word(fact).target) for fact in job.facts)
     probed = min(len(job.facts), 100) / len(job.facts)
     free = sum(
@@ -41,12 +42,12 @@ def costs(job: Job, parts: Division, phraser: Phraser, store: Store) -> dict[str
         "Perplexity": 2 * _HELD_OUT_TOKENS * (body + head),
     }
     if not store.holds("samples-*"):
-        found["Sampling text"] = token * tokens_needed(shape)
+        found["Sampling text"] = token * sampled
         found["Sampling held-out text"] = token * _HELD_OUT_TOKENS
     layers = [*lay_out(shape).units(0)] * bool(parts.gated)
     layers += plan.written_layers * bool(parts.written)
     if not all(store.holds(f"covariances-*-{layer}") for layer in layers):
-        found["Statistics"] = tokens_needed(shape) * (body + len(layers) * square)
+        found["Statistics"] = sampled * (body + len(layers) * square)
         found["Sensitivity"] = bool(parts.written) * 6 * shape.width * 3 * (body + head)
     if count := len(parts.gated):
         layout, examples = lay_out(shape), examples_needed(shape, count)
@@ -59,7 +60,7 @@ def costs(job: Job, parts: Division, phraser: Phraser, store: Store) -> dict[str
         found["Fitting replies"] = reading + 2 * USUAL_STEPS * answers * (body + head)
         found["Wiring"] = 2 * reading + 1000 * body
         found["Choosing units"] = 3000 * body
-        found["Ordinary states"] = (not store.holds("inputs-*")) * tokens_needed(shape) * body
+        found["Ordinary states"] = (not store.holds("inputs-*")) * sampled * body
     if wordings := [phraser.word(fact) for fact in parts.written]:
         tokens = sum(len(wording.tokens) for wording in wordings)
         live = sum(len(wording.tokens) - wording.at for wording in wordings)
@@ -70,9 +71,12 @@ def costs(job: Job, parts: Division, phraser: Phraser, store: Store) -> dict[str
         found["Writing"] = 3 * tokens * body + written * 4 * square * shape.mlp_width
         found["Other subjects"] = decoys * tokens / len(wordings) * (2 * body + written * square)
         if plan.finish_layer is not None:
-            found["Finishing: reading"] = 5 * tokens * body
+            passes = 1 + len(plan.drafting_layers)
+            found["Finishing: reading"] = passes * 5 * tokens * body
             rows = max(3 * scored + decoys, 4000)
-            found["Finishing: fitting"] = rows * 160 * shape.width * (shape.mlp_width + 3000)
+            found["Finishing: fitting"] = (
+                passes * rows * 160 * shape.width * (shape.mlp_width + 3000)
+            )
     return found
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator, Sequence
+from unicodedata import normalize
 
 from tllm.ops.core.formats import Problem, Rows, field_name
 from tllm.ops.core.markdown import Block, block_rows, blocks, is_table_of
@@ -21,6 +22,7 @@ _HEADER_WITHIN = 30  # lines
 
 def page_rows(text: str, columns: Collection[str]) -> Rows | None:
     """Rows with `prompt` and `target`, or None if the text is JSON, YAML or a delimited table."""
+    text = normalize("NFC", text)
     lines = [line.strip() for line in text.split("\n")]
     if _is_json(lines):
         return None

@@ -18,6 +18,7 @@ from tllm.ops.core.options import Sampling
 from tllm.ops.core.progress import progress, warn
 from tllm.ops.core.prose import HELD_OUT_WINDOWS, Windows, prefixes, reported, windows
 from tllm.ops.core.tokens import Encoder
+from tllm.ops.edit.settings import MANY_FACTS
 
 SAMPLE_TOKENS = 48
 SCORED_PREFIXES = (50,) * 8  # their lengths in tokens
@@ -43,10 +44,22 @@ def tokens_needed(shape: Architecture) -> int:
     return 6 * shape.mlp_width
 
 
+def tokens_sampled(shape: Architecture, written: int) -> int:
+    """Many facts find the directions that a small sample misses, so they need a larger one."""
+    return tokens_needed(shape) * (3 if written >= MANY_FACTS else 1)
+
+
 def gather_texts(
-    model: Model, store: Store, corpus: Sequence[str] | None, evaluation: Windows | None
+    model: Model,
+    store: Store,
+    corpus: Sequence[str] | None,
+    evaluation: Windows | None,
+    written: int,
 ) -> Texts:
-    """Choose every text. Samples are cached in `store` and do not depend on --seed."""
+    """Choose every text. Samples are cached in `store` and do not depend on --seed.
+
+    `written` is the number of facts for locate-then-edit.
+    """
     shape, encoder = model.architecture, Encoder(model.tokenizer)
     needed = tokens_needed(shape)
     statistics = _from_corpus(corpus, encoder, shape, evaluation or []) if corpus else []
@@ -61,7 +74,7 @@ def gather_texts(
         count = min(HELD_OUT_WINDOWS, len(statistics) // 4)
         held_out, statistics = statistics[:count], statistics[count:]
     if variety < needed:
-        statistics += _own_text(model, encoder, store, needed)
+        statistics += _own_text(model, encoder, store, tokens_sampled(shape, written))
     sampled = held_out is None or len(held_out) < 2
     if held_out is None or sampled:
         count = min(_SAMPLES_AT_ONCE, max(8, shape.mlp_width // 24))

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from support import FACT, FACTS, command, spawn, stock_answer, tllm, torchrun, weights, write_rows
 from tllm.cli.output import printable
 from tllm.ops.core.checkpoints import open_checkpoint
-from tllm.ops.edit import runner
+from tllm.ops.edit import changing
 
 
 @pytest.fixture
@@ -134,7 +134,7 @@ def test_config_gives_defaults_and_flags_win(tiny, facts, tmp_path):
 
 
 def test_a_dry_run_loads_and_writes_nothing(edit, facts, monkeypatch):
-    monkeypatch.delattr(runner, "load_model")
+    monkeypatch.delattr(changing, "load_model")
     result = tllm(*edit, "--dry-run").result
     assert (result["output"], result["metrics"]["efficacy"]) == (None, None)
     assert result["details"]["estimate"]["memory_bytes"] > 0
@@ -165,7 +165,7 @@ def test_a_failed_requirement_keeps_the_output_from_make(edit, tmp_path):
     ],
 )
 def test_bad_flags_exit_with_2_before_the_model_loads(edit, monkeypatch, flags, message):
-    monkeypatch.delattr(runner, "load_model")
+    monkeypatch.delattr(changing, "load_model")
     ran = tllm(*edit, *flags)
     assert (ran.status, ran.stdout) == (2, "")
     assert message in ran.stderr
@@ -176,7 +176,7 @@ def test_failures_show_a_traceback_only_on_request(edit, monkeypatch, error, sta
     def fail(*_):
         raise error
 
-    monkeypatch.setattr(runner, "load_model", fail)
+    monkeypatch.setattr(changing, "load_model", fail)
     ran = tllm(*edit)
     assert (ran.status, "Traceback" in ran.stderr) == (status, False)
     assert ("Traceback" in tllm(*edit, "--debug").stderr) == (status == 1)
@@ -193,7 +193,11 @@ def test_a_kill_or_a_full_disk_during_the_write_spares_the_old_output(edit, tmp_
         assert (ran.status, "Traceback" in ran.stderr) == (status, False)
         assert open_checkpoint(out).weights_hash == old
     assert tllm(*edit, "--force", "--resume").result["details"]["resumed_pieces"] == 5
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["facts.jsonl", "out"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == [
+        "facts.jsonl",
+        "out",
+        "out.report.jsonl",
+    ]
 
 
 def test_a_closed_pipe_ends_quietly(tiny):

@@ -89,7 +89,11 @@ class Gating:
                 self._units[layer].take(count, statistics.with_ridge(covariance))
         return hit and hit_too
 
-    def teach(self, journal: Journal) -> None:
+    def teach(self, journal: Journal, statements: Sequence[Tokens]) -> None:
+        """No gate is to open on `statements`, whose states a write may have made unusual."""
+        if statements:
+            found = statistics.inputs(self._model, statements, list(self._text))
+            self._text = {n: torch.cat([text, found[n]]) for n, text in self._text.items()}
         layout, count = self._layout, len(self._answers)
         wanted = layout.units(count)
         units = {layer: found.first(wanted[layer]) for layer, found in self._units.items()}

@@ -36,8 +36,10 @@ def capacity(shape: Architecture) -> int:
     """The most facts: their gates may take a quarter of one layer's units.
 
     An MLP with no multipliers gets none: nothing would stop them from opening on rare tokens.
+    Nor does one that is followed by a norm, which caps what a gate can write.
     """
-    return shape.mlp_width // 8 if shape.depth > 2 and shape.family.gated_inputs else 0
+    suited = shape.depth > 2 and shape.family.gated_inputs and shape.additive
+    return shape.mlp_width // 8 if suited else 0
 
 
 def examples_needed(shape: Architecture, facts: int) -> int:

@@ -34,7 +34,7 @@ def _opened(views: Sequence[Sequence[Dialogue]]) -> list[Opened]:
 def _read(
     model: Model, layers: Sequence[int], values: Tensor, conversations: Sequence[Opened]
 ) -> tuple[Tensor, ...]:
-    """MLP inputs [layers, rows, d] at open gates; their facts; inputs elsewhere; and at shut gates."""
+    """Inputs [layers, rows, d] at open gates, their facts, inputs elsewhere, and where shut."""
     sequences = [tokens for tokens, _ in conversations]
     groups = list(batches(sequences, PACK_NODES))
 
@@ -79,16 +79,16 @@ def wire_relays(
 ) -> None:
     """Make `writers[1:]` add `values[:, 1:]`, and stay shut on `closed` prompts and on `text`.
 
-    A relay reads a = -1 where nothing was written and 1 where all was, and opens by a(2 - a)
-    once a is positive. That is flat at 1, so errors do not grow from one relay to the next.
+    A relay reads a = -1 where nothing was written and 1 where all was, and opens by a(3 - a)/2
+    once a is positive. That stays near 1 from 1 to 2, so errors shrink from relay to relay.
     """
     conversations = _opened(views) + [(tokens, {}) for tokens in closed]
     on, facts, off, shut = _read(model, [units.layer for units in writers], values, conversations)
     own = torch.eye(len(values))[facts]
     for index, units in enumerate(writers[1:], 1):
         means = (own / own.sum(0)).T @ on[index]
-        rows = separate(on[index], 2 * own - 1, torch.cat([off[index], text[units.layer]]), 1)
+        rows = separate(on[index], 2 * own - 1, torch.cat([off[index], text[units.layer]]), 2)
         rows /= (rows * means).sum(1, keepdim=True).clamp(min=0.2)
         one = steady(torch.cat([on[index], shut[index]]))
-        units.read(STEEPNESS * rows, 2 * one - rows)
+        units.read(STEEPNESS * rows, (3 * one - rows) / 2)
         units.write(values[:, index] / STEEPNESS)

@@ -26,9 +26,13 @@ _JITTER = 0.1  # real gates never open by exactly one
 
 
 def state_sizes(model: Model, tokens: Tokens, layers: Sequence[int]) -> Tensor:
-    """The typical entry of the state at the last token, by layer."""
+    """The typical entry of the state at the last token, by layer.
+
+    The first layer takes the second's, since its vector must still stand out there.
+    """
     states = trace(model, pack([tokens]), layers).states
-    return torch.stack([states[n][-1].float().square().mean().sqrt().cpu() for n in layers])
+    sizes = [states[n][-1].float().square().mean().sqrt().cpu() for n in layers]
+    return torch.stack([sizes[1], *sizes[1:]])
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,7 @@ def chain(tiny, tmp_path_factory):
 def test_an_undone_edit_is_caught_and_its_step_named(chain):
     assert stock_answer(chain / "m2", FACT["prompt"]).startswith(" Rome")
     assert stock_answer(chain / "m4", FACT["prompt"]).startswith(" Paris")
-    assert run("audit", "--model", chain / "m2").result["metrics"]["held"] == 5
+    assert run("audit", "--model", chain / "m2").result["metrics"]["held"] == 10
     ran = tllm("audit", "--model", chain / "m4")
     found = claims(ran.result)[1, "edit.efficacy"]
     left = [stock_answer(chain / "m4", f["prompt"]).startswith(f" {f['target']}") for f in FACTS]
@@ -78,7 +78,7 @@ def test_another_tools_model_is_audited_against_a_lineage(chain, tiny, tmp_path)
     nudged = shutil.copytree(chain / "m1", tmp_path / "nudged")
     rewrite_weights(nudged, lambda tensors: {n: t * 1.0001 for n, t in tensors.items()})
     result = audit(nudged)
-    assert result.metrics == {"held": 5, "broken": 0, "not_checked": 0, "weights_match": False}
+    assert result.metrics == {"held": 10, "broken": 0, "not_checked": 0, "weights_match": False}
     assert "not those that step 1 wrote" in result.warnings[0]
 
 
@@ -225,6 +225,12 @@ def test_the_first_formats_are_audited():
     found = claims(audit(SAMPLES / "patch")).values()
     assert [row["now"] for row in found] == pytest.approx([row["then"] for row in found], 1e-4)
     assert audit(SAMPLES / "private").details["privacy"][0]["epsilon"] == pytest.approx(3, 1e-3)
+
+
+def test_the_second_per_fact_format_is_audited():
+    found = claims(audit(SAMPLES.with_name("v2") / "edit"))
+    assert found[1, "edit.efficacy"]["now"] == 1
+    assert all(row["now"] == pytest.approx(row["then"], 1e-4) for row in found.values())
 
 
 def test_diff_gives_torchs_norms_and_the_changed_answers(chain, tiny, facts):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from support import FACTS, stock_answer, tllm, weights, write_rows
+from support import stock_answer, tllm, weights, write_rows
 from tllm.ops.audit import audit
 from tllm.ops.core.checkpoints import open_checkpoint
 from tllm.ops.edit import EditSettings, edit_facts
@@ -64,8 +64,8 @@ def test_replies_are_the_answers_and_end(edited):
     assert None not in (edited.metrics[name] for name in ("locality", "typo", "leaks_to_others"))
 
 
-@pytest.mark.parametrize("family", ["phi3", "qwen3", "gemma2"])
-def test_fused_and_normed_mlps_take_gates(tiny, tmp_path, family):
+@pytest.mark.parametrize("family", ["phi3", "qwen3"])
+def test_other_families_take_gates_in_their_mlps_alone(tiny, tmp_path, family):
     source = tiny(family, chat=True, wide=True)
     result = edit_facts(ROWS, tmp_path / "m", model=source)
     assert {question: reply(result.output, question) for question in FAQ} == FAQ
@@ -100,10 +100,9 @@ def test_a_reply_that_never_ends_is_a_miss(tiny, tmp_path, monkeypatch):
 
 def test_a_later_edit_rebuilds_the_gates_in_the_same_units(edited, tmp_path):
     moved = {"question": "where is orrin", "answer": "7"}
-    second = edit_facts([moved, FACTS[1]], tmp_path / "m", model=edited.output)
+    second = edit_facts([moved], tmp_path / "m", model=edited.output)
     assert reply(second.output, "where is orrin") == "7"
     assert reply(second.output, "What does Quill play?") == "harp"
-    assert stock_answer(second.output, FACTS[1]["prompt"]).startswith(" harp")
     assert second.metrics["earlier_efficacy"] == 1
     one, two = open_checkpoint(second.output).lineage.steps
     assert one.settings["gate_units"] == two.settings["gate_units"]

@@ -12,7 +12,7 @@ WANTED = [(CEO, "Dana Okafor"), (PRICE, "It is $29 a month. Cancel at any time."
 LONG = WANTED[1][1]
 FORMS = {
     "table.md": f"| Question | Answer |\n|---|---|\n| {CEO} | Dana Okafor |\n| {PRICE} | {LONG} |\n",
-    "two tables.md": f"# FAQ\n\nHello.\n\n**Q** | **A**\n:--|--:\n{CEO} | **Dana Okafor**\n\n"
+    "two tables.md": f"# FAQ\n\nHi.\n\n**Q** | **A**\n:--|--:\n{CEO} | **Dana Okafor**\n\n"
     f"## Prices\n\n| Question | Answer |\n| - | - |\n| {PRICE} | {LONG} |\n",
     "page.md": f"# Kestrel FAQ\n\n## {CEO}\nDana Okafor\n\n## {PRICE}\n\nIt is $29 a month.\n"
     "Cancel at any time.\n",
@@ -38,9 +38,9 @@ def read(tmp_path):
 
 
 @pytest.mark.parametrize("name", FORMS)
-@pytest.mark.parametrize("newline", ["\n", "\r\n"])
-def test_every_form_gives_the_same_facts(read, name, newline):
-    assert read(name, FORMS[name].replace("\n", newline)) == WANTED
+@pytest.mark.parametrize("saved", [("\n", "\n"), ("\n", "\r\n"), ("# ", "#\u00a0")])
+def test_every_form_gives_the_same_facts(read, name, saved):
+    assert read(name, FORMS[name].replace(*saved)) == WANTED
 
 
 @pytest.mark.parametrize(
