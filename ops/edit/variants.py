@@ -151,7 +151,7 @@ class Variants:
             text = wrapper.format(text[0].lower() + text[1:] if inside else text)
         if self._chance(0.3):
             text = re.sub(r"(?i)\b(what|who|where) is\b", r"\1's", text)
-        if self._chance(0.25):
+        if self._chance(0.33):
             text = with_typo(text, random)
         if self._chance(0.2):
             text = text.lower()

@@ -124,7 +124,7 @@ class Examples:
         fact, variants = self._facts[index], self._variants
 
         def draw() -> str:
-            if verbatim or self._chance(0.06):
+            if verbatim or self._chance(0.1):
                 return fact.prompt
             if self._chance(0.25):
                 return variants.roughened(fact.prompt)

@@ -20,7 +20,7 @@ from tllm.ops.edit.gates.separating import indicator, separate
 
 STEEPNESS = 12.0  # inputs this large make SiLU and GELU act like ReLU
 _WIDTH = 0.4  # log odds over which a gate opens
-_THRESHOLD = 0.0  # log odds at which it is half open
+_THRESHOLD = -0.7  # log odds at which it is half open; most real look-alikes are far below
 _PACK_NODES = 320
 _RIDGE = 0.3  # of the mean variance, before whitening
 _NOISE = 0.2  # of a whitened feature, so that rounding changes no decision
@@ -204,11 +204,6 @@ def wiring(router: Router, features: Features) -> dict[str, Tensor]:
         # A second guard, for tokens that the silencer misses.
         "multipliers": torch.stack(list(map(indicator, features.ends, features.others))),
     }
-
-
-def openings(activations: Tensor) -> Tensor:
-    """The gates' units [..., 2 facts] -> how far each gate is open [..., facts]."""
-    return (activations[..., ::2] - activations[..., 1::2]) / STEEPNESS
 
 
 def paired(values: Tensor) -> Tensor:
