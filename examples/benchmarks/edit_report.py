@@ -20,7 +20,13 @@ def stage_seconds(run: Run, stage: str) -> float:
 def cells(run: Run) -> dict[str, str]:
     metrics = run["metrics"]
     once = run["stages"]["statistics"]  # cached for later runs, so left out of the totals
-    scores = (*RATES, "same_subject", "perplexity_ratio")
+    scores = (
+        *RATES,
+        "first_token_locality",
+        "same_subject",
+        "perplexity_ratio",
+        "dolly_perplexity_ratio",
+    )
     rate = run["target_flops"] / stage_seconds(run, "targets") / run["product_flops_per_second"]
     return {
         "run": run["run"],
