@@ -13,7 +13,7 @@ from tllm.ops.core.errors import InputError
 from tllm.ops.core.results import Result
 from tllm.ops.core.text_files import decode, read_bytes, source_name
 from tllm.ops.mpc_infer import Network, QuerySettings, ServeSettings
-from tllm.ops.mpc_infer.settings import DEALER_ADDRESS, SERVER_ADDRESS, Protocol
+from tllm.ops.mpc_infer.settings import DEALER_ADDRESS, SERVER_ADDRESS, Protocol, Role
 
 _SERVING, _ASKING, _NETWORK = ServeSettings(), QuerySettings(), Network()
 
@@ -39,7 +39,8 @@ Exact = Annotated[
     bool, Option("--exact", help="Round exactly, so that results repeat. It is much slower.")
 ]
 Identity = Annotated[
-    Path | None, Option(help="This role's file from `mpc-infer certificates`, for mutual TLS.")
+    Path | None,
+    Option(help="This role's .pem, for mutual TLS. The .crt files beside it are trusted."),
 ]
 Timeout = Annotated[float, Option(help="Seconds to wait for a silent peer.")]
 Listen = Annotated[
@@ -166,7 +167,7 @@ def serve(
     timeout: Timeout = _NETWORK.timeout,
     sessions: Sessions = None,
 ) -> Result:
-    """Serve a model to one client after another, without seeing their prompts.
+    """Serve a model to clients, without seeing their prompts.
 
     \b
     Example:
@@ -230,14 +231,17 @@ def query(
 
 def certificates(
     run: Run,
-    out: Annotated[Path, Option(help="The folder for the three files.")] = Path("mpc-keys"),
-    days: Annotated[int, Option(help="How long they are valid.")] = 365,
+    role: Annotated[Role, Option(help="The role that this machine plays.")],
+    out: Annotated[Path, Option(help="The folder for ROLE.pem and ROLE.crt.")] = Path("mpc-keys"),
+    days: Annotated[int, Option(help="How long it is valid.")] = 365,
     force: Force = False,
 ) -> Result:
-    """Make TLS identities for a dealer, a server and its clients. The dealer should run this.
+    """Make one role's TLS identity, on its own machine.
+
+    Keep ROLE.pem secret. Send ROLE.crt to the other two, who put it beside their own identity.
 
     \b
     Example:
-      tllm mpc-infer certificates --out keys
+      tllm mpc-infer certificates --role server --out keys
     """
-    return ops.make_certificates(out, days=days, force=force, options=run.options)
+    return ops.make_certificates(out, role, days=days, force=force, options=run.options)

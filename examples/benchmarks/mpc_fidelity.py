@@ -1,10 +1,13 @@
 """Three processes against stock transformers: mpc_fidelity.py DATA MODEL PROTOCOL SPLIT
 
 Agreement comes from the secure argmax, and perplexity from a second session that releases logits.
-The float model has the same prefix. The server calibrates on its own samples alone.
+`agreed` and the perplexity ratio compare with the float model as its owner runs it. Those named
+`behind_prefix` compare with it behind the same prefix. The server calibrates on its own
+samples alone.
 """
 
 import json
+import math
 import random
 import sys
 from pathlib import Path
@@ -43,18 +46,21 @@ def compare(sessions: Sessions, net: Any, tokens: list[int], *, score: bool) -> 
     with sessions() as session:
         prefix = session.offer.plan.prefix
         stock = net(torch.tensor([prefix + tokens])).logits[0, len(prefix) :]
+        own = net(torch.tensor([tokens])).logits[0]
         try:
             best = torch.tensor(session.next_tokens(tokens, len(tokens)))
         except Withheld:
             return {"withheld": 1}
-        found = {"positions": len(tokens), "agreed": int((best == stock.argmax(1)).sum())}
+        found = {"positions": len(tokens), "agreed": int((best == own.argmax(1)).sum())}
+        found["agreed_behind_prefix"] = int((best == stock.argmax(1)).sum())
     if not score:
         return dict(found)
     with sessions() as session:
         ours, targets = session.logits(tokens), torch.tensor(tokens[1:])
     return found | {
         "loss": float(cross_entropy(ours[:-1], targets)),
-        "float_loss": float(cross_entropy(stock[:-1], targets)),
+        "float_loss": float(cross_entropy(own[:-1], targets)),
+        "loss_behind_prefix": float(cross_entropy(stock[:-1], targets)),
         "logit_error": float((ours - stock).std(1).mean()),
     }
 
@@ -74,9 +80,9 @@ def main(data: Path, model: str, protocol: Any, split: str) -> None:
     found = {
         "positions": sums["positions"],
         "agreed": sums["agreed"],
-        "perplexity_ratio": torch.tensor((sums["loss"] - sums["float_loss"]) / WINDOWS)
-        .exp()
-        .item(),
+        "agreed_behind_prefix": sums["agreed_behind_prefix"],
+        "perplexity_ratio": math.exp((sums["loss"] - sums["float_loss"]) / WINDOWS),
+        "ratio_behind_prefix": math.exp((sums["loss"] - sums["loss_behind_prefix"]) / WINDOWS),
         "logit_error": sums["logit_error"] / WINDOWS,
     }
     print(json.dumps(found | {"unlike": unlike}))

@@ -6,7 +6,10 @@ tllm=$1 keys=$2
 # A service prints its address once it is ready. Port 0 is any free one.
 address() { read -r line && cut -d '"' -f 4 <<< "$line"; }
 
-"$tllm" mpc-infer certificates --out "$keys" --force > /dev/null
+# Here the roles share a folder. Apart, each makes its own key and sends only its .crt file.
+for role in dealer server client; do
+  "$tllm" mpc-infer certificates --role $role --out "$keys" --force > /dev/null
+done
 export OMP_NUM_THREADS=1
 
 exec 3< <(exec "$tllm" mpc-infer dealer --listen 127.0.0.1:0 --identity "$keys/dealer.pem" --sessions 1)

@@ -35,22 +35,33 @@ def _encode(session: Session, prompt: str, settings: QuerySettings) -> list[int]
 
 def _complete(session: Session, prompt: list[int], settings: QuerySettings) -> dict[str, Any]:
     most = min(settings.max_new_tokens, session.offer.plan.room - len(prompt))
-    ends, answer = set(session.offer.end_tokens), session.next_tokens(prompt)
+    ends, answer, steps = set(session.offer.end_tokens), list[int](), 0
+    withheld: Withheld | None = None
+
+    def step(tokens: list[int]) -> None:
+        nonlocal steps, withheld
+        steps += 1
+        try:
+            found = session.next_tokens(tokens)
+        except Withheld as error:
+            withheld = withheld or error
+        else:
+            answer.extend(found if withheld is None else [])
+
+    step(prompt)
     with progress("Generating", most - 1) as advance:
-        while len(answer) < most and (settings.pad_answer or answer[-1] not in ends):
-            try:
-                answer += session.next_tokens(answer[-1:])
-            except Withheld as error:
-                if ends.isdisjoint(answer):
-                    said = session.encoder.continuation(prompt, answer)
-                    raise Withheld(f"{error} Up to there it was: {said!r}") from None
-                answer.append(answer[-1])  # only padding was lost
+        # Padding goes on after a failure too, or the server would learn of it from the length.
+        while steps < most and (settings.pad_answer or not (withheld or answer[-1] in ends)):
+            step((prompt + answer)[-1:])
             advance(1)
+    if withheld and ends.isdisjoint(answer):  # or else only padding was lost
+        said = answer and session.encoder.continuation(prompt, answer)
+        raise Withheld(f"{withheld} Up to there it was: {said!r}") if said else withheld
     kept = next((answer[:at] for at, token in enumerate(answer) if token in ends), answer)
     if len(kept) == most < settings.max_new_tokens:
         warn("The answer filled the context, and was cut off.")
     text = session.encoder.continuation(prompt, kept)
-    return {"text": text, "tokens": len(kept), "steps": len(answer) - 1}
+    return {"text": text, "tokens": len(kept), "steps": steps - 1}
 
 
 def _score(session: Session, tokens: list[int]) -> dict[str, Any]:

@@ -1,48 +1,44 @@
-"""One set of TLS identities, under an authority whose key is thrown away."""
+"""A role's TLS identity. Its key stays where it was made, and only its certificate travels."""
 
+import secrets
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import get_args
 
 from cryptography import x509
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from tllm.ops.mpc_infer.connections import Role
+from tllm.ops.mpc_infer.settings import Role
 
-ROLES: tuple[Role, ...] = get_args(Role)
-_ISSUER = x509.Name.from_rfc4514_string("CN=tllm mpc-infer authority")
+_MAKER = "tllm mpc-infer"
 _PEM = serialization.Encoding.PEM
 
 
-def is_identity(path: Path) -> bool:
+def role_of(certificate: x509.Certificate) -> str | None:
+    """None unless `identity` made it."""
+    names = {attribute.rfc4514_attribute_name: attribute.value for attribute in certificate.subject}
+    return str(names.get("CN")) if names.get("O") == _MAKER else None
+
+
+def is_own(path: Path) -> bool:
     try:
-        return x509.load_pem_x509_certificate(path.read_bytes()).issuer == _ISSUER
+        return role_of(x509.load_pem_x509_certificate(path.read_bytes())) is not None
     except (OSError, ValueError):
         return False
 
 
-def identities(days: int) -> dict[Role, bytes]:
-    """For each role: its key, its certificate and the authority's."""
-    signer, now = Ed25519PrivateKey.generate(), datetime.now(UTC)
-
-    def certificate(subject: x509.Name, key: Ed25519PrivateKey) -> bytes:
-        builder = x509.CertificateBuilder(
-            issuer_name=_ISSUER,
-            subject_name=subject,
-            public_key=key.public_key(),
-            serial_number=x509.random_serial_number(),
-            not_valid_before=now - timedelta(days=1),  # clocks differ
-            not_valid_after=now + timedelta(days=days),
-        )
-        constraints = x509.BasicConstraints(ca=key is signer, path_length=None)
-        return (
-            builder.add_extension(constraints, critical=True).sign(signer, None).public_bytes(_PEM)
-        )
-
-    authority, found = certificate(_ISSUER, signer), {}
-    for role in ROLES:
-        key, subject = Ed25519PrivateKey.generate(), x509.Name.from_rfc4514_string(f"CN={role}")
-        plain = serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-        found[role] = key.private_bytes(_PEM, *plain) + certificate(subject, key) + authority
-    return found
+def identity(role: Role, days: int) -> tuple[bytes, bytes]:
+    """A new key, and its self-signed certificate, which can vouch for no other."""
+    key, now = Ed25519PrivateKey.generate(), datetime.now(UTC)
+    # TLS finds a trusted certificate by its name, so two clients' must differ.
+    name = x509.Name.from_rfc4514_string(f"CN={role},OU={secrets.token_hex(8)},O={_MAKER}")
+    builder = x509.CertificateBuilder(
+        issuer_name=name,
+        subject_name=name,
+        public_key=key.public_key(),
+        serial_number=x509.random_serial_number(),
+        not_valid_before=now - timedelta(days=1),  # clocks differ
+        not_valid_after=now + timedelta(days=days),
+    ).add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
+    plain = serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    return key.private_bytes(_PEM, *plain), builder.sign(key, None).public_bytes(_PEM)

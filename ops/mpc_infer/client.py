@@ -9,12 +9,13 @@ from torch import Tensor
 from tllm.ops.core.errors import RunError
 from tllm.ops.core.progress import progress
 from tllm.ops.core.tokens import Encoder
-from tllm.ops.mpc_infer.connections import Address, Endpoint, PeerError, Role
+from tllm.ops.mpc_infer.connections import Address, Endpoint, PeerError
 from tllm.ops.mpc_infer.kernels import Kernels
 from tllm.ops.mpc_infer.masked_weights import fetch_setup
 from tllm.ops.mpc_infer.messages import Bill, Hello, Join, Offer, Ready, Step
 from tllm.ops.mpc_infer.meter import Costs, Meter
 from tllm.ops.mpc_infer.party import Party
+from tllm.ops.mpc_infer.settings import Role
 from tllm.ops.mpc_infer.transformer import Transformer, read_logits
 from tllm.ops.mpc_infer.vocabulary import unpack_tokenizer
 from tllm.ops.mpc_infer.wire import Channel

@@ -4,14 +4,11 @@ import ipaddress
 import socket
 import ssl
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple, get_args
 
 from tllm.ops.core.errors import InputError, RunError
 from tllm.ops.core.progress import warn
-from tllm.ops.mpc_infer.settings import Network
-
-Role = Literal["client", "server", "dealer"]
-_CERTIFICATE = "-----BEGIN CERTIFICATE-----"
+from tllm.ops.mpc_infer.settings import Network, Role
 
 
 class PeerError(RunError):
@@ -23,8 +20,8 @@ def socket_failure(name: str, error: OSError) -> PeerError:
         return PeerError(f"The {name} did not answer in time. If it is only busy, raise --timeout.")
     if isinstance(error, ssl.SSLError) and not isinstance(error, ssl.SSLEOFError):
         return PeerError(
-            f"TLS with the {name} failed ({error.reason or error}). Both sides need an --identity "
-            "from the same set."
+            f"TLS with the {name} failed ({error.reason or error}). Each side needs an --identity, "
+            "with the other's certificate beside it."
         )
     return PeerError(f"The {name} closed the connection.")
 
@@ -44,6 +41,29 @@ def _is_loopback(host: str) -> bool:
         return False
 
 
+def _certificate(path: Path) -> tuple[str, bytes]:
+    """Its role, and its DER form."""
+    from cryptography import x509
+    from cryptography.hazmat.primitives.serialization import Encoding
+
+    from tllm.ops.mpc_infer.certificates import role_of
+
+    try:
+        found = x509.load_pem_x509_certificate(path.read_text("utf-8-sig").encode())
+    except ValueError as error:
+        raise InputError(
+            f"{path} is not as `tllm mpc-infer certificates` wrote it. Copy it again."
+        ) from error
+    except OSError as error:
+        raise InputError(f"--identity {path}: {error.strerror}.") from error
+    if (role := role_of(found)) is None:
+        raise InputError(
+            f"{path} is not from `tllm mpc-infer certificates --role ROLE`, which each role runs "
+            "on its own machine."
+        )
+    return role, found.public_bytes(Encoding.DER)
+
+
 class Endpoint:
     """One process's side of its connections."""
 
@@ -54,27 +74,23 @@ class Endpoint:
             self._load(Path(network.identity).expanduser())
 
     def _load(self, path: Path) -> None:
-        """The file holds a key, its certificate and, last, the authority's."""
-        from cryptography import x509
-
-        try:
-            text = path.read_text("utf-8-sig")
-            own, _ = x509.load_pem_x509_certificates(text.encode())
-            for side in (ssl.PROTOCOL_TLS_CLIENT, ssl.PROTOCOL_TLS_SERVER):
-                context = self._contexts[side] = ssl.SSLContext(side)
-                context.minimum_version = ssl.TLSVersion.TLSv1_3
-                # The set's own authority vouches for a role, wherever its holder runs.
-                context.check_hostname, context.verify_mode = False, ssl.CERT_REQUIRED
-                context.load_cert_chain(path, password="")
-                context.load_verify_locations(cadata=text[text.rindex(_CERTIFICATE) :])
-        except (ValueError, TypeError, ssl.SSLError) as error:
-            raise InputError(
-                f"{path} is not as `tllm mpc-infer certificates` wrote it. Copy it again."
-            ) from error
-        except OSError as error:
-            raise InputError(f"--identity {path}: {error.strerror}.") from error
-        if (holder := own.subject.rfc4514_string().removeprefix("CN=")) != self.role:
+        """The file holds a key and its certificate. Those of the peers lie beside it."""
+        if (holder := _certificate(path)[0]) != self.role:
             raise InputError(f"{path} is the {holder}'s identity. Give {self.role}.pem.")
+        peers = [_certificate(file) for file in sorted(path.parent.glob("*.crt"))]
+        known = {self.role, *(role for role, _ in peers)}
+        if missing := [role for role in get_args(Role) if role not in known]:
+            raise InputError(f"No {missing[0]} is trusted. Put its {missing[0]}.crt beside {path}.")
+        for side in (ssl.PROTOCOL_TLS_CLIENT, ssl.PROTOCOL_TLS_SERVER):
+            context = self._contexts[side] = ssl.SSLContext(side)
+            context.minimum_version = ssl.TLSVersion.TLSv1_3
+            # A certificate vouches for a role, wherever its holder runs.
+            context.check_hostname, context.verify_mode = False, ssl.CERT_REQUIRED
+            context.load_verify_locations(cadata=b"".join(content for _, content in peers))
+            try:
+                context.load_cert_chain(path, password="")
+            except ssl.SSLError as error:
+                raise InputError(f"{path} holds no key. Give {self.role}.pem.") from error
         if path.stat().st_mode & 0o077:
             warn(f"Other users can read {path}. Run chmod 600 on it.")
 
@@ -127,7 +143,7 @@ class Endpoint:
 def check_role(connection: socket.socket, role: Role) -> None:
     """A server that could pose as the client would get the client's masks."""
     if isinstance(connection, ssl.SSLSocket):
-        subject = (connection.getpeercert() or {}).get("subject")
-        if subject != ((("commonName", role),),):
+        subject = (connection.getpeercert() or {}).get("subject", ())
+        if (("commonName", role),) not in subject:
             connection.close()
             raise PeerError(f"The peer's certificate is not a {role}'s. Check the addresses.")

@@ -1,25 +1,25 @@
 """The dealer's service: pair a server with its client, and supply that session's randomness."""
 
+import math
 import socket
-from contextlib import suppress
 from queue import Empty, SimpleQueue
-from threading import Lock, Semaphore, Thread
+from threading import Lock
 
 import torch
 from torch import Tensor
 
 from tllm.ops.core.errors import first_line
 from tllm.ops.core.progress import log
-from tllm.ops.mpc_infer.connections import Endpoint, PeerError, Role, check_role
+from tllm.ops.mpc_infer.connections import Endpoint, PeerError, check_role
 from tllm.ops.mpc_infer.dealing import Dealing
 from tllm.ops.mpc_infer.kernels import Kernels
+from tllm.ops.mpc_infer.lobby import Introduced, Lobby
 from tllm.ops.mpc_infer.masked_weights import masks
 from tllm.ops.mpc_infer.messages import Bill, Join, Order, Ready, Step
 from tllm.ops.mpc_infer.meter import Meter
+from tllm.ops.mpc_infer.settings import Role
 from tllm.ops.mpc_infer.transformer import Transformer, table_shapes
 from tllm.ops.mpc_infer.wire import Channel
-
-_MOST_CONNECTIONS = 32
 
 
 class Dealer:
@@ -31,16 +31,9 @@ class Dealer:
         self.outcomes: list[bool] = []
 
     def run(self, listener: socket.socket, sessions: int | None) -> None:
-        """A thread takes each connection, so a stalled one holds up no other."""
-        free = Semaphore(_MOST_CONNECTIONS)
-        listener.settimeout(0.2)
-        while sessions is None or len(self.outcomes) < sessions:
-            with suppress(TimeoutError, ConnectionError):
-                connection, _ = listener.accept()
-                free.acquire()
-                Thread(target=self._attend, args=(connection, free), daemon=True).start()
+        Lobby(self._attend).run(listener, lambda: len(self.outcomes) >= (sessions or math.inf))
 
-    def _attend(self, connection: socket.socket, free: Semaphore) -> None:
+    def _attend(self, connection: socket.socket, introduced: Introduced) -> None:
         channel = None
         try:
             endpoint = self._endpoint
@@ -49,6 +42,7 @@ class Dealer:
             role: Role = "server" if join.order else "client"
             channel.name = role
             check_role(channel.connection, role)
+            introduced()
             if join.order:
                 with channel:
                     self._session(channel, join.session, join.order)
@@ -61,8 +55,6 @@ class Dealer:
             if channel:
                 with channel:
                     channel.refuse(str(error))
-        finally:
-            free.release()
 
     def _session(self, server: Channel, name: str, order: Order) -> None:
         queue: SimpleQueue[Channel] = SimpleQueue()

@@ -6,9 +6,9 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
-from tllm.ops.core.errors import InputError
+from tllm.ops.core.errors import InputError, check_choice
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
 from tllm.ops.core.progress import collecting_warnings, log
 from tllm.ops.core.publishing import OutputFile, replace_files
@@ -23,6 +23,7 @@ from tllm.ops.mpc_infer.settings import (
     File,
     Network,
     QuerySettings,
+    Role,
     ServeSettings,
 )
 from tllm.ops.mpc_infer.supported import open_supported
@@ -222,19 +223,22 @@ def calibrate(
 
 
 def make_certificates(
-    out: File, *, days: int = 365, force: bool = False, options: RunOptions = _OPTIONS
+    out: File, role: Role, *, days: int = 365, force: bool = False, options: RunOptions = _OPTIONS
 ) -> Result:
-    """Write client.pem, server.pem and dealer.pem into the folder `out`."""
-    from tllm.ops.mpc_infer.certificates import ROLES, identities, is_identity
+    """Write into the folder `out` ROLE.pem, which is secret, and ROLE.crt for the other roles."""
+    from tllm.ops.mpc_infer.certificates import identity, is_own
 
     parse_requirements(options.require, ())
+    check_choice("role", role, get_args(Role))
     if not 1 <= days <= 36500:
         raise InputError("--days must be from 1 to 36500.")
     folder = Path(out).expanduser().absolute()
-    files = {role: OutputFile(folder / f"{role}.pem", force, is_identity) for role in ROLES}
-    for file in files.values():
-        file.check()
+    secret, public = (folder / f"{role}.{suffix}" for suffix in ("pem", "crt"))
+    for path in (secret, public):
+        OutputFile(path, force, is_own).check()
     if options.dry_run:
         return _planned((), out=str(folder))
-    replace_files({files[role].path: pem for role, pem in identities(days).items()}, private=True)
-    return Result(folder, details={"files": [file.path.name for file in files.values()]})
+    key, certificate = identity(role, days)
+    replace_files({secret: key + certificate, public: certificate}, private=True)
+    public.chmod(0o644)
+    return Result(folder, details={"identity": str(secret), "certificate": str(public)})

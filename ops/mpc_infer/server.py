@@ -1,8 +1,8 @@
-"""The owner's service: one client at a time, and on to the next whatever happens."""
+"""The owner's service: a few clients at a time, and on to the next whatever happens."""
 
 import secrets
 import socket
-from contextlib import suppress
+from threading import Semaphore
 
 import torch
 
@@ -10,6 +10,7 @@ from tllm.ops.core.errors import first_line
 from tllm.ops.core.progress import log
 from tllm.ops.mpc_infer.connections import Address, Endpoint, PeerError, check_role
 from tllm.ops.mpc_infer.kernels import Kernels
+from tllm.ops.mpc_infer.lobby import Introduced, Lobby
 from tllm.ops.mpc_infer.masked_weights import mask_key, send_setup, setup_name
 from tllm.ops.mpc_infer.messages import Choice, Hello, Join, Offer, Order, Ready, Step
 from tllm.ops.mpc_infer.meter import Meter
@@ -17,6 +18,8 @@ from tllm.ops.mpc_infer.owner import Owned
 from tllm.ops.mpc_infer.party import Party
 from tllm.ops.mpc_infer.transformer import Transformer
 from tllm.ops.mpc_infer.wire import Channel
+
+_MOST_SESSIONS = 8
 
 
 class Server:
@@ -27,32 +30,39 @@ class Server:
         self._plan, self._end_tokens, self._logits = owned.plan, owned.end_tokens, logits
         self._key = mask_key(owned.tensors, owned.plan.layout)
         self._tensors = {name: tensor.to(kernels.device) for name, tensor in owned.tensors.items()}
+        self._places, self._running = Semaphore(_MOST_SESSIONS), set[Channel | None]()
         self.outcomes: list[bool] = []
 
     def run(self, listener: socket.socket, sessions: int | None) -> None:
-        while sessions is None or len(self.outcomes) < sessions:
-            with suppress(ConnectionError):
-                self.outcomes.append(self._attend(listener.accept()[0]))
+        def is_done() -> bool:
+            return sessions is not None and len(self.outcomes) >= sessions and not self._running
 
-    def _attend(self, connection: socket.socket) -> bool:
+        Lobby(self._attend).run(listener, is_done)
+
+    def _attend(self, connection: socket.socket, introduced: Introduced) -> None:
+        client, finished = None, False
         try:
             connection = self._endpoint.secure(connection, "client")
             check_role(connection, "client")
             with Channel(connection, "client", self._endpoint.timeout) as client:
                 try:
-                    self._session(client)
+                    client.receive(Hello)
+                    introduced()
+                    self._running.add(client)
+                    with self._places:
+                        self._session(client)
                 except PeerError as error:
                     client.refuse(str(error))
                     raise
+            finished = True
         except Exception as error:  # one session's failure must not end the service
             log.warning(f"A session failed. {first_line(error)}")
-            return False
-        return True
+        self.outcomes.append(finished)
+        self._running.discard(client)
 
     @torch.inference_mode()
     def _session(self, client: Channel) -> None:
         plan, session = self._plan, secrets.token_hex(16)
-        client.receive(Hello)
         offer = Offer(
             session=session,
             setup=setup_name(self._key),

@@ -6,6 +6,7 @@ from typing import Literal, get_args
 
 from tllm.ops.core.errors import InputError, check_choice, check_range
 
+Role = Literal["client", "server", "dealer"]
 Protocol = Literal["soal", "baseline"]
 File = str | os.PathLike[str]
 

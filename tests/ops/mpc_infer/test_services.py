@@ -6,11 +6,14 @@ import socket
 import subprocess
 import time
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import permutations
 from pathlib import Path
 from threading import Thread
 
 import pytest
 import torch
+from cryptography import x509
+from cryptography.hazmat.primitives.serialization import Encoding, load_pem_private_key
 from three_roles import kernels
 from transformers import AutoTokenizer
 
@@ -19,10 +22,12 @@ from tllm.ops.mpc_infer import Network, ServeSettings, deal, serve
 from tllm.ops.mpc_infer.client import Session
 from tllm.ops.mpc_infer.connections import Endpoint, PeerError
 from tllm.ops.mpc_infer.messages import Hello, Join, Offer, Ready, Step
+from tllm.ops.mpc_infer.transformer import Transformer
 from tllm.ops.mpc_infer.wire import HEADER, Channel
 
 SAMPLES = Path(__file__).parents[2] / "samples/v1"
 PROMPT = "Paris is located in"
+ROLES = ("client", "server", "dealer")
 
 
 @pytest.fixture(scope="module")
@@ -44,9 +49,14 @@ def impatient(tiny, dealer):
 
 @pytest.fixture(scope="module")
 def keys(tmp_path_factory):
+    """A folder for each role's machine, and those of a second client and of an uninvited one."""
     folder = tmp_path_factory.mktemp("tls")
-    for name in ("ours", "theirs"):
-        assert tllm("mpc-infer", "certificates", "--out", folder / name).status == 0
+    machines = {role: role for role in ROLES} | {"second": "client", "uninvited": "client"}
+    for name, role in machines.items():
+        assert tllm("mpc-infer", "certificates", "--role", role, "--out", folder / name).status == 0
+    for name, other in permutations(machines, 2):
+        if name != "uninvited" and machines[name] != machines[other]:
+            shutil.copy(folder / name / f"{machines[name]}.crt", folder / other / f"{name}.crt")
     return folder
 
 
@@ -129,7 +139,9 @@ def test_padding_hides_where_the_answer_ends(scratch_model, dealer):
     assert padded["rounds"] > 2.5 * short["rounds"]
 
 
-def test_a_value_out_of_range_gives_an_error_and_no_answer(tiny, dealer, tmp_path):
+def test_a_value_out_of_range_gives_no_answer_and_padding_hides_it(
+    tiny, peers, dealer, tmp_path, monkeypatch
+):
     file = tmp_path / "ranges.json"
     assert tllm("mpc-infer", "calibrate", "--model", tiny(), "--out", file).status == 0
     content = json.loads(file.read_text())
@@ -138,6 +150,49 @@ def test_a_value_out_of_range_gives_an_error_and_no_answer(tiny, dealer, tmp_pat
     server = background(serve, tiny(), dealer=dealer, settings=ServeSettings(calibration=file))
     ran = query({"server": server, "dealer": dealer})
     assert (ran.status, ran.stdout, "withheld" in ran.stderr) == (1, "", True)
+    seen, check = [], Transformer.check
+    monkeypatch.setattr(Transformer, "check", lambda m, step: seen.append(step) or check(m, step))
+    assert query({"server": server, "dealer": dealer}, "--pad-answer").status == 1
+    failed, seen[:] = sorted(step.tokens for step in seen), []
+    assert query(peers, "--pad-answer").status == 0
+    assert failed == sorted(step.tokens for step in seen)
+    assert failed.count(1) >= 2
+
+
+def test_idle_connections_hold_up_nobody(peers):
+    with ExitStack() as idle:
+        for role in ("server", "dealer") * 70:
+            idle.enter_context(connect(peers[role], role))
+        idle.enter_context(connect(peers["server"])).send(Hello(version=1))
+        assert query(peers, "--timeout", 20).status == 0
+
+
+def test_the_dealer_cannot_pose_as_the_server(keys, tmp_path):
+    """It signs a server's certificate with its own key, which the client trusts."""
+    own = (keys / "dealer/dealer.pem").read_bytes()
+    key, issuer = load_pem_private_key(own, None), x509.load_pem_x509_certificate(own)
+    forged = x509.CertificateBuilder(
+        issuer.subject,
+        x509.load_pem_x509_certificate((keys / "dealer/server.crt").read_bytes()).subject,
+        key.public_key(),
+        1,
+        issuer.not_valid_before_utc,
+        issuer.not_valid_after_utc,
+    ).sign(key, None)
+    folder = shutil.copytree(keys / "dealer", tmp_path / "dealer")
+    secret = own[: own.index(b"-----BEGIN CERT")]
+    (folder / "server.pem").write_bytes(secret + forged.public_bytes(Encoding.PEM))
+    posing = Endpoint("server", Network(identity=folder / "server.pem"))
+
+    def play(listener):
+        with suppress(PeerError):
+            posing.secure(listener.accept()[0], "client").close()
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        Thread(target=play, args=[listener], daemon=True).start()
+        address = f"127.0.0.1:{listener.getsockname()[1]}"
+        ran = query({"server": address}, "--identity", keys / "client/client.pem")
+    assert "CERTIFICATE_VERIFY_FAILED" in ran.stderr
 
 
 @pytest.mark.parametrize(
@@ -213,10 +268,10 @@ def test_a_missing_dealer_is_named(tiny):
 
 
 def test_three_processes_with_mutual_tls(tiny, keys):
-    folder, ours = tiny("llama", chat=True), keys / "ours"
+    folder = tiny("llama", chat=True)
 
     def start(role, *flags):
-        flags = (*flags, "--listen", "127.0.0.1:0", "--identity", ours / f"{role}.pem")
+        flags = (*flags, "--listen", "127.0.0.1:0", "--identity", keys / role / f"{role}.pem")
         name = "serve" if role == "server" else role
         process = subprocess.Popen(command("mpc-infer", name, *flags), stdout=subprocess.PIPE)
         stack.enter_context(process)
@@ -227,17 +282,19 @@ def test_three_processes_with_mutual_tls(tiny, keys):
         dealing, dealer = start("dealer", "--sessions", 2)
         serving, server = start("server", "--model", folder, "--dealer", dealer, "--sessions", 4)
         peers = {"server": server, "dealer": dealer}
-        assert "TLS" in query(peers, "--identity", keys / "theirs/client.pem").stderr
+        assert "TLS" in query(peers, "--identity", keys / "uninvited/client.pem").stderr
         assert query(peers).status == 1
-        posing = Endpoint("server", Network(identity=ours / "server.pem"))
+        posing = Endpoint("server", Network(identity=keys / "server/server.pem"))
         with Channel(posing.connect(posing.address("", dealer), "dealer"), "dealer", 30) as channel:
             channel.send(Join(version=1, session="0" * 32))
             with pytest.raises(PeerError, match=r"closed|certificate"):
                 channel.receive_words(4)
-        client = ["--identity", ours / "client.pem"]
+        client = ["--identity", keys / "client/client.pem"]
         assert "not a server's" in query({"server": dealer, "dealer": dealer}, *client).stderr
         wanted = prefixed_answer(folder, [{"role": "user", "content": PROMPT}], 3)
-        assert [query(peers, *client).result["metrics"]["text"] for _ in "12"] == [wanted] * 2
+        for name in ("client", "second"):
+            ran = query(peers, "--identity", keys / name / "client.pem")
+            assert ran.result["metrics"]["text"] == wanted
         for process, counts in ((serving, (4, 2)), (dealing, (2, 0))):
             assert tuple(json.loads(process.stdout.read())["metrics"].values()) == counts
             assert process.wait() == 0
@@ -259,10 +316,13 @@ def test_a_version_1_calibration_serves(dealer):
 
 
 def test_identities_are_private_and_never_replaced_by_accident(keys, tmp_path):
-    assert {path.stat().st_mode & 0o777 for path in (keys / "ours").iterdir()} == {0o600}
-    assert "--force" in tllm("mpc-infer", "certificates", "--out", keys / "ours").stderr
+    for role in ROLES:
+        secret = [path for path in (keys / role).iterdir() if "PRIVATE KEY" in path.read_text()]
+        assert [(p.name, p.stat().st_mode & 0o777) for p in secret] == [(f"{role}.pem", 0o600)]
+    make = ["mpc-infer", "certificates", "--role", "server", "--out"]
+    assert "--force" in tllm(*make, keys / "server").stderr
     (tmp_path / "server.pem").write_text("someone else's key")
-    assert tllm("mpc-infer", "certificates", "--out", tmp_path, "--force").status == 2
+    assert tllm(*make, tmp_path, "--force").status == 2
     assert list(tmp_path.iterdir()) == [tmp_path / "server.pem"]
 
 
@@ -281,7 +341,9 @@ def test_bad_input_is_refused_before_any_work(tiny, keys, tmp_path):
         ([*local, "--require", "text>1"], "no such metric"),
         (["dealer", dry, "--listen", "0.0.0.0:1"], "--identity"),
         (["dealer", dry, "--listen", "seven"], "HOST:PORT"),
-        (["dealer", dry, "--identity", keys / "ours/client.pem"], "the client's identity"),
+        (["dealer", dry, "--identity", keys / "client/client.pem"], "the client's identity"),
+        (["dealer", dry, "--identity", keys / "client/dealer.crt"], "holds no key"),
+        (["dealer", dry, "--identity", shutil.copy(keys / "dealer/dealer.pem", tmp_path)], ".crt"),
         (["dealer", dry, "--identity", newer], "Copy it again"),
         (["query", dry, "--prompt", "a", "--server", "model.invalid:1"], "--identity"),
     ]:
