@@ -147,6 +147,8 @@ def _root(
 
 
 def main() -> None:
-    # A scheduler's SIGTERM gets the same tidy exit as Ctrl-C.
+    # A scheduler's SIGTERM and a closed terminal get the same tidy exit as Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
     app(prog_name="tllm")

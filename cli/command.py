@@ -14,7 +14,8 @@ from typing import Any
 import typer
 
 from tllm.cli.options import RUN_FLAGS, SHELL_FLAGS
-from tllm.cli.output import commentary, show_error, show_result
+from tllm.cli.output import commentary, show_error, show_result, show_text
+from tllm.cli.streams import Forgiving, ReaderGoneError, outliving_readers
 from tllm.cli.training import TRAINING_FLAGS
 from tllm.ops.core.errors import TllmError, first_line
 from tllm.ops.core.options import RunOptions
@@ -38,6 +39,7 @@ class Streamed:
     """The result of a command that has printed rows, so that no result line follows them."""
 
     result: Result
+    text: str | None = None  # to be printed in its place
 
 
 Command = Callable[..., Result | Streamed]
@@ -69,7 +71,9 @@ def register(app: typer.Typer, name: str, command: Command, *, default: bool = F
         if not context.invoked_subcommand:
             if missing := [flag for flag in required if flags[flag] is None]:
                 context.fail(f"Missing option '--{missing[0].replace('_', '-')}'.")
-            raise typer.Exit(_execute(name, call, flags))
+            # Rows that nobody reads need not be made, unless a check or a file depends on them.
+            with outliving_readers(stops=not (flags["require"] or flags.get("out"))) as stdout:
+                raise typer.Exit(_execute(name, call, flags, stdout))
         if any(getattr(context.get_parameter_source(f), "name", "") != "DEFAULT" for f in flags):
             context.fail(f"Put the flags after '{context.invoked_subcommand}'.")
 
@@ -89,7 +93,7 @@ def first_sentence(text: str | None) -> str:
     return (text or "").partition("\n")[0].partition(". ")[0].rstrip(".") + "."
 
 
-def _execute(name: str, command: Command, flags: dict[str, Any]) -> int:
+def _execute(name: str, command: Command, flags: dict[str, Any], stdout: Forgiving) -> int:
     started = time.perf_counter()
     shell = {flag: flags.pop(flag) for flag in SHELL_FLAGS}
     flags["require"] = tuple(flags["require"] or ())
@@ -100,11 +104,13 @@ def _execute(name: str, command: Command, flags: dict[str, Any]) -> int:
         with nullcontext() if shell["quiet"] or rank() else commentary():
             outcome = command(run, **flags)
         result = outcome.result if isinstance(outcome, Streamed) else outcome
-        if rank() == 0 and not isinstance(outcome, Streamed):
+        stdout.stops = False  # the exit status is still to be told
+        if isinstance(outcome, Streamed):
+            if outcome.text:
+                show_text(outcome.text)
+        elif rank() == 0:
             show_result(name, result, time.perf_counter() - started, as_json=run.as_json)
-    except BrokenPipeError:
-        # Python flushes stdout again on exit, which would complain.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except ReaderGoneError:
         return 0
     except KeyboardInterrupt:
         show_error("interrupted." + (" Add --resume to continue." if "resume" in flags else ""))

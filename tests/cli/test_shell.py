@@ -6,6 +6,7 @@ import pty
 import signal
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import pytest
 from torch.testing import assert_close
@@ -13,7 +14,10 @@ from torch.testing import assert_close
 from support import FACT, FACTS, command, spawn, stock_answer, tllm, torchrun, weights, write_rows
 from tllm.cli.output import printable
 from tllm.ops.core.checkpoints import open_checkpoint
+from tllm.ops.core.progress import listening, one_line, progress
 from tllm.ops.edit import changing
+
+EMBED = ["watermark", "embed", "--corpus", "code", "--key", "key"]
 
 
 @pytest.fixture
@@ -200,12 +204,56 @@ def test_a_kill_or_a_full_disk_during_the_write_spares_the_old_output(edit, tmp_
     ]
 
 
-def test_a_closed_pipe_ends_quietly(tiny):
+def unread(arguments, stream):
+    """Run with that stream's reader gone."""
     reader, writer = os.pipe()
     os.close(reader)
-    ran = subprocess.run(command("inspect", tiny()), stdout=writer, stderr=subprocess.PIPE)
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, stream: writer}
+    ran = subprocess.run(command(*arguments), **streams)
     os.close(writer)
+    return ran
+
+
+def test_a_closed_pipe_ends_quietly_and_hides_no_failure(tiny, facts, edit):
+    ran = unread(["inspect", tiny()], "stdout")
     assert (ran.returncode, ran.stderr) == (0, b"")
+    assert unread(["inspect", tiny(), "--require", "parameters<1"], "stdout").returncode == 3
+    rows = ["generate", "--model", tiny(), "--prompts", facts, "--require", "tokens<0"]
+    assert unread(rows, "stdout").returncode == 3
+    ran = unread([*edit, "--steps", 1], "stderr")
+    assert (ran.returncode, json.loads(ran.stdout)["metrics"]["facts"]) == (0, 3)
+
+
+@pytest.mark.parametrize(
+    ("name", "inherited", "status"),
+    [("SIGTERM", "SIG_DFL", 130), ("SIGHUP", "SIG_DFL", 130), ("SIGHUP", "SIG_IGN", 0)],
+)
+def test_a_signal_ends_a_run_tidily_but_not_under_nohup(name, inherited, status, tiny):
+    setup = f"""
+import signal
+from tllm.ops.core import checkpoints
+signal.signal(signal.{name}, signal.{inherited})
+read = checkpoints.read_tensors
+checkpoints.read_tensors = lambda folder: signal.raise_signal(signal.{name}) or read(folder)"""
+    assert spawn(patched(setup, "inspect", tiny())).status == status
+
+
+def test_a_missing_extra_is_installed_from_this_project():
+    ran = spawn(patched("import sys; sys.modules['libcst'] = None", *EMBED))
+    assert (ran.status, "pip install '.[watermark]'" in ran.stderr) == (2, True)
+
+
+def test_one_line_of_progress_weighs_its_tasks():
+    shown = []
+    with (
+        listening(lambda task, total: nullcontext(shown.append)),
+        one_line("All", {"short": 1, "long": 3}),
+    ):
+        for task, percent in (("short", 25), ("unplanned", 25), ("short", 25), ("long", 100)):
+            with progress(task, 7) as advance:
+                advance(7)
+            assert sum(shown) == percent
+    assert sum(shown) == 100
 
 
 def test_verify_notices_changed_weights(edit, tmp_path):
