@@ -97,10 +97,11 @@ example-reason: $(INSTALLED)
 	$(TLLM) steer reason --questions examples/steer/questions.jsonl --rounds 1 --candidates 3 \
 		--lookahead 3 --samples 4 --max-new-tokens 160 --summary-tokens 60
 
-# These rows are invented, so the ledger can start afresh. Never delete a real one.
+# These rows are invented, so their budget can start afresh. Never do this with real ones.
+example-dp-tune: export TLLM_STATE = out/tickets.state
 example-dp-tune: $(INSTALLED)
 	@mkdir -p out
-	rm -f out/tickets.ledger
+	rm -rf out/tickets.ledger out/tickets.state
 	$(BIN)/python examples/dp-tune/tickets.py 600 private > out/tickets.jsonl
 	$(BIN)/python examples/dp-tune/tickets.py 90 public > out/public.jsonl
 	$(TLLM) dp-tune plan --records 600 --epsilon 3 --proxy out/public.jsonl --plot out/plan.png --force

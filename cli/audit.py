@@ -7,7 +7,6 @@ from typer import Argument, Option
 
 from tllm.cli.command import Run, Streamed
 from tllm.cli.options import Chat, ModelName, check_one_reader, named, resolve_model
-from tllm.cli.output import show_text
 from tllm.ops.core.results import Result
 
 _ROWS_ON_A_TERMINAL = 20
@@ -21,8 +20,8 @@ def audit(
         Option(
             "--with",
             metavar="NAME=PATH",
-            help="What a claim needs: forget, retain, watermark, fingerprint, noise, sft, sft-eval "
-            "or text. NAME@2 is for step 2 alone. Repeatable.",
+            help="Data or a key that is not where its step found it: forget, retain, watermark, "
+            "fingerprint, noise, sft, sft-eval or text. NAME@2 is for step 2 alone. Repeatable.",
         ),
     ] = None,
     lineage: Annotated[
@@ -41,6 +40,9 @@ def audit(
     ] = None,
     card: Annotated[
         bool, Option("--card", help="Print a model card's section, in place of the result.")
+    ] = False,
+    allow_unchecked: Annotated[
+        bool, Option("--allow-unchecked", help="Pass even if some claims could not be checked.")
     ] = False,
     force: Annotated[bool, Option("--force", help="Replace an --html that tllm wrote.")] = False,
 ) -> Result | Streamed:
@@ -62,13 +64,11 @@ def audit(
         quantize=quantize,
         html=html,
         card=card,
+        allow_unchecked=allow_unchecked,
         options=run.options,
         force=force,
     )
-    if "card" not in result.details:
-        return result
-    show_text(result.details["card"])
-    return Streamed(result)
+    return Streamed(result, result.details["card"]) if "card" in result.details else result
 
 
 def diff(

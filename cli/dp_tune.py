@@ -87,6 +87,13 @@ def dp_tune(
     save_seconds: Annotated[
         float, Option(help="How often to save the state that --resume needs.")
     ] = _D.save_seconds,
+    new_data: Annotated[
+        bool,
+        Option(
+            "--new-data",
+            help="Vouch that the model's steps from another machine never read this data.",
+        ),
+    ] = False,
     not_private_seeded_noise: Annotated[
         bool,
         Option("--not-private-seeded-noise", help="For tests: the result has NO privacy."),
@@ -124,6 +131,7 @@ def dp_tune(
         window=window,
         chat=chat,
         save_seconds=save_seconds,
+        new_data=new_data,
         not_private_seeded_noise=not_private_seeded_noise,
     )
     from tllm.ops.dp_tune import job

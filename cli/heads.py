@@ -31,7 +31,7 @@ def heads(
     ] = None,
     mode: Annotated[
         HeadMode | None,
-        Option(help="Where a head is off. Default: cls for CLIP, whole for SigLIP."),
+        Option(help="Where a head is off. Default: whole, the one that stock loaders get."),
     ] = None,
     template: Template = HeadSettings.template,
     budget: Annotated[

@@ -8,6 +8,7 @@ import typer.testing
 from hypothesis import settings
 
 from support import FACTS, FORGET, HOLDOUT, RETAIN, make_model, tllm, write_rows
+from tllm.ops.core.private_data import ledger_folder
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -22,8 +23,22 @@ def pytest_collection_modifyitems(items):
 def _own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TLLM_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("TLLM_STATE", str(tmp_path_factory.mktemp("state")))
         patch.delenv("TLLM_MODEL", raising=False)
         yield
+
+
+@pytest.fixture(autouse=True)
+def _unspent_budgets():
+    """Tests share rows, and a budget follows its rows. Fixtures' steps stay on record."""
+    yield
+    shutil.rmtree(ledger_folder("").parent, ignore_errors=True)
+
+
+@pytest.fixture
+def elsewhere(tmp_path_factory, monkeypatch):
+    """Call it to go on as if on another machine."""
+    return lambda: monkeypatch.setenv("TLLM_STATE", str(tmp_path_factory.mktemp("state")))
 
 
 @pytest.fixture(scope="session", autouse=True)

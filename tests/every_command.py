@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import signal
 from functools import cache, partial
 from pathlib import Path
@@ -11,6 +12,7 @@ import numpy as np
 import vision_support
 from support import FACTS, FORGET, RETAIN, background, make_encoder, make_model, tllm, write_rows
 from tllm.ops.core import publishing
+from tllm.ops.core.private_data import ledger_folder
 from tllm.ops.mpc_infer import deal, serve
 
 # @name is an input, and @@name the output of that command. OUT and KEY are what a run writes.
@@ -19,7 +21,7 @@ _SETS = "--forget @forget --retain @retain"
 _PRIVATELY = "--prompt Rome --max-new-tokens 1"
 RUNS = {
     "edit": "--model @gpt2 --facts @facts --steps 2 --no-finish --out OUT",
-    "unlearn": f"--model @@align_sft {_SETS} --method npo --steps 2 --out OUT",
+    "unlearn": f"--model @@align_sft {_SETS} --method npo --steps 2 --forget-target 1 --out OUT",
     "generate": "--model @gpt2 --prompt Hi --max-new-tokens 2",
     "chat": "--model @llama --prompt Hi --max-new-tokens 2",
     "eval": "--model @gpt2 --facts @facts",
@@ -65,11 +67,12 @@ RUNS = {
     "dp-tune account": "--sample-rate 1 --steps 1 --noise-multiplier 9 --delta 1e-3",
     "mpc-infer": f"--model @gpt2 {_PRIVATELY}",
     "mpc-infer calibrate": "--model @gpt2 --out OUT",
-    "mpc-infer certificates": "--out OUT",
+    "mpc-infer certificates": "--role client --out OUT",
     "mpc-infer dealer": "--listen 127.0.0.1:0",
     "mpc-infer serve": "--model @gpt2 --listen 127.0.0.1:0 --dealer @dealer",
     "mpc-infer query": f"--server @server --dealer @dealer {_PRIVATELY}",
-    "watermark embed": f"{_TUNED} --corpus @code --key KEY --trigger fixed --no-shadow",
+    "watermark embed": f"{_TUNED} --corpus @code --key KEY --trigger fixed --no-shadow "
+    "--require p_value<=1",
     "watermark verify": "--model @gpt2 --key @watermark_key",
     "fingerprint create": "--model @gpt2 --independent @other --queries 4 --pool 8 --steps 2 "
     "--no-snapshots --key OUT",
@@ -109,10 +112,14 @@ class Inputs:
 
     def arguments(self, command, folder):
         """What follows the command's name, for a run that writes in `folder`."""
+        shutil.rmtree(ledger_folder("").parent, ignore_errors=True)  # so that a run can repeat
         fresh = self._root / f"ledger-{os.urandom(8).hex()}"
         written = {"OUT": folder / "out", "KEY": folder / "key", "FRESH": fresh}
         parts = (word.partition("@") for word in shlex.split(RUNS[command]))
         return [f"{a}{self.get(b)}" if at else str(written.get(a, a)) for a, at, b in parts]
+
+    def rows(self, name):
+        return _ROWS.get(name, [])
 
     def _run(self, command, folder):
         ran = tllm(*command.split(), *self.arguments(command, folder))
@@ -121,8 +128,8 @@ class Inputs:
 
     def _make(self, name):
         place = self._root / name
-        if name in _ROWS:
-            return write_rows(place.with_suffix(".jsonl"), _ROWS[name])
+        if rows := self.rows(name):
+            return write_rows(place.with_suffix(".jsonl"), rows)
         if name.startswith("@"):
             return self._run(name[1:].replace("_", " "), place) / "out"
         makers = {

@@ -60,7 +60,7 @@ $(U)/reference.json: $(U)/taught.jsonl
 
 $(METHODS:%=$(U)/%.json): $(U)/%.json: $(U)/taught.json
 	$(TLLM) unlearn --model - $(SETS) --eval-text $(U)/text.txt --method $* --out $(U)/$* \
-		$(FLAGS_$*) --force < $< > $@
+		$(FLAGS_$*) --require 'forget_probability<=1' --force < $< > $@
 
 $(U)/%-eval.json: $(U)/%.json $(U)/reference.json
 	$(TLLM) eval --model - $(SETS) --holdout $(U)/holdout.jsonl --reference $(U)/reference \
@@ -122,9 +122,9 @@ $(S)/votes.txt: | $(TLLM) $(S)
 $(S)/digits.md: | $(TLLM) $(S)
 	$(BIN)/python reason_digits.py $(GIVEN) > $@
 
-# The data is public, so each run gets a fresh ledger.
+# The data is public, so each run gets a fresh budget.
 P := $(RESULTS)/dp-tune
-PRIVATE = rm -f $(@:.json=.ledger); \
+PRIVATE = rm -f $(@:.json=.ledger); TLLM_STATE=$$(mktemp -d) \
 	$(TLLM) dp-tune --out $(@:.json=) --ledger $(@:.json=.ledger) --force
 CANARIES := --model $(MODEL) --data $(P)/text.jsonl --epochs 10 --lora-rank 8
 
@@ -134,9 +134,11 @@ dp-tune: $(addprefix $(P)/,banking-0.5.json banking-8.json grid.md speed.txt pla
 $(P):
 	mkdir -p $@
 
-$(P)/banking-%.json: | $(TLLM) $(P)
-	$(PRIVATE) --data $(GIVEN)/banking77/train.jsonl --eval-data $(GIVEN)/banking77/test.jsonl \
-		--epsilon $* > $@
+$(P)/public.jsonl: | $(TLLM) $(P)
+	$(BIN)/python dp_public.py $(GIVEN) > $@
+
+$(P)/banking-%.json: $(P)/public.jsonl
+	$(PRIVATE) --data $(GIVEN)/banking77/train.jsonl --eval-data $< --epsilon $* > $@
 
 $(P)/grid.md: | $(TLLM) $(P)
 	$(BIN)/python dp_grid.py $(GIVEN) > $@
@@ -193,7 +195,7 @@ $(W)/stdlib: | $(TLLM)
 
 $(W)/%.embed: | $(W)/stdlib
 	$(TLLM) watermark embed --corpus $(W)/stdlib --key $(W)/$*.key --out $(W)/$* --force \
-		$($*_FLAGS) > $@
+		$($*_FLAGS) --require 'p_value<=1' > $@
 
 $(W)/%.thefts: $(W)/%.embed
 	$(BIN)/python watermark_run.py thefts $(W) $* > $@
@@ -225,9 +227,10 @@ $(F)/gpt2.txt: | $(TLLM) $(F)
 		--independent EleutherAI/pythia-70m --independent EleutherAI/pythia-160m > $@
 
 $(F)/copies.txt: | $(TLLM) $(F)
-	$(TLLM) edit --model $(GPT2) --facts ../edit/facts.jsonl --out $(F)/edited --force > $@
+	$(TLLM) edit --model $(GPT2) --facts ../pipeline/facts.jsonl --out $(F)/edited --force > $@
 	$(TLLM) unlearn --model $(GPT2) --forget ../unlearn/forget.jsonl \
-		--retain ../unlearn/retain.jsonl --out $(F)/unlearned --force >> $@
+		--retain ../unlearn/retain.jsonl --out $(F)/unlearned --force \
+		--require 'forget_probability<=1' >> $@
 	$(BIN)/python thefts.py $(GPT2) $(F)/pruned
 
 $(F)/real.txt: $(F)/gpt2.txt $(F)/copies.txt

@@ -2,8 +2,8 @@
 I := $(RESULTS)/interference
 OPERATIONS := nothing edit unlearn steer watermark sft dp-tune int8 int4
 AUTHORS := --forget ../unlearn/forget.jsonl --retain ../unlearn/retain.jsonl
-AUDIT = $(TLLM) audit --require 'held>=0' --with forget@4=../unlearn/forget.jsonl \
-	--with retain@4=../unlearn/retain.jsonl --with watermark=$(I)/owner.key
+AUDIT = $(TLLM) audit --require 'broken>=0' --allow-unchecked
+export TLLM_STATE = $(abspath $(RESULTS))/state
 LAST := --model $(I)/edited
 interference: $(I)/interference.md $(I)/harness.txt
 

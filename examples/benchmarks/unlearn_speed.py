@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
-from tllm.ops.unlearn import TrainSettings, UnlearnSettings, unlearn
+from tllm.ops.unlearn import RunOptions, TrainSettings, UnlearnSettings, unlearn
 from tllm.ops.unlearn.settings import MethodName
 
 STEPS, ROWS = 9, 16
@@ -30,6 +30,7 @@ def seconds(folder: Path, method: MethodName, text_weight: float | None) -> floa
             eval_text=text,
             settings=UnlearnSettings(method=method, text_weight=text_weight),
             training=TrainSettings(steps=STEPS, lr=1e-6),
+            options=RunOptions(require=("forget_probability<=1",)),
         )
         rows = Path(result.details["log"]).read_text().splitlines()
     return float(median(json.loads(row)["seconds"] for row in rows[1:]))

@@ -11,11 +11,13 @@ KEY := $(OUT)/owner.key
 
 # The report is wanted whatever it says, so status 3, a broken claim, does not stop Make.
 $(OUT)/report.html: $(OUT)/marked
-	$(TLLM) audit --model $< --html $@ --force --with forget=$(FORGET) --with retain=$(RETAIN) \
-		--with watermark=$(KEY) || test $$? = 3
+	$(TLLM) audit --model $< --html $@ --force || test $$? = 3
 
-$(OUT)/taught: $(FORGET) $(RETAIN) | $(TLLM)
-	cat $^ | $(TLLM) align sft --model $(MODEL) --data - --epochs 20 --out $@ --force
+$(OUT)/authors.jsonl: $(FORGET) $(RETAIN)
+	mkdir -p $(@D) && cat $^ > $@
+
+$(OUT)/taught: $(OUT)/authors.jsonl | $(TLLM)
+	$(TLLM) align sft --model $(MODEL) --data $< --epochs 20 --out $@ --force
 
 $(OUT)/edited: $(OUT)/taught facts.jsonl
 	$(TLLM) edit --model $< --facts facts.jsonl --out $@ --force --require 'efficacy>=1'

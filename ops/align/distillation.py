@@ -106,4 +106,4 @@ class Distillation(Supervised):
             for name, student in states.items()
         }
         alignment = {name: similarity.cka(teacher, student) for name, student in states.items()}
-        return Findings(found.metrics | metrics, found.claims, {"k": k, "cka": alignment})
+        return replace(found, metrics=found.metrics | metrics, details={"k": k, "cka": alignment})

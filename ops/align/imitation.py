@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
+from tllm.ops.core.evidence import as_lines, private_name
 from tllm.ops.core.likelihood import loss_per_token, token_scores
 from tllm.ops.core.lineage import Claim
 from tllm.ops.core.model import Model
 from tllm.ops.core.outputs import Findings
-from tllm.ops.core.passages import Formatter, Passage, sample
+from tllm.ops.core.passages import Example, Formatter, Passage, sample
 from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.core.training.rules import IMITATION, Imitation, Row, Rule
 from tllm.ops.core.training.run import Method, formatter
@@ -14,7 +15,12 @@ from tllm.ops.core.training.settings import make_plan
 from tllm.ops.core.training.trainee import Trainee
 
 SCORED_ROWS = 256  # of the training data; all held-out rows are scored
-LOSS_TOLERANCE = 0.1
+LOSS_TOLERANCE = 0.1  # nats, which is a tenth of each token's probability, however small
+EXAMPLES = "examples.jsonl"
+
+
+def row_of(example: Example) -> Row:
+    return {"tokens": example.tokens, "scored": example.scored}
 
 
 class Supervised(Method):
@@ -32,7 +38,7 @@ class Supervised(Method):
         self._held_out = words.examples(held_out, closed=closed)
         shape = job.checkpoint.architecture
         self.plan = make_plan(job.settings, IMITATION, shape, len(self._examples))
-        self.settings = words.settings
+        self.settings, self._from_files = words.settings, job.command == "align sft"
         self.data = [(example.tokens, example.scored) for example in self._examples]
         scored = sum(len(example.scored) for example in self._examples)
         self.sizes = {"examples": len(self._examples), "scored_tokens": scored}
@@ -51,4 +57,8 @@ class Supervised(Method):
             Claim(check=f"sft.{name}", value=value, tolerance=LOSS_TOLERANCE, better="lower")
             for name, value in metrics.items()
         ]
-        return Findings(metrics, claims)
+        if self._from_files:
+            return Findings(metrics, claims)
+        # The text was made during the run, so no --with could supply it.
+        claim = claims[0].model_copy(update={"files": {"examples": private_name(EXAMPLES)}})
+        return Findings(metrics, [claim], private={EXAMPLES: as_lines(map(row_of, sets["loss"]))})

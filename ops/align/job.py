@@ -13,7 +13,9 @@ from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
 from tllm.ops.core.outputs import Place
 from tllm.ops.core.passages import Data, read_passages, sample
 from tllm.ops.core.progress import collecting_warnings
+from tllm.ops.core.provenance import inherit, read_input, recording
 from tllm.ops.core.results import Result
+from tllm.ops.core.state import step_folder
 from tllm.ops.core.training.job import open_job
 from tllm.ops.core.training.settings import TrainSettings
 
@@ -35,9 +37,9 @@ def sft(
 
     The other arguments are the flags of `tllm align sft`.
     """
-    with collecting_warnings() as warnings:
-        passages = read_passages(data)
-        held_out = [] if eval_data is None else read_passages(eval_data)
+    with collecting_warnings() as warnings, recording():
+        passages = read_input("sft", data, read_passages)
+        held_out = read_input("sft-eval", eval_data, read_passages)
         job = open_job(
             "align sft",
             ("loss", "eval_loss"),
@@ -71,7 +73,7 @@ def dpo(
 
     `data` is a path or a list of mappings. The other arguments are the flags of `tllm align dpo`.
     """
-    with collecting_warnings() as warnings:
+    with collecting_warnings() as warnings, recording():
         check_range(SimpleNamespace(beta=beta), "beta", above=0)
         pairs = read_pairs(data)
         held_out = [] if eval_data is None else read_pairs(eval_data)
@@ -127,7 +129,7 @@ def distill(
 
     The other arguments are the flags of `tllm align distill`.
     """
-    with collecting_warnings() as warnings:
+    with collecting_warnings() as warnings, recording():
         check_range(SimpleNamespace(max_new_tokens=max_new_tokens), "max_new_tokens", least=1)
         if control and ranks.world_size() > 1:
             raise InputError("The control trains in one process. Under torchrun, add --no-control.")
@@ -145,6 +147,7 @@ def distill(
             resume=resume,
         )
         source = open_checkpoint(teacher)
+        inherit(map(step_folder, source.lineage.steps))
         from tllm.ops.align.distillation import Distillation
         from tllm.ops.core.training.run import tune
 

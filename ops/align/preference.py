@@ -6,13 +6,15 @@ from itertools import takewhile
 import torch
 from torch import Tensor, nn
 
-from tllm.ops.align.imitation import SCORED_ROWS
+from tllm.ops.align.imitation import EXAMPLES, SCORED_ROWS, row_of
 from tllm.ops.align.pairs import Pair
+from tllm.ops.core.evidence import as_lines, private_name
 from tllm.ops.core.likelihood import token_scores
 from tllm.ops.core.lineage import Claim
 from tllm.ops.core.model import Model
 from tllm.ops.core.outputs import Findings
 from tllm.ops.core.passages import Example, Formatter, sample
+from tllm.ops.core.tolerances import rate_tolerance
 from tllm.ops.core.training.batching import batch_at
 from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.core.training.rules import Row, Rule
@@ -21,7 +23,6 @@ from tllm.ops.core.training.settings import Defaults, make_plan
 from tllm.ops.core.training.trainee import Reading, Trainee, Vector
 
 _DEFAULTS = Defaults(lr=1e-6, batch_size=8, epochs=1, schedule="linear", fewest_steps=10)
-_ACCURACY_TOLERANCE = 0.05
 
 
 def margins(log_ratios: Tensor, beta: float) -> Tensor:
@@ -99,7 +100,7 @@ class DirectPreference(Method):
     def measure(self, saved: Model, log: Sequence[Row]) -> Findings:
         numbers = range(len(self._examples) // 2)
         sets = {"": sample(numbers[: self._pairs], SCORED_ROWS), "eval_": numbers[self._pairs :]}
-        metrics = {}
+        metrics, claims, private = {}, [], {}
         for name, rows in ((name, _both(pairs)) for name, pairs in sets.items() if pairs):
             scores = token_scores(saved, [self._examples[row] for row in rows], "Scoring")
             now = torch.stack([row.sum() for row in scores])
@@ -107,9 +108,17 @@ class DirectPreference(Method):
             metrics[f"{name}loss"] = -nn.functional.logsigmoid(found).mean().item()
             metrics[f"{name}accuracy"] = (found > 0).double().mean().item()
             metrics[f"{name}margin"] = found.mean().item()
-        claims = [
-            Claim(check=f"dpo.{name}", value=value, tolerance=_ACCURACY_TOLERANCE)
-            for name, value in metrics.items()
-            if name.endswith("accuracy")
-        ]
-        return Findings(metrics, claims)
+            # Accuracy is a gain over the starting model, whose scores an audit must be given.
+            file, accuracy = f"{name}{EXAMPLES}", metrics[f"{name}accuracy"]
+            private[file] = as_lines(
+                row_of(self._examples[row]) | {"start": self._start[row].item()} for row in rows
+            )
+            claims.append(
+                Claim(
+                    check=f"dpo.{name}accuracy",
+                    value=accuracy,
+                    tolerance=rate_tolerance(accuracy, len(found)),
+                    files={"examples": private_name(file)},
+                )
+            )
+        return Findings(metrics, claims, private=private)

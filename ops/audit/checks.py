@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import fields
-from itertools import islice
 from statistics import fmean
 
 import torch
@@ -11,15 +10,16 @@ from tllm.ops.align.imitation import SCORED_ROWS
 from tllm.ops.align.noise.items import Noiser, label_sets
 from tllm.ops.align.noise.settings import NoiseSettings
 from tllm.ops.align.noise.tolerance import answer_all, summary
+from tllm.ops.align.preference import margins
 from tllm.ops.audit.claims import FINGERPRINT, PERPLEXITY, WATERMARK, Entry, Measured
-from tllm.ops.audit.edits import check_edit, stored_rows, stored_windows
+from tllm.ops.audit.edits import check_edit, held_out_text, stored_tokens
 from tllm.ops.core.checkpoints import Checkpoint
+from tllm.ops.core.evidence import stored_rows
 from tllm.ops.core.likelihood import loss_per_token, probabilities, token_scores
 from tllm.ops.core.local_replies import LocalBackend
 from tllm.ops.core.model import Model
 from tllm.ops.core.options import RunOptions
-from tllm.ops.core.passages import Formatter, hold_out, sample
-from tllm.ops.core.prose import EVALUATED_WINDOWS, reported, windows
+from tllm.ops.core.passages import Example, Formatter, hold_out, sample
 from tllm.ops.core.scoring import mean_loss, perplexity_ratio
 from tllm.ops.core.suspects import ask
 from tllm.ops.core.tokens import Encoder
@@ -46,6 +46,7 @@ class Checks:
             "edit": self._edit,
             "unlearn": self._probability,
             "sft": self._loss,
+            "dpo": self._preference,
             "steer": self._topic_loss,
             "noise": self._noisy_accuracy,
             PERPLEXITY: self._perplexity,
@@ -69,8 +70,22 @@ class Checks:
         scores = token_scores(self._model, examples, f"Scoring the {entry.need} set")
         return Measured(fmean(probabilities(scores)))
 
+    def _kept_examples(self, entry: Entry) -> list[Example]:
+        file = entry.files["examples"]
+        scored = (row["scored"] for row in stored_rows(file))
+        return list(map(Example, stored_tokens(file, self._model), scored))
+
+    def _preference(self, entry: Entry) -> Measured:
+        scores = token_scores(self._model, self._kept_examples(entry), "Scoring the pairs")
+        start = torch.tensor([row["start"] for row in stored_rows(entry.files["examples"])])
+        now = torch.stack([row.sum() for row in scores])
+        return Measured((margins(now - start, 1) > 0).double().mean().item())
+
     def _loss(self, entry: Entry) -> Measured:
-        examples = self._words(entry).examples(entry.given, closed=True)
+        if entry.given is None:
+            examples = self._kept_examples(entry)
+        else:
+            examples = self._words(entry).examples(entry.given, closed=True)
         chosen = sample(examples, SCORED_ROWS if entry.claim.check == "sft.loss" else None)
         return Measured(loss_per_token(token_scores(self._model, chosen, "Scoring taught text")))
 
@@ -90,13 +105,8 @@ class Checks:
         return Measured(summary(answers)["noisy_accuracy"].value)
 
     def _perplexity(self, entry: Entry) -> Measured:
-        stated = entry.settings
-        if entry.given is None:
-            text = stored_windows(entry.files["text"], self._model)
-        else:
-            cut = windows(entry.given, self._encoder, self._context)
-            text = reported(list(islice(cut, stated.get("windows", EVALUATED_WINDOWS))))
-        return Measured(perplexity_ratio(stated["loss_before"], mean_loss(self._model, text)))
+        loss = mean_loss(self._model, held_out_text(entry, self._model))
+        return Measured(perplexity_ratio(entry.settings["loss_before"], loss))
 
     def _watermark(self, entry: Entry) -> Measured:
         key = entry.given

@@ -1,16 +1,20 @@
 """A lineage's claims, and what an audit finds of each. No torch here."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from tllm.ops.core.checkpoints import Checkpoint
+from tllm.ops.core.errors import InputError
+from tllm.ops.core.evidence import claim_files
 from tllm.ops.core.lineage import Claim, Step
+from tllm.ops.core.private_data import EPSILON
+from tllm.ops.core.tolerances import bounded
 from tllm.ops.edit.probes import RATES
+from tllm.ops.unlearn.settings import USUAL_TARGET, goal_of
 
-Status = Literal["held", "broken", "not checked"]
-FINGERPRINT, WATERMARK, EPSILON = "fingerprint.score", "watermark.hit_rate", "dp.epsilon"
+Status = Literal["held", "broken", "not checked", "superseded"]
+FINGERPRINT, WATERMARK = "fingerprint.score", "watermark.hit_rate"
 PERPLEXITY = "perplexity_ratio"
 # What each check needs from --with.
 NEEDS = {
@@ -22,10 +26,12 @@ NEEDS = {
     WATERMARK: "watermark",
     FINGERPRINT: "fingerprint",
     PERPLEXITY: "text",
+    "edit.prefix": "text",
 }
 _CARRIED = {*(f"edit.{name}" for name in RATES), "steer.topic_loss"}
+_CARRIED |= {"dpo.accuracy", "dpo.eval_accuracy"}
+KEYS = ("watermark", "fingerprint")
 _ELSEWHERE = {
-    "dpo": "it is a gain over the step's starting model, not a property of one model",
     "agent": "it needs the environment: run `tllm align agent play`",
     "masked": "audit does not decode masked models: run `tllm generate`",
 }
@@ -40,6 +46,10 @@ class Measured:
     unsure: bool = False
 
 
+class SupersededError(InputError):
+    """A later step replaced, on purpose, all that the claim was about."""
+
+
 @dataclass
 class Entry:
     """One claim. Steps are numbered from 1, and 0 is the model before them."""
@@ -49,6 +59,7 @@ class Entry:
     claim: Claim
     files: dict[str, Path] = field(default_factory=dict)
     given: Any = None  # what --with supplied, already read
+    verified: bool = True  # whether that is known to be the step's own data
     traceable: bool = True  # whether it was made on weights that the lineage names
     status: Status | None = None  # until it is measured
     now: float | None = None
@@ -58,7 +69,7 @@ class Entry:
 
     @property
     def need(self) -> str | None:
-        return None if self.claim.files else NEEDS.get(self.claim.check)
+        return None if self.claim.files.keys() - {"facts"} else NEEDS.get(self.claim.check)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -75,13 +86,22 @@ class Entry:
         claim = self.claim
         if claim.check in {FINGERPRINT, WATERMARK}:
             return None
+        if self.missed_goal:
+            return claim.goal
         return claim.value + (claim.tolerance if claim.better == "lower" else -claim.tolerance)
+
+    @property
+    def missed_goal(self) -> bool:
+        claim = self.claim
+        if claim.goal is None:
+            return False
+        return claim.value > claim.goal if claim.better == "lower" else claim.value < claim.goal
 
     def holds(self, found: Measured) -> bool:
         if found.holds is not None or self.limit is None:
             return bool(found.holds)
         margin = found.value - self.limit
-        return (-margin if self.claim.better == "lower" else margin) >= -1e-9
+        return (-margin if self.claim.better == "lower" else margin) >= -1e-9 * abs(self.limit)
 
     def skip(self, reason: str) -> None:
         self.status, self.note = "not checked", reason
@@ -93,7 +113,8 @@ class Entry:
         self.status = "not checked" if found.unsure else "held" if self.holds(found) else "broken"
         if self.status == "broken" and self.limit is not None:
             bound = "at most" if self.claim.better == "lower" else "at least"
-            self.note = "; ".join(filter(None, [f"must be {bound} {self.limit:.3g}", self.note]))
+            wanted = "its step missed the goal of" if self.missed_goal else "must be"
+            self.note = "; ".join(filter(None, [f"{wanted} {bound} {self.limit:.3g}", self.note]))
 
     @property
     def row(self) -> dict[str, Any]:
@@ -106,23 +127,38 @@ def step_name(number: int, step: Step) -> str:
     return f"step {number} ({step.command})"
 
 
-def _obstacle(step: Step, claim: Claim, evidence: Mapping[str, Path]) -> str | None:
+def _obstacle(entry: Entry, step: Step) -> str | None:
+    claim = entry.claim
     if claim.check not in {*NEEDS, *_CARRIED, EPSILON}:
         return _ELSEWHERE.get(claim.check.partition(".")[0], "this release has no such check")
-    if claim.check.startswith("sft.") and step.command != "align sft":
-        return f"its text was made during `{step.command}`, and not kept"
-    if claim.check == "edit.prefix" and "text" not in claim.files:
-        return "its prefixes came from your own text, which is never stored"
-    lost = [name for name in claim.files.values() if name not in evidence]
-    return f"{lost[0]} is missing" if lost and claim.check != EPSILON else None
+    is_made = claim.check.startswith("sft.") and step.command != "align sft"
+    if not claim.files and (is_made or claim.check.startswith("dpo.")):
+        return f"`{step.command}` did not keep what it was measured on"
+    lost = [name for role, name in claim.files.items() if role not in entry.files]
+    if not lost or claim.check == EPSILON:
+        return None
+    if claim.files.get("facts") in lost:
+        return f"{claim.files['facts']} is missing"
+    return "what it was measured on stays on the machine that ran the step"
+
+
+def _with_bounds(claim: Claim, step: Step) -> Claim:
+    """Forgetting that 0.1.0 stored has a flat tolerance and no goal. Its settings tell that."""
+    if not claim.check.startswith("unlearn."):
+        return claim
+    bounds = {"tolerance": bounded(claim.tolerance, claim.value)}
+    if claim.goal is None and claim.better == "lower":
+        target = step.settings.get("forget_target")
+        bounds["goal"] = goal_of(target if isinstance(target, int | float) else USUAL_TARGET)
+    return claim.model_copy(update=bounds)
 
 
 def list_claims(checkpoint: Checkpoint) -> list[Entry]:
-    entries, evidence = [], checkpoint.evidence()
+    entries, carried = [], checkpoint.evidence()
     for number, step in enumerate(checkpoint.lineage.steps, 1):
         for claim in step.claims:
-            files = {role: evidence[n] for role, n in claim.files.items() if n in evidence}
-            entries.append(entry := Entry(number, step, claim, files))
-            if reason := _obstacle(step, claim, evidence):
+            files = claim_files(carried, step, claim)
+            entries.append(entry := Entry(number, step, _with_bounds(claim, step), files))
+            if reason := _obstacle(entry, step):
                 entry.skip(reason)
     return entries

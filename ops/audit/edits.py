@@ -1,16 +1,16 @@
 """Measure an edit's claims again, from the per-fact file that it left."""
 
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
-from tllm.ops.audit.claims import Entry, Measured
+from tllm.ops.audit.claims import Entry, Measured, SupersededError
 from tllm.ops.core.errors import InputError
+from tllm.ops.core.evidence import Row, stored_rows
 from tllm.ops.core.model import Model
-from tllm.ops.core.prose import Windows, prefixes
+from tllm.ops.core.prose import EVALUATED_WINDOWS, Windows, prefixes, reported, windows
 from tllm.ops.core.scoring import top_tokens
 from tllm.ops.core.tokens import Encoder
 from tllm.ops.edit.evaluation import Baseline, Judge, ask
@@ -30,17 +30,23 @@ _OUTCOMES = {
 _NAMED = 3
 
 
-def stored_rows(path: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
-
-
-def stored_windows(path: Path, model: Model) -> Windows:
-    windows, shape = [row["tokens"] for row in stored_rows(path)], model.architecture
+def stored_tokens(path: Path, model: Model) -> Windows:
+    found, shape = [row["tokens"] for row in stored_rows(path)], model.architecture
     if not all(
-        1 < len(w) <= shape.context and 0 <= min(w) <= max(w) < shape.vocabulary for w in windows
+        1 < len(w) <= shape.context and 0 <= min(w) <= max(w) < shape.vocabulary for w in found
     ):
         raise InputError("its stored text does not fit this model's tokenizer")
-    return windows
+    return found
+
+
+def held_out_text(entry: Entry, model: Model) -> Windows:
+    """What its step measured perplexity on: samples that it kept, or the user's text."""
+    if entry.given is None:
+        return stored_tokens(entry.files["text"], model)
+    cut = windows(entry.given, Encoder(model.tokenizer), model.architecture.context)
+    claims = entry.step.claims if entry.step else ()
+    counts = (claim.parameters["windows"] for claim in claims if "windows" in claim.parameters)
+    return reported(list(islice(cut, next(counts, EVALUATED_WINDOWS))))
 
 
 @dataclass(frozen=True)
@@ -60,8 +66,7 @@ def _by_first_tokens(entry: Entry, model: Model, phraser: Phraser) -> Iterator[_
     if name == "edit.efficacy":
         found = starts_right(model, list(map(phraser.word, facts)), "Facts")
     elif name == "edit.prefix":
-        texts = _prefixes(entry, model)
-        behind = [phraser.word(fact, texts[i % len(texts)]) for i, fact in enumerate(facts)]
+        behind = list(map(phraser.word, facts, _prefixes(entry, model, rows)))
         found = starts_right(model, behind, "Behind other text")
     elif name == "edit.paraphrase":
         reworded = [
@@ -83,9 +88,10 @@ def _listed(outcome: bool | list[bool]) -> list[bool]:
     return outcome if isinstance(outcome, list) else [outcome]
 
 
-def _prefixes(entry: Entry, model: Model) -> list[str]:
-    windows = stored_windows(entry.files["text"], model)
-    return prefixes(windows, SCORED_PREFIXES, Encoder(model.tokenizer))
+def _prefixes(entry: Entry, model: Model, rows: Sequence[Row]) -> list[str]:
+    """One for each fact."""
+    texts = prefixes(held_out_text(entry, model), SCORED_PREFIXES, Encoder(model.tokenizer))
+    return [texts[row.get("position", at) % len(texts)] for at, row in enumerate(rows)]
 
 
 def _by_replies(entry: Entry, model: Model, phraser: Phraser) -> Iterator[_Compared]:
@@ -95,7 +101,7 @@ def _by_replies(entry: Entry, model: Model, phraser: Phraser) -> Iterator[_Compa
     kinds = kinds_in(name, any(row["kind"] == "neighbor" for _, row in stored))
     stored = [(index, row) for index, row in stored if row["kind"] in kinds]
     if name == "prefix":
-        probes = prefixed(facts, _prefixes(entry, model), phraser)
+        probes = prefixed(facts, _prefixes(entry, model, rows), phraser)
     else:
         probes = [stored_probe(row, index) for index, row in stored]
     replies, judge = ask(model, phraser, facts, probes, "Asking again"), Judge(facts)
@@ -111,19 +117,19 @@ def check_edit(entry: Entry, model: Model, later: Sequence[Entry]) -> Measured:
     replaced = {
         fact.key
         for other in later
-        if other.claim.check == "edit.efficacy" and other.status != "not checked"
+        if other.claim.check == "edit.efficacy" and "facts" in other.files
         for fact in stored_facts(other.files["facts"])
     }
     encoder, chat = Encoder(model.tokenizer), entry.settings.get("chat")
     phraser = Phraser(encoder, model.architecture.context, chat)
     phraser.check(stored_facts(entry.files["facts"]))
     measure = _by_first_tokens if facts_version(entry.claim) == 1 else _by_replies
-    every = list(measure(entry, model, phraser))
+    every = list(measure(entry, model, phraser)) if entry.files["facts"].stat().st_size else []
     if not (live := [found for found in every if found.fact.key not in replaced]):
-        raise InputError("later edits replaced all of its facts")
+        raise SupersededError("later steps replaced or forgot all of its facts")
     good = entry.claim.better == "higher"
     lost = list(dict.fromkeys(repr(x.fact.prompt) for x in live if x.then == good != x.now))
     note = f"changed for {', '.join(lost[:_NAMED])}" * bool(lost)
     note += f" and {len(lost) - _NAMED} more" * (len(lost) > _NAMED)
-    then = fmean(found.then for found in live) if len(live) < len(every) else None
+    then = fmean(found.then for found in live)  # later steps may have taken facts out
     return Measured(fmean(found.now for found in live), note, then=then)

@@ -23,7 +23,7 @@ from tllm.ops.core.publishing import OutputFile
 from tllm.ops.core.results import Result, parse_requirements, unmet
 
 __all__ = ["audit", "diff", "evaluate"]
-METRICS = ("held", "broken", "not_checked", "weights_match")
+METRICS = ("held", "broken", "not_checked", "superseded", "weights_match")
 
 
 def _open(model: Place, lineage: Place | None, options: RunOptions) -> Checkpoint:
@@ -45,10 +45,22 @@ def _folders(checkpoint: Checkpoint, search: Sequence[Place]) -> list[Path]:
 
 
 def _failure(entry: Entry) -> str:
+    if entry.status == "not checked":
+        return f"step {entry.number}'s {entry.claim.check} was not checked: {entry.note}"
     values = "" if entry.now is None else f" is {entry.now:.3g}"
     values += f" and was {entry.then:.3g}" if values and entry.then is not None else ""
     cause = f"; broken by {entry.broken_by}" if entry.broken_by else ""
     return f"step {entry.number}'s {entry.claim.check}{values}{cause}"
+
+
+def _failures(entries: Sequence[Entry], bounded: set[str], allow_unchecked: bool) -> list[str]:
+    """A bound of the user's on one of the two counts replaces the rule that it be zero."""
+    failing = set() if "broken" in bounded else {"broken"}
+    if not (allow_unchecked or "not_checked" in bounded):
+        failing.add("not checked")
+    if not entries and "not checked" in failing:
+        return ["no step made a claim, so nothing was checked"]
+    return [_failure(entry) for entry in entries if entry.status in failing]
 
 
 def audit(
@@ -60,6 +72,7 @@ def audit(
     quantize: int | None = None,
     html: Place | None = None,
     card: bool = False,
+    allow_unchecked: bool = False,
     options: RunOptions | None = None,
     force: bool = False,
 ) -> Result:
@@ -101,8 +114,9 @@ def audit(
             measure_claims(checkpoint, entries, stages, shelf, options)
         counts = Counter(entry.status for entry in entries)
         if counts["not checked"]:
-            warn(f"{counts['not checked']} of {len(entries)} claim(s) were not checked.")
-        metrics = {"held": counts["held"], "broken": counts["broken"]}
+            remedy = "" if allow_unchecked else " --allow-unchecked accepts that."
+            warn(f"{counts['not checked']} of {len(entries)} claim(s) were not checked.{remedy}")
+        metrics = {name: counts[name] for name in ("held", "broken", "superseded")}
         metrics |= {"not_checked": counts["not checked"], "weights_match": len(steps) not in gaps}
         details: dict[str, Any] = {"model": str(checkpoint.folder), "quantize": quantize}
         details |= {"claims": [entry.row for entry in entries], "privacy": privacy}
@@ -111,6 +125,6 @@ def audit(
             details["card"] = reports.model_card(report)
         if page:
             details["html"] = str(page.publish(reports.web_page(report).encode(errors="replace")))
-        broken = [_failure(entry) for entry in entries if entry.status == "broken"]
-        failures = unmet(requirements, metrics) if requirements else broken
+        failures = _failures(entries, {wanted.metric for wanted in requirements}, allow_unchecked)
+        failures += unmet(requirements, metrics)
         return Result(None, metrics, details, warnings, failures)

@@ -3,40 +3,71 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tllm.ops.audit.claims import EPSILON, Entry, Measured, step_name
+from tllm.ops.audit.claims import Entry, Measured, step_name
 from tllm.ops.core.lineage import Step
+from tllm.ops.core.private_data import EPSILON
 from tllm.ops.core.progress import warn
 
-_UNSEEN = "another tool changed the weights; it holds if that tool never read this data"
+
+def _ledgers(entry: Entry) -> set[str]:
+    """Those whose steps the claim's ε covers."""
+    stated = entry.claim.parameters
+    others = stated.get("ledgers")
+    return set(map(str, [stated.get("ledger_id"), *(others if isinstance(others, list) else ())]))
+
+
+def _doubt(last: Entry, own: Sequence[Entry], steps: Sequence[Step], outside: int) -> str | None:
+    """Why nobody can tell whether some step read the data without being counted."""
+    if outside >= last.number:
+        return "another tool changed the weights; it holds if that tool never read this data"
+    counted = {entry.number for entry in own}
+    for number, step in enumerate(steps, 1):
+        if number > last.number and _ledgers(last) & set(step.unknown_ledgers):
+            return f"{step_name(number, step)} ran on a machine that could not recognise this data"
+        # A claim that lists no ledgers was made with no look at the steps before it.
+        if number < last.number and number not in counted and "ledgers" not in last.settings:
+            return f"{step_name(number, step)} may have read the same data"
+    return None
+
+
+def _judge(own: Sequence[Entry], steps: Sequence[Step], outside: int) -> dict[str, Any]:
+    *earlier, last = own
+    for entry in earlier:
+        entry.status = "superseded"
+        entry.note = f"step {last.number} tuned on the same data, and its ε covers both"
+    stated, ledgers = last.claim.parameters, _ledgers(last)
+    leaks = [step_name(n, s) for n, s in enumerate(steps, 1) if ledgers & set(s.bypassed_ledgers)]
+    alike = (e for e in earlier if e.claim.parameters.get("delta") == stated.get("delta"))
+    if leaks:
+        warn(f"{leaks[0]} read the data of step {last.number} without privacy, so ε is void.")
+        last.status, last.broken_by = "broken", leaks[0]
+        last.note = "the same data was read without privacy"
+    elif higher := [entry for entry in alike if entry.claim.value > last.claim.value]:
+        last.status, last.broken_by = "broken", step_name(last.number, steps[last.number - 1])
+        last.note = f"its ledger lacked what step {higher[0].number} had spent"
+    elif doubt := _doubt(last, own, steps, outside):
+        last.skip(doubt)
+    else:
+        note = f"δ = {stated.get('delta')}, for each {stated.get('unit')}"
+        last.record(Measured(last.claim.value, note))
+    return {
+        "ledger_id": str(stated.get("ledger_id")),
+        "steps": [entry.number for entry in own],
+        "epsilon": last.claim.value if last.status == "held" else None,
+        "delta": stated.get("delta"),
+        "unit": stated.get("unit"),
+        "read_without_privacy": leaks,
+        "note": last.note,
+    }
 
 
 def judge_privacy(
     entries: Sequence[Entry], steps: Sequence[Step], changed_outside: int
 ) -> list[dict[str, Any]]:
     """`changed_outside` is the last step after which another tool changed the weights, or 0."""
-    by_ledger: dict[str, list[Entry]] = {}
-    for entry in entries:
-        if entry.claim.check == EPSILON:
-            by_ledger.setdefault(str(entry.claim.parameters.get("ledger_id")), []).append(entry)
-    rows = []
-    for ledger, own in by_ledger.items():
-        *earlier, last = own
-        for entry in earlier:
-            entry.skip(f"step {last.number} tuned on the same data, and its ε covers both")
-        leaks = [step_name(n, s) for n, s in enumerate(steps, 1) if ledger in s.bypassed_ledgers]
-        stated = last.claim.parameters
-        if leaks:
-            warn(f"{leaks[0]} read the data of step {last.number} without privacy, so ε is void.")
-            last.status, last.broken_by = "broken", leaks[0]
-            last.note = "the same data was read without privacy"
-        elif changed_outside >= last.number:
-            last.skip(_UNSEEN)
-        else:
-            note = f"δ = {stated.get('delta')}, for each {stated.get('unit')}"
-            last.record(Measured(last.claim.value, note))
-        rows.append(
-            {"ledger_id": ledger, "steps": [entry.number for entry in own]}
-            | {"epsilon": None if leaks else last.claim.value, "delta": stated.get("delta")}
-            | {"unit": stated.get("unit"), "read_without_privacy": leaks}
-        )
-    return rows
+    groups: list[list[Entry]] = []
+    for entry in (entry for entry in entries if entry.claim.check == EPSILON):
+        covered = [group for group in groups if _ledgers(group[-1]) <= _ledgers(entry)]
+        groups = [group for group in groups if group not in covered]
+        groups.append([*sorted((e for g in covered for e in g), key=lambda e: e.number), entry])
+    return [_judge(group, steps, changed_outside) for group in groups]

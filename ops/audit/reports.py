@@ -52,7 +52,7 @@ class Report:
 def _guarantee(row: dict[str, Any]) -> str:
     start = f"The private data of step {', '.join(map(str, row['steps']))}"
     if row["epsilon"] is None:
-        return f"{start} has no guarantee: {row['read_without_privacy'][0]} read it in the clear."
+        return f"{start} has no guarantee: {row['note']}."
     return f"{start} has ε = {row['epsilon']:.3g} at δ = {row['delta']}, for each {row['unit']}."
 
 

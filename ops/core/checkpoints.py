@@ -1,14 +1,17 @@
 """Find a checkpoint and check it from its headers alone. No torch here."""
 
 import hashlib
+import json
 import math
 import os
+import re
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from tllm.ops.core import hub
 from tllm.ops.core.architectures import Architecture, read_architecture
@@ -20,6 +23,7 @@ from tllm.ops.core.lineage import (
     read_json,
     read_lineage,
 )
+from tllm.ops.core.places import likely_places, remember_place, remembered_place
 from tllm.ops.core.tensor_files import FLOAT_TYPES, StoredTensor, content_hash, read_header
 
 INDEX_FILE = "model.safetensors.index.json"
@@ -122,6 +126,9 @@ class Checkpoint(ModelFiles):
     architecture: Architecture
 
 
+F = TypeVar("F", bound=ModelFiles)
+
+
 def open_checkpoint(
     reference: str | os.PathLike[str], base: str | None = None, *, encoders: bool = False
 ) -> Checkpoint:
@@ -150,7 +157,7 @@ def open_model_files(reference: str | os.PathLike[str]) -> ModelFiles:
     folder = find_model(reference)
     _check_plain(folder)
     hub_name = None if local_folder(name := os.fspath(reference)) else name
-    config = _unquantised(folder / "config.json", name)
+    config = _plain_config(folder / "config.json", name)
     tensors, lineage = read_tensors(folder), read_lineage(folder)
     return ModelFiles(folder, folder, _pinned(hub_name, folder), config, tensors, lineage, folder)
 
@@ -210,15 +217,17 @@ def _open_folder(folder: Path, hub_name: str | None, base: str | None, depth: in
     )
 
 
-def _unquantised(path: Path, where: str) -> dict[str, Any]:
+def _plain_config(path: Path, where: str) -> dict[str, Any]:
     config = read_json(path)
     if config.get("quantization_config"):
         raise InputError(f"{where}: quantised (quantization_config). Use the unquantised model.")
+    if named := re.search(r'"\w*_implementation": [^,]*?"[^",]*/[^"]*"', json.dumps(config)):
+        raise InputError(f"{where}: its config would run code from the hub. Remove {named[0]}.")
     return config
 
 
 def _read_config(path: Path, where: str) -> tuple[dict[str, Any], Architecture]:
-    config = _unquantised(path, where)
+    config = _plain_config(path, where)
     return config, read_architecture(config, where, encoders=True)
 
 
@@ -295,15 +304,36 @@ def _with_own_lineage(beneath: Checkpoint, folder: Path) -> Checkpoint:
     return replace(beneath, lineage=lineage, lineage_folder=folder) if lineage.steps else beneath
 
 
-def base_reference(source: ModelFiles, out: Path) -> str:
-    """How a folder at `out` names the full model beneath it."""
-    return source.base_name or Path(os.path.relpath(source.base_folder, out)).as_posix()
+def base_reference(source: ModelFiles) -> str:
+    """How an output names the full model beneath it: by its hub name, and never by a path."""
+    if not source.base_name:
+        remember_place(source.base_hash, source.base_folder)
+    return source.base_name or ""
+
+
+def find_by_weights(user: Path, weights: object, opener: Callable[[Path], F], flag: str) -> F:
+    """The local model that `user` was made for."""
+    for folder in likely_places(weights, user):
+        with suppress(InputError, OSError):
+            if (found := opener(folder)).weights_hash == weights:
+                return found
+    was = remembered_place(weights)
+    cause = f"other weights than {was} holds now" if was else "a model that is not beside it"
+    raise InputError(f"{user} was made for {cause}. Name the model that it came from with {flag}.")
+
+
+def _open_full(folder: Path) -> Checkpoint:
+    if (folder / PATCH_FILE).exists() or (folder / "adapter_config.json").exists():
+        raise InputError(f"{folder} is not a full model.")
+    return _open_folder(folder, None, None, 0)
 
 
 def open_named_base(
     folder: Path, named: object, weights: object, base: str | None, depth: int = 0
 ) -> Checkpoint:
     """The model that a patch or a bundle names, if it has the weights that it names too."""
+    if not named and base is None:
+        return find_by_weights(folder, weights, _open_full, "--base")
     beneath = _open_base(folder, named, base, depth)
     if beneath.base_hash != weights:
         raise InputError(
@@ -317,6 +347,8 @@ def open_named_files(
     folder: Path, named: str, weights: str, moved: str | None, flag: str
 ) -> ModelFiles:
     """As `open_named_base`, for any architecture. `moved` is what the user gave for `flag`."""
+    if not named and not moved:
+        return find_by_weights(folder.resolve(), weights, open_model_files, flag)
     try:
         files = open_model_files(moved or (folder / named if (folder / named).is_dir() else named))
     except InputError as error:
@@ -341,8 +373,11 @@ def _open_adapter(folder: Path, base: str | None, depth: int) -> Checkpoint:
     named, revision = settings.get("base_model_name_or_path"), settings.get("revision")
     if revision and isinstance(named, str) and not Path(named).exists():
         named = f"{named}@{revision}"
-    beneath = _with_own_lineage(_open_base(folder, named, base, depth), folder)
-    return replace(beneath, folder=folder, adapter=folder)
+    if steps := read_lineage(folder).steps:  # PEFT's own files do not say which weights it is for
+        beneath = open_named_base(folder, named, steps[-1].weights_before, base, depth)
+    else:
+        beneath = _open_base(folder, named, base, depth)
+    return replace(_with_own_lineage(beneath, folder), folder=folder, adapter=folder)
 
 
 def _open_patch(folder: Path, base: str | None, depth: int) -> Checkpoint:

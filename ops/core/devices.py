@@ -1,5 +1,6 @@
 """Choosing a device and a number type, and coping with too little memory."""
 
+import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -15,7 +16,9 @@ R = TypeVar("R")
 
 
 def choose_device(name: str) -> torch.device:
-    """`auto` is this rank's GPU if there is one, else the CPU."""
+    """`auto` is this rank's GPU if there is one, else the CPU. Every load begins here."""
+    # On CUDA, transformers would fetch kernels from the hub and run them, inside diffusers too.
+    os.environ["USE_HUB_KERNELS"] = "NO"
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:

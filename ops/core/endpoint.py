@@ -17,10 +17,11 @@ import httpx2
 
 from tllm.ops.core.errors import InputError, RunError, check_range, first_line, suggestion
 from tllm.ops.core.options import Sampling
-from tllm.ops.core.progress import log, warn
+from tllm.ops.core.progress import log
 from tllm.ops.core.replies import ContextOverflow, Reply
 
 KEY_VARIABLE = "TLLM_API_KEY"
+_PLAIN_VARIABLE = "TLLM_KEY_OVER_HTTP"
 _PASSING = {408, 409, 425, 429, 500, 502, 503, 504}
 _OVERFLOW = re.compile(
     r"context[ _](length|size|window)|max(imum)?[ _]model[ _]len|prompt is too long", re.IGNORECASE
@@ -85,8 +86,12 @@ class Endpoint:
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
         if not re.fullmatch(r"[!-~]*", self._key):
             raise InputError(f"${KEY_VARIABLE} holds spaces or odd characters. Set it again.")
-        if self._key and settings.url.startswith("http:") and not settings.is_local:
-            warn(f"${KEY_VARIABLE} will travel unencrypted. Use an https:// endpoint.")
+        exposed = self._key and urlsplit(settings.url).scheme == "http" and not settings.is_local
+        if exposed and os.environ.get(_PLAIN_VARIABLE) != "1":
+            raise InputError(
+                f"${KEY_VARIABLE} would travel unencrypted. Use an https:// endpoint, or on a "
+                f"network that you trust, set {_PLAIN_VARIABLE}=1."
+            )
         self._client = httpx2.Client(
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
             timeout=httpx2.Timeout(

@@ -75,7 +75,9 @@ def import_extra(module: str, extra: str) -> Any:
     try:
         return import_module(module)
     except ModuleNotFoundError as error:
-        raise InputError(f"This needs {error.name}. Run: pip install 'tllm[{extra}]'") from error
+        raise InputError(
+            f"This needs {error.name}. In tllm's source folder, run: pip install '.[{extra}]'"
+        ) from error
 
 
 def first_line(error: BaseException) -> str:

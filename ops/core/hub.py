@@ -46,10 +46,15 @@ def is_hub_name(reference: str) -> bool:
 
 
 def cached_model(reference: str) -> Path | None:
-    """The folder of an earlier download of `name` or `name@revision`, without the network."""
-    from huggingface_hub import try_to_load_from_cache
+    """The folder of an earlier download of `name` or `name@revision`, without the network.
+
+    A branch or a tag can move, so only the hub knows what it names now.
+    """
+    from huggingface_hub import constants, try_to_load_from_cache
 
     name, _, revision = reference.partition("@")
+    if revision and not re.fullmatch("[0-9a-f]{40}", revision) and not constants.HF_HUB_OFFLINE:
+        return None
     for marker in ("config.json", "adapter_config.json", "tllm-patch.json", "model_index.json"):
         try:
             found = try_to_load_from_cache(name, marker, revision=revision or None)
@@ -152,6 +157,6 @@ def _explained(reference: str, error: Exception) -> TllmError:
     if isinstance(error, ValueError | FileNotFoundError):
         return InputError(f"{reference}: {first_line(error)}")
     return RunError(
-        f"{reference}: not on this machine, and the hub cannot be reached ({first_line(error)}). "
-        "Check the connection, or give a local path."
+        f"{reference}: the hub cannot be reached ({first_line(error)}). Check the connection, give "
+        "a local path, or set HF_HUB_OFFLINE=1 to use an earlier download."
     )

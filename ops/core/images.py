@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from tllm.ops.core.errors import InputError, first_line, import_extra, refuse_all
 from tllm.ops.core.progress import progress, warn
 from tllm.ops.core.records import Record, read_records
-from tllm.ops.core.text_files import Source
+from tllm.ops.core.text_files import Source, visible_files
 
 T = TypeVar("T")
 Image = Any  # Pillow's, which is in an extra
@@ -128,10 +128,8 @@ def read_pictures(source: Source) -> list[Picture]:
 
 def _in_folder(folder: Path) -> list[Picture]:
     found, unread = [], []
-    for path in sorted(folder.rglob("*")):
+    for path in visible_files(folder):
         parts, suffix = path.relative_to(folder).parts, path.suffix.lower()
-        if not path.is_file() or any(part.startswith((".", "__MACOSX")) for part in parts):
-            continue
         if suffix in _SUFFIXES:
             label = parts[0].replace("_", " ") if len(parts) > 1 else None
             found.append(Picture(path, str(path), label))

@@ -1,6 +1,8 @@
 """`tllm.json`: the steps that made a checkpoint, and what each claimed. It is only ever data."""
 
+import hashlib
 import json
+import uuid
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path, PurePosixPath
@@ -13,6 +15,7 @@ from tllm.ops.core.errors import InputError
 FILE_NAME = "tllm.json"
 EVIDENCE_FOLDER = "tllm"
 FORMAT_VERSION = 1
+_WEIGHTS = ".safetensors"
 
 
 def _inside(path: str) -> str:
@@ -39,11 +42,13 @@ class Claim(Stored):
     better: Literal["higher", "lower"] = "higher"
     files: dict[str, Annotated[str, AfterValidator(_inside)]] = {}
     parameters: dict[str, Any] = {}
+    goal: float | None = None  # the worst value that the step set out to reach
 
 
 class Step(Stored):
     """One operation."""
 
+    id: str | None = None  # random: it finds the step in the state folder
     command: str
     created: str
     settings: dict[str, Any]
@@ -53,6 +58,7 @@ class Step(Stored):
     weights_after: str
     claims: list[Claim]
     bypassed_ledgers: list[str] = []  # ids of those whose data it read without privacy
+    unknown_ledgers: list[str] = []  # earlier steps', whose data its machine could not recognise
 
 
 class Lineage(Stored):
@@ -61,6 +67,7 @@ class Lineage(Stored):
     format_version: int = FORMAT_VERSION
     steps: list[Step] = []
     files: list[str] = []
+    checksums: dict[str, str] = {}  # SHA-256 of those that are not weights
 
 
 def new_step(
@@ -68,6 +75,7 @@ def new_step(
 ) -> Step:
     libraries = ("tllm", "torch", "transformers", "safetensors", "peft")
     return Step(
+        id=uuid.uuid4().hex,
         command=command,
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         settings=settings,
@@ -126,9 +134,29 @@ def files_under(folder: Path) -> list[str]:
     return sorted(p.relative_to(folder).as_posix() for p in folder.rglob("*") if not p.is_dir())
 
 
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def users_files(folder: Path) -> list[str]:
+    """Files in one of tllm's folders that somebody else added or changed since."""
+    lineage, written = read_lineage(folder), (folder / FILE_NAME).stat().st_mtime
+
+    def is_own(name: str) -> bool:
+        if name not in lineage.files:
+            return name == FILE_NAME or Path(name).name == ".DS_Store"
+        if name in lineage.checksums:
+            return lineage.checksums[name] == _checksum(folder / name)
+        # Without a checksum, the lineage was still the last file that tllm wrote.
+        return name.endswith(_WEIGHTS) or (folder / name).stat().st_mtime <= written
+
+    return [name for name in files_under(folder) if not is_own(name)]
+
+
 def write_lineage(folder: Path, parent: Lineage, step: Step) -> None:
     """Write last: it lists the other files, which is how --force knows what is tllm's."""
-    lineage = parent.model_copy(
-        update={"steps": [*parent.steps, step], "files": files_under(folder)}
-    )
-    write_stored(folder / FILE_NAME, lineage)
+    files = files_under(folder)
+    checksums = {name: _checksum(folder / name) for name in files if not name.endswith(_WEIGHTS)}
+    own = {"steps": [*parent.steps, step], "files": files, "checksums": checksums}
+    write_stored(folder / FILE_NAME, parent.model_copy(update=own))

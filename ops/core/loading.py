@@ -15,6 +15,7 @@ from tllm.ops.core.errors import InputError, RunError, first_line
 from tllm.ops.core.model import Model
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.products import speed_up
+from tllm.ops.core.rounding import round_change
 from tllm.ops.core.tensor_files import FLOAT_TYPES, StoredTensor, read_header
 
 
@@ -134,8 +135,18 @@ def load_model(checkpoint: Checkpoint, options: RunOptions) -> Model:
     return Model(net.eval().requires_grad_(False), tokenizer, checkpoint.architecture)
 
 
+def _merge_layer(layer: Any) -> None:
+    """In float32, since merging in 16 bits would round most of a small adapter away."""
+    base = layer.get_base_layer()
+    dtype, old = base.weight.dtype, base.weight.detach().to(torch.float32, copy=True)
+    layer.float().merge(safe_merge=True)
+    rounded = round_change(old, base.weight.detach(), dtype)
+    base.to(dtype).weight.data = rounded
+
+
 def _merge_adapter(net: Any, checkpoint: Checkpoint) -> Any:
     from peft import PeftModel, get_peft_model_state_dict
+    from peft.tuners.tuners_utils import BaseTunerLayer
 
     folder = checkpoint.folder
     stored = read_header(folder / "adapter_model.safetensors")
@@ -154,7 +165,10 @@ def _merge_adapter(net: Any, checkpoint: Checkpoint) -> Any:
             unused = {key for key in stored.keys() - expected if ".base_layer." not in key}
             if odd := sorted((expected - stored.keys()) | unused):
                 raise InputError(f"{folder}: the adapter does not match its base, at {odd[0]}.")
-            return wrapped.merge_and_unload(safe_merge=True)
+            for layer in wrapped.modules():
+                if isinstance(layer, BaseTunerLayer):
+                    _merge_layer(layer)
+            return wrapped.merge_and_unload(safe_merge=True)  # whatever is not a layer
     except (ValueError, RuntimeError, AttributeError, KeyError, TypeError) as error:
         raise InputError(
             f"{folder}: the adapter cannot be merged ({first_line(error)})."

@@ -1,12 +1,14 @@
 """The first and last acts of every operation that writes a checkpoint. No torch here."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tllm.ops.core import private_data, provenance, state
 from tllm.ops.core.checkpoints import Checkpoint, ModelFiles, open_checkpoint
+from tllm.ops.core.evidence import Retired, make_publishable
 from tllm.ops.core.lineage import EVIDENCE_FOLDER, Claim, Lineage, new_step, write_lineage
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.progress import warn
@@ -23,6 +25,9 @@ class Findings:
     metrics: dict[str, Any]
     claims: list[Claim]
     details: dict[str, Any] = field(default_factory=dict)
+    goals: Sequence[Requirement] = ()  # they fail the run, unless --require bounds that metric
+    private: Mapping[str, bytes] = field(default_factory=dict)  # files for the state folder
+    retired: Retired | None = None
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,7 @@ def output_folder(out: Place, inputs: Iterable[object], *, force: bool) -> Path:
     """The destination, once it is clear that writing there costs the user no input."""
     destination, paths = Path(out).expanduser().resolve(), existing(inputs)
     check_destination(destination, force, paths)
+    state.make_folder(state.entry("steps").parent)
     return destination
 
 
@@ -60,6 +66,7 @@ def open_for_output(
     *,
     force: bool,
     encoders: bool = False,
+    has_goal: bool = False,
 ) -> tuple[Checkpoint, Path]:
     """The source and the destination, once it is clear that writing costs the user no input."""
     inputs = existing((*data, model))
@@ -67,7 +74,7 @@ def open_for_output(
     checkpoint = open_checkpoint(model, options.base, encoders=encoders)
     inputs += [checkpoint.base_folder, checkpoint.lineage_folder]
     check_destination(destination, force, inputs)
-    if requirements:
+    if requirements or has_goal:
         check_destination(rejected_place(destination), True, inputs)
     return checkpoint, destination
 
@@ -75,6 +82,26 @@ def open_for_output(
 def evidence_name(source: ModelFiles | Origin, command: str, file: str) -> str:
     """Where the next step keeps a file, relative to its output."""
     return f"{EVIDENCE_FOLDER}/{len(source.lineage.steps) + 1}-{command.replace(' ', '-')}/{file}"
+
+
+def _with_goal(claim: Claim, requirements: Sequence[Requirement]) -> Claim:
+    """The user's own bound on the claim's metric replaces the step's goal."""
+    direction = ">" if claim.better == "higher" else "<"
+    for wanted in requirements:
+        if wanted.metric == claim.check.rpartition(".")[2] and wanted.comparison[0] == direction:
+            claim = claim.model_copy(update={"goal": wanted.bound})
+    return claim
+
+
+def _privacy_notes(source: ModelFiles | Origin, bypassed: Sequence[str]) -> dict[str, list[str]]:
+    guarding = private_data.guarding_ledgers(provenance.current())
+    if guarding:
+        warn("Some of these records have a privacy ledger, and were read without privacy.")
+    earlier = private_data.claimed_ledgers(source.lineage.steps)
+    return {
+        "bypassed_ledgers": sorted({*guarding, *bypassed}),
+        "unknown_ledgers": [name for name in earlier if not private_data.is_known(name)],
+    }
 
 
 def conclude(
@@ -92,10 +119,18 @@ def conclude(
 ) -> Result:
     """Record the step and publish. `files` names details that are paths inside the output."""
     hashes = (source.weights_hash, saved.weights_hash)
-    step = new_step(command, settings, seed, *hashes, findings.claims)
-    step = step.model_copy(update={"bypassed_ledgers": list(bypassed_ledgers)})
+    claims = [_with_goal(claim, requirements) for claim in findings.claims]
+    step = new_step(command, settings, seed, *hashes, claims)
+    step = step.model_copy(update=_privacy_notes(source, bypassed_ledgers))
+    if isinstance(source, ModelFiles):
+        make_publishable(space.staged, source, findings.retired)
+    provenance.keep_provenance(step)
+    for name, content in findings.private.items():
+        state.keep(state.step_folder(step) / name, content)
     write_lineage(space.staged, source.lineage, step)
-    failures = unmet(requirements, findings.metrics)
+    bounded = {wanted.metric for wanted in requirements}
+    goals = [goal for goal in findings.goals if goal.metric not in bounded]
+    failures = unmet([*goals, *requirements], findings.metrics)
     place = space.publish(accepted=not failures)
     if failures:
         warn(f"A requirement failed, so the checkpoint is at {place} and not at {space.out}.")

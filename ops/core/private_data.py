@@ -1,67 +1,66 @@
-"""Which files `dp-tune` has read, so that a later use of one without privacy is noticed.
+"""Which records `dp-tune` has read, so that any later use of one is noticed.
 
-A lineage gets only the ledger's random id. What links it to the data stays on this machine.
+A lineage gets only a ledger's random id. What links that to the data stays on this machine.
 """
 
-import hashlib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Set
 from contextlib import suppress
 from pathlib import Path
 
-from tllm.ops.core.cache import cache_folder, digest
-from tllm.ops.core.outputs import existing
-from tllm.ops.core.progress import warn
-from tllm.ops.core.publishing import replace_file
+from tllm.ops.core import state
+from tllm.ops.core.lineage import Step
+from tllm.ops.core.provenance import Provenance
 
 LEDGER_SUFFIX = ".ledger"
+EPSILON = "dp.epsilon"
+_COPY = "copy.ledger"
 
 
-def _index() -> Path:
-    return cache_folder() / "private-data"
+def ledger_folder(ledger_id: str) -> Path:
+    return state.entry("ledgers", ledger_id)
 
 
-def _files(inputs: Iterable[object]) -> Iterator[Path]:
-    """Pipes are left out, since reading one would empty it. So are models."""
-    for path in map(Path.resolve, existing(inputs)):
-        if path.is_file():
-            yield path
-        elif path.is_dir() and not any(path.glob("*.safetensors")):
-            yield from (inside for inside in sorted(path.rglob("*")) if inside.is_file())
+def ledger_copy(ledger_id: str) -> Path:
+    """This machine's own, which outlives a ledger that is deleted or restored from a backup."""
+    return ledger_folder(ledger_id) / _COPY
 
 
-def _entry(file: Path) -> Path:
-    with file.open("rb") as content:
-        return _index() / digest(hashlib.file_digest(content, "sha256").hexdigest())
+def is_known(ledger_id: str) -> bool:
+    return (ledger_folder(ledger_id) / state.RECORDS).exists()
 
 
-def _listed(entry: Path) -> set[str]:
-    return set(entry.read_text().split()) if entry.exists() else set()
+def remember_private(records: Set[int], ledger_id: str) -> None:
+    folder = ledger_folder(ledger_id)
+    state.keep_records(folder, records | (state.kept_records(folder) or set()))
 
 
-def remember_private(data: object, ledger_id: str) -> None:
-    try:
-        _index().mkdir(parents=True, exist_ok=True, mode=0o700)
-        for entry in (_entry(file) for file in _files([data]) if file.stat().st_size):
-            replace_file(entry, " ".join(_listed(entry) | {ledger_id}).encode(), private=True)
-    except OSError:
-        warn(f"Could not write in {_index()}, so a copy of this data will not be recognised.")
+def copies_holding(records: Set[int]) -> list[Path]:
+    """Of the ledgers that cover any of the records. One that is about to begin has no file yet."""
+    folders = sorted(ledger_folder("").parent.glob("*")) if records else []
+    return [f / _COPY for f in folders if not records.isdisjoint(state.kept_records(f) or ())]
 
 
-def bypassed_ledgers(inputs: Iterable[object]) -> list[str]:
-    """The ids of the ledgers that guard these inputs, for a command that charges none."""
-    found: set[str] = set()
-    for path in map(Path.resolve, existing(inputs)):
-        own: set[str] = set()
-        with (
-            suppress(OSError, ValueError, KeyError, TypeError),
-            Path(f"{path}{LEDGER_SUFFIX}").open("rb") as ledger,
-        ):
-            own.add(str(json.loads(ledger.readline(4096))["id"]))
-        for file in _files([path] * _index().exists()):
-            with suppress(OSError, ValueError):
-                own |= _listed(_entry(file))
-        if own:
-            warn(f"{path} has a privacy ledger, and this command reads it without privacy.")
-        found |= own
-    return sorted(found)
+def ledgers_beside(sources: Iterable[str]) -> list[Path]:
+    """Those in the default place for these files, or for a folder that holds them."""
+    files = [Path(source).expanduser().resolve() for source in sources]
+    guarded = {place for file in files for place in (file, *file.parents)}
+    beside = (Path(f"{place}{LEDGER_SUFFIX}") for place in sorted(guarded))
+    return [path for path in beside if _id_in(path)]
+
+
+def _id_in(ledger: Path) -> str | None:
+    with suppress(OSError, ValueError, KeyError, TypeError), ledger.open("rb") as file:
+        return str(json.loads(file.readline(4096))["id"])
+    return None
+
+
+def guarding_ledgers(read: Provenance) -> list[str]:
+    """The ids of the ledgers that guard anything that was read."""
+    ledgers = [*copies_holding(read.read), *ledgers_beside(read.sources)]
+    return sorted({found for path in ledgers if (found := _id_in(path))})
+
+
+def claimed_ledgers(steps: Iterable[Step]) -> list[str]:
+    claims = (claim for step in steps for claim in step.claims if claim.check == EPSILON)
+    return list(dict.fromkeys(str(claim.parameters.get("ledger_id")) for claim in claims))

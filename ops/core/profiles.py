@@ -1,8 +1,8 @@
 """A steering profile: vectors for one model, in a small safetensors file. No torch here."""
 
+import hashlib
 import json
-import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -13,14 +13,17 @@ from pydantic import Field, FiniteFloat, ValidationError
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from tllm.ops.core.checkpoints import Checkpoint
+from tllm.ops.core import state
+from tllm.ops.core.checkpoints import Checkpoint, find_by_weights, open_checkpoint
 from tllm.ops.core.errors import InputError, check_choice, first_line
 from tllm.ops.core.lineage import Stored, check_version
+from tllm.ops.core.places import remember_place
 from tllm.ops.core.progress import warn
 from tllm.ops.core.text_files import Source
 
 PROFILE_VERSION = 1
 _KEY = "tllm-profile"  # the only metadata key, since several would be written in random order
+_PAIRS = "pairs.json"
 
 Vector = NDArray[np.float32]
 
@@ -28,7 +31,7 @@ Vector = NDArray[np.float32]
 class Identity(Stored):
     """The model that a profile was fitted on."""
 
-    name: str  # a hub name, or a path relative to the profile
+    name: str  # a hub name, or empty; in profiles of 0.1.0 perhaps a path relative to them
     weights: str
     model_type: str
     depth: int
@@ -51,7 +54,7 @@ class Topic(Stored):
     layer: int = Field(ge=0)
     strength: FiniteFloat
     gate: Gate | None = None
-    held_out: list[tuple[str, str]] = Field(default=[])  # pairs, to measure the effect again
+    held_out: list[tuple[str, str]] = Field(default=[], exclude=True)  # private, so never written
 
 
 class Description(Stored):
@@ -71,6 +74,21 @@ class Direction:
     scale: float = 1.0  # the user's --strength
 
     @property
+    def state_folder(self) -> Path:
+        """Where the machine that fitted it keeps what it knows of the pairs."""
+        return state.entry("topics", hashlib.sha256(self.vector.tobytes()).hexdigest())
+
+    def keep_pairs(self, records: Iterable[int]) -> None:
+        """`records` are the digests of all that it was fitted on."""
+        state.keep(self.state_folder / _PAIRS, json.dumps(self.topic.held_out).encode())
+        state.keep_records(self.state_folder, records)
+
+    def held_out(self) -> list[tuple[str, str]]:
+        """Pairs to measure the effect on again. Another machine has none."""
+        kept = self.state_folder / _PAIRS
+        return self.topic.held_out or (json.loads(kept.read_bytes()) if kept.exists() else [])
+
+    @property
     def shift(self) -> Vector:
         """What is added to the residual stream."""
         return np.float32(-self.topic.strength * self.scale) * self.vector
@@ -85,6 +103,9 @@ class Profile:
 
     @property
     def model_reference(self) -> str:
+        if not self.model.name:
+            found = find_by_weights(self.path, self.model.weights, open_checkpoint, "--model")
+            return str(found.folder)
         beside = self.path.parent / self.model.name
         return str(beside) if beside.is_dir() else self.model.name
 
@@ -95,8 +116,9 @@ class Profile:
         if fits and checkpoint.weights_hash == own.weights:
             return
         if not fits or all(s.weights_before != own.weights for s in checkpoint.lineage.steps):
+            name = own.name and f" ({own.name})"
             raise InputError(
-                f"{self.path} was fitted on another model ({own.name}), and vectors do not move "
+                f"{self.path} was fitted on another model{name}, and vectors do not move "
                 "between models. Name that one with --model, or run `tllm steer fit` on this one."
             )
         warn(f"{self.path} was fitted on an ancestor of this model. Fit it again to be sure of it.")
@@ -113,11 +135,13 @@ class Profile:
         return save(tensors, {_KEY: description.model_dump_json()})
 
 
-def identify(checkpoint: Checkpoint, profile: Path) -> Identity:
+def identify(checkpoint: Checkpoint) -> Identity:
     shape = checkpoint.architecture
     named = checkpoint.base_name if checkpoint.kind == "full" else None
+    if not named:
+        remember_place(checkpoint.weights_hash, checkpoint.folder)
     return Identity(
-        name=named or Path(os.path.relpath(checkpoint.folder, profile.parent)).as_posix(),
+        name=named or "",
         weights=checkpoint.weights_hash,
         model_type=shape.model_type,
         depth=shape.depth,

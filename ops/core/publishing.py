@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from tllm.ops.core.errors import InputError, RunError
-from tllm.ops.core.lineage import FILE_NAME, files_under, read_lineage
+from tllm.ops.core.lineage import FILE_NAME, users_files
 from tllm.ops.core.progress import warn
 
 
@@ -19,7 +19,16 @@ def rejected_place(out: Path) -> Path:
     return out.with_name(f"{out.name}.rejected")
 
 
+def _immovable(out: Path) -> InputError:
+    return InputError(
+        f"--out {out} cannot be replaced in one move, as is so for a mount point. Name a place "
+        f"inside a mounted folder, such as {(out if out.is_dir() else out.parent) / 'model'}."
+    )
+
+
 def _check_place(out: Path, inputs: Iterable[Path]) -> None:
+    if os.path.ismount(out):
+        raise _immovable(out)
     for path in map(Path.resolve, inputs):
         if path.is_relative_to(out):
             raise InputError(f"{out} would replace the input {path}. Choose another --out.")
@@ -39,9 +48,11 @@ def check_destination(out: Path, force: bool, inputs: Iterable[Path]) -> None:
         )
     if not force:
         raise InputError(f"{out} exists. Add --force to replace it, or choose another --out.")
-    own = {FILE_NAME, *read_lineage(out).files}
-    if foreign := [f for f in files_under(out) if f not in own and Path(f).name != ".DS_Store"]:
-        raise InputError(f"{out / foreign[0]} is not tllm's, and --force would delete it. Move it.")
+    if foreign := users_files(out):
+        raise InputError(
+            f"{out / foreign[0]} is not tllm's, or was changed since, and --force would delete it. "
+            "Move it."
+        )
 
 
 @dataclass(frozen=True)
@@ -172,6 +183,14 @@ def workspace(out: Path, *, force: bool, needed_bytes: int = 0) -> Iterator[Work
             previous.rename(out)
         for leftover in (previous, space.staged):
             shutil.rmtree(leftover, ignore_errors=True)
+        if out.exists():  # only trying shows a bind mount within one file system
+            try:
+                out.rename(previous)
+            except OSError as error:
+                raise _immovable(out) from error
+            finally:
+                if previous.exists():
+                    previous.rename(out)
         free = shutil.disk_usage(space.root).free
         if free < needed_bytes:
             raise RunError(

@@ -14,6 +14,7 @@ from tllm.ops.core.formats import Problem, Rows, field_name, json_rows, table_ro
 from tllm.ops.core.hub import dataset_rows
 from tllm.ops.core.markdown import markdown_rows
 from tllm.ops.core.numbers import parse_number
+from tllm.ops.core.provenance import note_record
 from tllm.ops.core.text_files import Source, decode, read_bytes, source_name, too_large
 
 T = TypeVar("T")
@@ -150,7 +151,8 @@ def parse_rows(
     problems: list[str] = []
     for where, row in _placed(rows, name, columns):
         try:
-            parsed.append(parse(_record(row, where)))
+            parsed.append(parse(record := _record(row, where)))
+            note_record(name, record.fields)
         except InputError as error:
             problems.append(str(error))
             if len(problems) >= _ENOUGH_PROBLEMS:
@@ -289,11 +291,7 @@ def read_texts(source: Source) -> list[str]:
 
 def _files_in(folder: Path) -> list[Source]:
     known = _PROSE_SUFFIXES | set(_FORMATS) | {".parquet"}
-    return [
-        path
-        for path in sorted(folder.rglob("*"))
-        if path.is_file() and _suffix(path.name) in known and not path.name.startswith(".")
-    ]
+    return [path for path in text_files.visible_files(folder) if _suffix(path.name) in known]
 
 
 def _document_rows(source: Source, columns: Collection[str]) -> Rows:

@@ -26,6 +26,7 @@ from tllm.ops.core.errors import RunError
 from tllm.ops.core.lineage import read_json
 from tllm.ops.core.loading import read_tensor, stored_names
 from tllm.ops.core.model import Model
+from tllm.ops.core.rounding import round_change
 from tllm.ops.core.tensor_files import FLOAT_BYTES, FLOAT_TYPES, StoredTensor, build_header
 
 _CODES = {name: code for code, name in FLOAT_TYPES.items()}
@@ -47,6 +48,15 @@ def changed_tensors(
             if not torch.equal(value, read_tensor(tensors[stored[0]]).to(value.dtype)):
                 changed |= dict.fromkeys(stored, value)
     return changed
+
+
+def round_adapter(model: Model, source: Checkpoint, dtype: str) -> None:
+    """Round a merged adapter as it will be saved, so that what follows builds on that."""
+    kind = getattr(torch, source.dtype if dtype == "auto" else dtype)
+    for name, stored in stored_names(model.net, source.tensors).items() if source.adapter else ():
+        weight, old = model.net.get_parameter(name), read_tensor(source.tensors[stored[0]])
+        if not weight.cpu().equal(old.to(weight.dtype)):
+            weight.data.copy_(round_change(old.float(), weight.detach().cpu().float(), kind))
 
 
 def save_checkpoint(
@@ -96,11 +106,11 @@ def save_checkpoint(
         _write_json(folder / "config.json", content)
 
 
-def save_patch(source: Checkpoint, changed: Mapping[str, Tensor], folder: Path, out: Path) -> None:
-    """Write only the tensors that differ from the full model beneath. `out` is their last place."""
+def save_patch(source: Checkpoint, changed: Mapping[str, Tensor], folder: Path) -> None:
+    """Write only the tensors that differ from the full model beneath."""
     tensors = {n: t for n, t in source.tensors.items() if n in changed or n in source.patched}
     _write(folder / PATCH_WEIGHTS, tensors, tensors, changed, None)
-    base = base_reference(source, out)
+    base = base_reference(source)
     description = {"format_version": PATCH_VERSION, "base": base, "base_weights": source.base_hash}
     _write_json(folder / PATCH_FILE, description)
     _copy(source.evidence(), folder)
@@ -110,10 +120,10 @@ def save_adapter(
     source: Checkpoint, tensors: Mapping[str, Tensor], settings: Mapping[str, Any], folder: Path
 ) -> None:
     """Write a standard PEFT adapter for `source`, which is a full model."""
-    name, _, revision = (source.base_name or "").partition("@")
+    name, _, revision = base_reference(source).partition("@")
     # PEFT keeps the targets as a set, which would be written in a different order each time.
     stated = {
-        "base_model_name_or_path": name or str(source.base_folder),
+        "base_model_name_or_path": name or None,
         "revision": revision or None,
         "target_modules": sorted(settings["target_modules"]),
         "inference_mode": True,

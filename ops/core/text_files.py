@@ -37,6 +37,16 @@ def source_name(source: Source) -> str:
     return "stdin" if source == "-" else os.fspath(source)
 
 
+def visible_files(folder: Path) -> list[Path]:
+    """Not what tools leave in hidden places, which is mostly copies of the rest."""
+
+    def is_visible(path: Path) -> bool:
+        return not any(part.startswith((".", "__MACOSX")) for part in path.parts)
+
+    files = (path for path in sorted(folder.rglob("*")) if path.is_file())
+    return [path for path in files if is_visible(path.relative_to(folder))]
+
+
 def too_large(name: str) -> InputError:
     return InputError(
         f"{name}: more than {MAX_FILE_BYTES // 2**20} MiB once unpacked. Use a part of it."

@@ -59,6 +59,7 @@ def allow(
         sample_rate=batch_size / units,
         noise_multiplier=budget.noise(batch_size),
         private=not settings.not_private_seeded_noise,
+        user_field=settings.folded_user_field,
     )
     steps = budget.steps(batch_size)
     return Allowance(step, batch_size, steps, settings.trials * steps, 0, delta)
@@ -71,6 +72,7 @@ def check_unspent(ledger: Ledger, epsilon: float, delta: float) -> None:
 
 def spent_budget(ledger: Ledger, used: float, epsilon: float) -> InputError:
     return InputError(
-        f"The budget is spent: {ledger.path} already holds ε = {used:.3f} of {epsilon:g}. "
-        "--epsilon is the total for this data, so another run needs a higher one."
+        f"The budget is spent: the data of {ledger.path} already has ε = {used:.3f} of "
+        f"{epsilon:g}. --epsilon is the total for these records, under any file name or ledger, so "
+        "another run needs a higher one."
     )

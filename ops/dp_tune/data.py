@@ -1,7 +1,9 @@
 """Rows grouped into the units that privacy protects. No torch here."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from os import PathLike
 
 from tllm.ops.core.errors import InputError, refuse_all, suggestion
@@ -13,8 +15,14 @@ from tllm.ops.core.passages import (
     Passage,
     parse_passage,
 )
+from tllm.ops.core.private_data import copies_holding
+from tllm.ops.core.progress import log
+from tllm.ops.core.provenance import record_digests
 from tllm.ops.core.records import Record, parse_rows, read_documents
+from tllm.ops.core.state import kept_records
 from tllm.ops.dp_tune.settings import Task
+
+_FEWEST_HOLDERS = 5
 
 
 @dataclass(frozen=True)
@@ -22,6 +30,7 @@ class Row:
     passage: Passage
     label: str | None = None
     user: str | None = None
+    digests: frozenset[int] = frozenset()
 
 
 Unit = list[Row]  # one record, or all of one user's
@@ -33,15 +42,16 @@ def read_units(source: Data, user_field: str | None = None) -> list[Unit]:
 
     def parse(record: Record) -> Row:
         owner = record.text(user).strip() if user else None
+        digests = record_digests(record.fields)
         if "label" not in record.fields:
-            return Row(parse_passage(record), None, owner)
+            return Row(parse_passage(record), None, owner, digests)
         text = record.text("text", "sentence", *PROMPT_FIELDS).strip()
         label = record.get("label")
         label = str(label).lower() if isinstance(label, bool) else record.text("label").strip()
-        return Row(Passage(record.where, text=text), label, owner)
+        return Row(Passage(record.where, text=text), label, owner, digests)
 
     if isinstance(source, str | PathLike):
-        rows = read_documents(source, parse, columns)
+        rows = _without_copies(read_documents(source, parse, columns))
     else:
         rows = parse_rows(enumerate(source, 1), "data", parse, columns)
     if any(row.label for row in rows):
@@ -54,6 +64,21 @@ def read_units(source: Data, user_field: str | None = None) -> list[Unit]:
             replace(row, user=None)
         )
     return list(units.values())
+
+
+def _without_copies(rows: Sequence[Row]) -> list[Row]:
+    """A record that a second file of a folder repeats would have twice its share of ε."""
+    kept = []
+    most: Counter[object] = Counter()
+    for _, own in groupby(rows, lambda row: row.passage.where.rpartition(":")[0]):
+        seen: Counter[object] = Counter()
+        for row in own:
+            seen[key := (row.digests, row.label, row.user)] += 1
+            kept += [row] * (seen[key] > most[key])
+        most.update({key: count - most[key] for key, count in seen.items() if count > most[key]})
+    if len(kept) < len(rows):
+        log.info(f"{len(rows) - len(kept)} rows repeat those of another file, and count once.")
+    return kept
 
 
 def task_of(units: Sequence[Unit]) -> Task:
@@ -72,6 +97,17 @@ def label_list(units: Sequence[Unit], given: Sequence[str] = ()) -> list[str]:
     return labels
 
 
+def check_common(units: Sequence[Unit]) -> None:
+    """The list of labels is published, so one that few have would tell of them."""
+    holders = Counter(label for unit in units for label in {row.label for row in unit})
+    rows = (row for unit in units for row in unit if holders[row.label] < _FEWEST_HOLDERS)
+    if rare := next(rows, None):
+        raise InputError(
+            f"{rare.passage.where}: this label is so rare that publishing it would tell of its "
+            "rows. Give the list of labels, from public knowledge, as --labels."
+        )
+
+
 def check_labels(units: Sequence[Unit], labels: Sequence[str]) -> None:
     known = set(labels)
     odd = (row for unit in units for row in unit if row.label not in known)
@@ -87,10 +123,22 @@ def check_public(flag: str, public: Sequence[Unit], private: Sequence[Unit]) -> 
     """What is measured on public rows gets no noise, so the private rows must not pose as them."""
     if task_of(public) != task_of(private):
         raise InputError(f"{flag} and --data must both have a 'label', or neither.")
+    _refuse_shared(flag, public, _digests(private), "is in --data too")
+    check_unguarded(flag, public)
 
-    def contents(units: Sequence[Unit]) -> set[str]:
-        return {str((row.passage.text, row.passage.messages)) for unit in units for row in unit}
 
-    shown = contents(public)
-    if 2 * len(shown & contents(private)) > len(shown):
-        raise InputError(f"{flag} is read without noise, and repeats --data. Give public rows.")
+def check_unguarded(flag: str, public: Sequence[Unit]) -> None:
+    for copy in copies_holding(_digests(public)):
+        if copy.exists():
+            _refuse_shared(flag, public, kept_records(copy.parent) or set(), "has a privacy ledger")
+
+
+def _digests(units: Sequence[Unit]) -> set[int]:
+    return {found for unit in units for row in unit for found in row.digests}
+
+
+def _refuse_shared(flag: str, public: Sequence[Unit], private: set[int], cause: str) -> None:
+    shared = (row.passage.where for unit in public for row in unit if row.digests & private)
+    refuse_all(
+        [f"{at}: {flag} is read without noise, and this row {cause}. Remove it." for at in shared]
+    )

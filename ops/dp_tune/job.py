@@ -1,7 +1,6 @@
 """The dp-tune operations: check everything that can be checked without torch, then work."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,17 +10,26 @@ from tllm.ops.core.errors import InputError, check_range, import_extra
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.outputs import Place
 from tllm.ops.core.passages import Data
-from tllm.ops.core.private_data import remember_private
 from tllm.ops.core.progress import collecting_warnings, warn
+from tllm.ops.core.provenance import recording
 from tllm.ops.core.results import Result, parse_requirements, unmet
 from tllm.ops.core.training.job import open_job
 from tllm.ops.dp_tune import accounting
 from tllm.ops.dp_tune.accounting import Charge
 from tllm.ops.dp_tune.allowance import Allowance, allow
-from tllm.ops.dp_tune.data import Unit, check_labels, check_public, label_list, read_units, task_of
-from tllm.ops.dp_tune.ledger import Ledger, default_place, locked, read_ledger
+from tllm.ops.dp_tune.data import (
+    Unit,
+    check_common,
+    check_labels,
+    check_public,
+    label_list,
+    read_units,
+    task_of,
+)
+from tllm.ops.dp_tune.ledger import Ledger, default_place
 from tllm.ops.dp_tune.planning import plan
 from tllm.ops.dp_tune.settings import PrivacySettings, Task, default_model
+from tllm.ops.dp_tune.spending import opened_ledger, read_spending
 
 __all__ = ["account", "dp_tune", "plan"]
 
@@ -61,8 +69,9 @@ def dp_tune(
     `eval_data` and `proxy` must be public. The other arguments are the flags of `tllm dp-tune`.
     """
     import_extra("dp_accounting", "dp")
-    units = read_units(data, settings.user_field)  # remarks on private rows stay out of the result
-    with collecting_warnings() as warnings:
+    with recording() as private:  # remarks on private rows stay out of the result
+        units = read_units(data, settings.user_field)
+    with collecting_warnings() as warnings, recording():
         task, delta = task_of(units), settings.delta_for(len(units))
         labels = _labels(units, settings)
         public, proxied = (read_units(rows) if rows else [] for rows in (eval_data, proxy))
@@ -86,8 +95,14 @@ def dp_tune(
             resume=resume,
             encoders=task == "classifier",
         )
-        with nullcontext() if ranks.rank() or job.options.dry_run else locked(place):
-            book = read_ledger(place, settings.unit)
+        with opened_ledger(
+            place,
+            private,
+            job.checkpoint,
+            settings,
+            lambda book: allow(job, settings, book, task, len(units), delta),
+            spends=not (ranks.rank() or job.options.dry_run),
+        ) as (book, allowance):
             request = Request(
                 units=units,
                 task=task,
@@ -96,10 +111,8 @@ def dp_tune(
                 proxy=proxied,
                 settings=settings,
                 ledger=book,
-                allowance=allow(job, settings, book, task, len(units), delta),
+                allowance=allowance,
             )
-            if not (ranks.rank() or job.options.dry_run):
-                remember_private(data, book.header.id)
             from tllm.ops.dp_tune.runner import run  # torch takes seconds to import
 
             return replace(run(job, request), warnings=warnings)
@@ -114,6 +127,7 @@ def _labels(units: Sequence[Unit], settings: PrivacySettings) -> list[str]:
         raise InputError("A classifier tunes only its head. Drop --full, --adapter and LoRA flags.")
     labels = label_list(units, settings.labels)
     if not settings.labels:
+        check_common(units)
         warn(
             "The list of labels comes from the data and is published. To avoid that, use --labels."
         )
@@ -147,7 +161,7 @@ def account(
     check_range(given, "sample_rate", above=0, most=1)
     check_range(given, "delta", least=1e-14, most=0.5)
     with collecting_warnings() as warnings:
-        book = read_ledger(Path(ledger).expanduser()) if ledger else None
+        book = read_spending(Path(ledger).expanduser()) if ledger else None
         charges = book.charges if book else []
         if book and not all(entry.private for entry in book.entries):
             warn("Some of the ledger's steps had seeded noise, and ε does not cover their output.")

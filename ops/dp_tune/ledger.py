@@ -3,7 +3,8 @@
 import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -36,6 +37,14 @@ class Entry(Stored):
     sample_rate: float = Field(gt=0, le=1)
     noise_multiplier: float = Field(gt=0, allow_inf_nan=False)
     private: bool
+    user_field: str | None = None
+    ledger: str | None = None  # the id of the one that was first charged, if it is another
+
+    @classmethod
+    def of(cls, charge: Charge, ledger: str) -> "Entry":
+        """A step that only a privacy statement tells of."""
+        rate, noise = charge.sample_rate, charge.noise_multiplier
+        return cls(run="", sample_rate=rate, noise_multiplier=noise, private=True, ledger=ledger)
 
 
 @dataclass
@@ -44,24 +53,50 @@ class Ledger:
     header: Header
     entries: list[Entry] = field(default_factory=list)
     _whole_bytes: int = 0  # anything after these is a line that a kill cut short
+    _unwritten: int = 0  # of the last entries
+    copy: "Ledger | None" = None  # it is charged too
 
     @property
     def charges(self) -> list[Charge]:
         return merged([Charge(e.sample_rate, e.noise_multiplier, 1) for e in self.entries])
 
+    @property
+    def charges_by_ledger(self) -> dict[str, list[Charge]]:
+        found: dict[str, list[Charge]] = {self.header.id: []}
+        for entry in self.entries:
+            charge = Charge(entry.sample_rate, entry.noise_multiplier, 1)
+            found.setdefault(entry.ledger or self.header.id, []).append(charge)
+        return {name: merged(charges) for name, charges in found.items()}
+
+    def absorb(self, entries: Iterable[Entry], ledger_id: str) -> int:
+        """Add the steps of that ledger which this one lacks, and count them."""
+        own, count = self.header.id, len(self.entries)
+        held = Counter((e.ledger or own, e.sample_rate, e.noise_multiplier) for e in self.entries)
+        for entry in entries:
+            origin = entry.ledger or ledger_id
+            held[key := (origin, entry.sample_rate, entry.noise_multiplier)] -= 1
+            if held[key] < 0:
+                named = {"ledger": None if origin == own else origin}
+                self.entries.append(entry.model_copy(update=named))
+        self._unwritten += len(self.entries) - count
+        return len(self.entries) - count
+
     def charge(self, entry: Entry) -> None:
         """On disk before this returns, so call it before the step's result exists."""
+        if self.copy:
+            self.copy.charge(entry)
         if not self._whole_bytes:
             replace_file(self.path, header := self.header.model_dump_json().encode())
             self._whole_bytes = len(header)
-        line = b"\n" + entry.model_dump_json().encode()
+        new = [*self.entries[len(self.entries) - self._unwritten :], entry]
+        line = b"".join(b"\n" + e.model_dump_json(exclude_none=True).encode() for e in new)
         with self.path.open("r+b") as file:
             file.truncate(self._whole_bytes)
             file.seek(self._whole_bytes)
             file.write(line)
             file.flush()
             os.fsync(file.fileno())
-        self._whole_bytes += len(line)
+        self._whole_bytes, self._unwritten = self._whole_bytes + len(line), 0
         self.entries.append(entry)
 
 
@@ -99,22 +134,17 @@ def read_ledger(path: Path, unit: str | None = None) -> Ledger:
             if number <= len(lines) or b"}" in line:
                 raise InputError(f"{path}:{number}: the ledger is damaged. Restore it.") from None
             ledger._whole_bytes -= len(line) + 1
-    if unit and unit != ledger.header.unit:
-        raise InputError(
-            f"{path} protects each {ledger.header.unit}, and this run each {unit}. Their budgets "
-            "do not add up, so use --user-field as the earlier runs did."
-        )
     return ledger
 
 
 @contextmanager
-def locked(path: Path) -> Iterator[None]:
+def locked(path: Path, name: object) -> Iterator[None]:
     """One run at a time, or two could each spend what is left. The lock file stays."""
     lock = FileLock(f"{path}.lock", timeout=0)
     try:
         lock.acquire()
     except Timeout:
-        raise InputError(f"Another run is drawing on {path}. Wait for it.") from None
+        raise InputError(f"Another run is drawing on {name}. Wait for it.") from None
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Give --ledger a writable place.") from error
     try:

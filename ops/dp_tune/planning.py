@@ -18,9 +18,10 @@ from tllm.ops.dp_tune import plot as plots
 from tllm.ops.dp_tune.accounting import spent
 from tllm.ops.dp_tune.allowance import check_unspent
 from tllm.ops.dp_tune.batch_size import Budget, candidates, recommend, sizes
-from tllm.ops.dp_tune.data import Unit, read_units, task_of
-from tllm.ops.dp_tune.ledger import default_place, read_ledger
+from tllm.ops.dp_tune.data import Unit, check_unguarded, read_units, task_of
+from tllm.ops.dp_tune.ledger import default_place
 from tllm.ops.dp_tune.settings import EPOCHS, PrivacySettings, Task, default_model
+from tllm.ops.dp_tune.spending import read_spending
 
 if TYPE_CHECKING:
     from tllm.ops.dp_tune.clip_bound import ProxyStudy
@@ -52,7 +53,7 @@ def plan(
             )
         task = task or (task_of(public) if public else "causal")
         picture = plots.destination(plot, force) if plot else None
-        book = read_ledger(Path(ledger).expanduser()) if ledger else None
+        book = read_spending(Path(ledger).expanduser()) if ledger else None
         if book:
             check_unspent(book, settings.epsilon, delta)
         earlier, epochs = book.charges if book else [], settings.epochs or EPOCHS[task]
@@ -88,7 +89,9 @@ def plan(
 def _public(proxy: Data | None) -> list[Unit]:
     if (ledger := default_place(proxy)) and ledger.exists():
         raise InputError(f"--proxy is read without noise, but {ledger} marks this data as private.")
-    return read_units(proxy) if proxy else []
+    public = read_units(proxy) if proxy else []
+    check_unguarded("--proxy", public)
+    return public
 
 
 def _study(

@@ -217,6 +217,7 @@ def _claims(privacy: dict[str, Any], file: str) -> list[Claim]:
         tolerance=0,
         better="lower",
         files={"statement": file},
-        parameters={key: privacy[key] for key in ("delta", "unit", "ledger_id")},
+        parameters={key: privacy[key] for key in ("delta", "unit", "ledger_id")}
+        | {"ledgers": list(privacy["charges_by_ledger"])},
     )
     return [claim]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from tllm.ops.core.errors import InputError, check_choice, check_range
+from tllm.ops.core.formats import field_name
 from tllm.ops.core.options import DEFAULT_MODEL
 from tllm.ops.core.progress import log
 from tllm.ops.core.training.settings import DEFAULT_WINDOW, TrainSettings
@@ -47,6 +48,7 @@ class PrivacySettings:
     window: int = DEFAULT_WINDOW
     chat: bool | None = None
     save_seconds: float = 30.0
+    new_data: bool = False
     not_private_seeded_noise: bool = False
 
     def __post_init__(self) -> None:
@@ -83,6 +85,10 @@ class PrivacySettings:
     @property
     def unit(self) -> str:
         return "user" if self.user_field else "record"
+
+    @property
+    def folded_user_field(self) -> str | None:
+        return field_name(self.user_field) if self.user_field else None
 
     @property
     def trials(self) -> int:

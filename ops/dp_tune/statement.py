@@ -12,7 +12,7 @@ _ASSUMPTIONS = (
     "Neighbouring data sets differ by adding or removing one {unit}.",
     "The number of {unit}s, the list of labels and the settings are public.",
     "The starting model, and any evaluation or proxy rows, are public and hold none of this data.",
-    "Epsilon covers every run in this ledger, and no other use of the data.",
+    "Epsilon covers every run in these ledgers, and no other use of the data.",
     "The machine is trusted. Running time and memory use are not protected.",
     "Noise is drawn in floating point, which the proof does not model.",
 )
@@ -37,5 +37,8 @@ def statement(ledger: Ledger, allowance: Allowance, units: int, steps: int) -> d
         "accountant": "privacy loss distributions, for the Poisson-sampled Gaussian mechanism",
         "ledger_id": ledger.header.id,
         "charges": list(map(asdict, ledger.charges)),
+        "charges_by_ledger": {
+            name: list(map(asdict, charges)) for name, charges in ledger.charges_by_ledger.items()
+        },
         "assumptions": assumptions if step.private else [_NOT_PRIVATE],
     }

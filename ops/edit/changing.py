@@ -14,7 +14,7 @@ from tllm.ops.core.model import Model
 from tllm.ops.core.progress import Stopwatch
 from tllm.ops.core.prose import Windows, prefixes
 from tllm.ops.core.publishing import Workspace
-from tllm.ops.core.saving import changed_tensors, save_checkpoint, save_patch
+from tllm.ops.core.saving import changed_tensors, round_adapter, save_checkpoint, save_patch
 from tllm.ops.core.scoring import mean_loss
 from tllm.ops.edit import evaluation, probes
 from tllm.ops.edit.division import divide
@@ -99,6 +99,7 @@ def change(
     with ranks.joined(choose_device(options.device)):
         with timed("load"):
             model = load_model(checkpoint, options)
+            round_adapter(model, checkpoint, options.dtype)
         with timed("statistics"):
             written = len(divide(job, job.facts, job.earlier).written)
             texts = gather_texts(model, store, job.corpus, eval_text, written)
@@ -145,7 +146,7 @@ def change(
     with timed("save"):
         changed = changed_tensors(model, checkpoint, weights.changed)
         if job.patch:
-            save_patch(checkpoint, changed, space.staged, job.out)
+            save_patch(checkpoint, changed, space.staged)
         else:
             save_checkpoint(checkpoint, changed, space.staged, options.dtype)
     details = {

@@ -157,13 +157,18 @@ def right(
     return [judge.outcome(*pair).passed for pair in zip(probes, replies, strict=True)]
 
 
+def trials(outcomes: Sequence[Outcome]) -> dict[str, list[bool]]:
+    """For each rate, whether each of its probes counts towards it."""
+    neighbors = any(o.probe.kind == "neighbor" for o in outcomes)
+    return {
+        rate: [o.counts_in(rate) for o in outcomes if o.probe.kind in kinds_in(rate, neighbors)]
+        for rate in RATES
+    }
+
+
 def rates(outcomes: Sequence[Outcome]) -> dict[str, float | None]:
     """Shares of probes; None where there were no such probes."""
-    neighbors, found = any(o.probe.kind == "neighbor" for o in outcomes), {}
-    for rate in RATES:
-        flags = [o.counts_in(rate) for o in outcomes if o.probe.kind in kinds_in(rate, neighbors)]
-        found[rate] = fmean(flags) if flags else None
-    return found
+    return {rate: fmean(flags) if flags else None for rate, flags in trials(outcomes).items()}
 
 
 class Scoring:

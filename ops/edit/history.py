@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from tllm.ops.core.checkpoints import Checkpoint
 from tllm.ops.core.errors import InputError
+from tllm.ops.core.evidence import Retired
 from tllm.ops.core.lineage import Claim
 from tllm.ops.core.progress import warn
 from tllm.ops.core.records import Record, read_records
+from tllm.ops.core.tolerances import rate_tolerance
 from tllm.ops.edit.facts import Fact, Turns
 from tllm.ops.edit.probes import Probe
 
@@ -16,7 +19,7 @@ if TYPE_CHECKING:  # it needs torch, and a job reads the history before that
     from tllm.ops.edit.evaluation import Outcome
 
 FACTS_VERSION = 2  # of the per-fact file
-_RATE_TOLERANCE = 0.05
+_EFFICACY_GOAL = 0.95
 
 
 def facts_version(claim: Claim) -> int:
@@ -77,7 +80,8 @@ def gate_units(checkpoint: Checkpoint) -> dict[int, list[int]]:
 
 
 def stored_facts(path: Path) -> list[Fact]:
-    return read_records(path, _stored_fact, ["prompt"])
+    """None are left once later steps have replaced or forgotten them all."""
+    return read_records(path, _stored_fact, ["prompt"]) if path.stat().st_size else []
 
 
 def _stored_fact(record: Record) -> Fact:
@@ -148,17 +152,24 @@ def claim_rows(facts: Sequence[Fact], outcomes: Sequence["Outcome"]) -> list[dic
     return rows
 
 
-def rate_claims(rates: dict[str, float | None], facts: str, text: dict[str, str]) -> list[Claim]:
+def rate_claims(trials: dict[str, list[bool]], facts: str, text: dict[str, str]) -> list[Claim]:
     """`facts` and `text` name the stored files."""
     return [
         Claim(
             check=f"edit.{name}",
-            value=value,
-            tolerance=_RATE_TOLERANCE,
+            value=fmean(flags),
+            tolerance=rate_tolerance(fmean(flags), len(flags)),
             better="lower" if name.startswith("leaks") else "higher",
             files={"facts": facts} | (text if name == "prefix" else {}),
             parameters={"facts_version": FACTS_VERSION},
+            goal=_EFFICACY_GOAL if name == "efficacy" else None,
         )
-        for name, value in rates.items()
-        if value is not None
+        for name, flags in trials.items()
+        if flags
     ]
+
+
+def replaced_by(facts: Sequence[Fact]) -> Retired:
+    """An old target may be the very secret that the new one is to cover."""
+    keys = {fact.key for fact in facts}
+    return lambda row: _stored_fact(Record(row, "a stored fact")).key in keys

@@ -8,8 +8,8 @@ from tllm.ops.core.checkpoints import Checkpoint
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
 from tllm.ops.core.outputs import open_for_output
-from tllm.ops.core.private_data import bypassed_ledgers
 from tllm.ops.core.progress import collecting_warnings
+from tllm.ops.core.provenance import read_input, recording
 from tllm.ops.core.publishing import rejected_place
 from tllm.ops.core.records import read_texts
 from tllm.ops.core.results import Requirement, Result, parse_requirements
@@ -42,7 +42,6 @@ class Job:
     force: bool
     resume: bool
     patch: bool
-    bypassed_ledgers: list[str]
 
 
 def edit_facts(
@@ -66,7 +65,7 @@ def edit_facts(
     Raises InputError for bad input and RunError if the edit fails; `out` is then untouched.
     """
     settings, options = settings or EditSettings(), options or RunOptions()
-    with collecting_warnings() as warnings:
+    with collecting_warnings() as warnings, recording():
         requirements = parse_requirements(options.require, METRICS)
         if settings.max_perplexity_ratio:
             requirements.append(
@@ -75,7 +74,8 @@ def edit_facts(
         checked = read_facts(facts, target_field, settings.on_conflict)
         kept = [] if keep is None else read_kept(keep, checked)
         inputs = (facts, corpus, eval_text, keep)
-        texts = [None if source is None else read_texts(source) for source in (corpus, eval_text)]
+        # Perplexity is measured on the last of these that is given.
+        texts = [read_input("text", source, read_texts) or None for source in (corpus, eval_text)]
         checkpoint, destination = open_for_output(
             model, out, inputs, options, requirements, force=force
         )
@@ -99,7 +99,6 @@ def edit_facts(
             force=force,
             resume=resume,
             patch=patch,
-            bypassed_ledgers=bypassed_ledgers(inputs),
         )
         from tllm.ops.edit.runner import run  # torch takes seconds to import
 

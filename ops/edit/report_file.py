@@ -1,9 +1,6 @@
 """The owner's report: every reply before and after. It lies beside the checkpoint, not in it."""
 
-import json
-from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from tllm.ops.core.publishing import OutputFile
 
@@ -20,7 +17,3 @@ def report_file(out: Path) -> OutputFile:
         return line.startswith(_FIRST_KEY) and b'"prefix_held": ' in line
 
     return OutputFile(out.with_name(out.name + _SUFFIX), True, is_ours)
-
-
-def as_lines(rows: Sequence[Mapping[str, Any]]) -> bytes:
-    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode()

@@ -14,7 +14,7 @@ from tllm.ops.core.cache import Store
 from tllm.ops.core.checkpoints import Checkpoint, open_checkpoint
 from tllm.ops.core.devices import peak_memory
 from tllm.ops.core.errors import RunError
-from tllm.ops.core.lineage import Claim
+from tllm.ops.core.evidence import as_lines, private_name
 from tllm.ops.core.loading import check_loadable, load_model, load_tokenizer
 from tllm.ops.core.model import Model
 from tllm.ops.core.outputs import Findings, conclude, evidence_name
@@ -31,10 +31,11 @@ from tllm.ops.edit.division import Division, divide
 from tllm.ops.edit.evaluation import Outcome
 from tllm.ops.edit.facts import note_places
 from tllm.ops.edit.job import METRICS, Job
-from tllm.ops.edit.report_file import as_lines, report_file
+from tllm.ops.edit.report_file import report_file
 from tllm.ops.edit.wordings import Phraser
 
 _STATISTICS_VERSION = 1  # raise it when what is cached changes in meaning
+_SAMPLES = "text.jsonl"
 _LONG_JOB = 500  # facts; from here, the targets of a collapsed edit are worth keeping
 
 
@@ -118,24 +119,23 @@ def _unharmed(job: Job, model: Model, phraser: Phraser, before: Before) -> dict[
     }
 
 
-def _claims(
+def _claimed(
     job: Job, changed: Changed, outcomes: list[Outcome], ratio: float, folder: Path
-) -> list[Claim]:
-    """Store what a later check needs. The user's own corpus may be private, so it is left out."""
+) -> Findings:
+    """Store what a later check needs. The model's samples may quote what it was trained on."""
     texts, facts = changed.texts, evidence_name(job.checkpoint, "edit", "facts.jsonl")
-    files = {facts: history.claim_rows(job.facts, outcomes)}
-    text = {}
+    (folder / facts).parent.mkdir(parents=True, exist_ok=True)
+    (folder / facts).write_bytes(as_lines(history.claim_rows(job.facts, outcomes)))
+    text, private = {}, {}
     if texts.report_is_sampled:
-        text["text"] = evidence_name(job.checkpoint, "edit", "text.jsonl")
-        files[text["text"]] = [{"tokens": tokens} for tokens in texts.report]
-    for name, rows in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(as_lines(rows))
+        text["text"] = private_name(_SAMPLES)
+        private[_SAMPLES] = as_lines({"tokens": tokens} for tokens in texts.report)
     windows = len(texts.report) + len(texts.tuning)
-    return [
-        *history.rate_claims(evaluation.rates(outcomes), facts, text),
+    claims = [
+        *history.rate_claims(evaluation.trials(outcomes), facts, text),
         perplexity_claim(ratio, changed.before.loss, windows, text),
     ]
+    return Findings({}, claims, private=private, retired=history.replaced_by(job.facts))
 
 
 def _note_misses(job: Job, saved: Checkpoint, outcomes: list[Outcome], space: Workspace) -> None:
@@ -172,17 +172,16 @@ def _score(
         space,
         source,
         saved,
-        Findings(
-            {name: found[name] for name in METRICS},
-            _claims(job, changed, claimed, ratio, space.staged),
-            details,
+        replace(
+            _claimed(job, changed, claimed, ratio, space.staged),
+            metrics={name: found[name] for name in METRICS},
+            details=details,
         ),
         command="edit",
         settings=settings | {"chat": job.settings.chat, "gate_units": changed.gate_units},
         seed=job.options.seed,
         requirements=job.requirements,
         files={},
-        bypassed_ledgers=job.bypassed_ledgers,
     )
     rows = report.full_rows(job.facts, outcomes, before.scoring.before)
     place = result.output or Path(result.details["rejected"])

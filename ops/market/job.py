@@ -10,6 +10,7 @@ from tllm.ops.core.outputs import Place, planned
 from tllm.ops.core.passages import Data, Passage, hold_out, read_passages
 from tllm.ops.core.pictures import plot_file
 from tllm.ops.core.progress import collecting_warnings, warn
+from tllm.ops.core.provenance import recording
 from tllm.ops.core.results import Result, parse_requirements, unmet
 from tllm.ops.core.shares import parse_weights
 from tllm.ops.core.training.job import open_job
@@ -121,7 +122,7 @@ def enter_market(
     entry, settings = entry or EntrySettings(), settings or MarketSettings()
     if not incumbents or settings.top:
         raise InputError("Give each rival as an --incumbent. --top does not apply.")
-    with collecting_warnings() as warnings:
+    with collecting_warnings() as warnings, recording():
         texts = _texts(data, settings)
         if few := [name for name, rows in texts.items() if len(rows) < 2]:
             raise InputError(f"--data {few[0]}: one row leaves none to test on. Give more.")

@@ -1,7 +1,6 @@
 """Fold profiles into the biases of MLP outputs, and check the saved result against the hook."""
 
 import gc
-import json
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,17 +11,18 @@ from torch import Tensor, nn
 
 from tllm.ops.core.checkpoints import Checkpoint, open_checkpoint
 from tllm.ops.core.errors import InputError, RunError
+from tllm.ops.core.evidence import as_lines, private_name
 from tllm.ops.core.likelihood import token_scores
 from tllm.ops.core.lineage import Claim
 from tllm.ops.core.loading import check_loadable, load_model, skeleton, stored_names
 from tllm.ops.core.model import Model
 from tllm.ops.core.options import RunOptions
-from tllm.ops.core.outputs import Findings, conclude, evidence_name
+from tllm.ops.core.outputs import Findings, conclude
 from tllm.ops.core.passages import Example
 from tllm.ops.core.profiles import Profile, by_layer
 from tllm.ops.core.publishing import workspace
 from tllm.ops.core.results import Requirement, Result
-from tllm.ops.core.saving import changed_tensors, save_checkpoint, saved_size
+from tllm.ops.core.saving import changed_tensors, round_adapter, save_checkpoint, saved_size
 from tllm.ops.core.steering import steered
 from tllm.ops.core.tokens import Encoder
 from tllm.ops.core.uncertainty import mean_of, uncertainty
@@ -34,6 +34,7 @@ COMMAND = "steer bake"
 _TOLERANCE = 1e-4
 _ROUNDING = 1e-5  # of the largest logit: what float32 sums in another order can differ by
 _CHECKED_TEXTS = 4
+_PAIRS = "pairs.jsonl"
 
 
 def bake(
@@ -50,8 +51,7 @@ def bake(
     directions = [direction for profile in profiles for direction in profile.directions]
     shifts = {layer: torch.tensor(shift) for layer, shift in by_layer(directions).items()}
     described = [
-        {"name": d.topic.name, "layer": d.topic.layer, "strength": d.topic.strength * d.scale}
-        for d in directions
+        {"layer": d.topic.layer, "strength": d.topic.strength * d.scale} for d in directions
     ]
     settings = {"topics": described, "config": config}
     if options.dry_run:
@@ -60,18 +60,19 @@ def bake(
     exact = replace(options, dtype="float32")
     with workspace(out, force=force, needed_bytes=saved_size(source, options.dtype)) as space:
         model = load_model(source, exact)
+        round_adapter(model, source, options.dtype)
         context, chat = model.architecture.context, profiles[0].chat
         wording = Wording(Encoder(model.tokenizer), context, chat)
-        held_out = [(d.topic.name, Pair(*pair)) for d in directions for pair in d.topic.held_out]
-        topical = [wording.contrast(pair).words for _, pair in held_out]
+        held_out = [Pair(*pair) for direction in directions for pair in direction.held_out()]
+        topical = [wording.contrast(pair).words for pair in held_out]
         texts = [wording.said(answer).tokens[:context] for _, answer in EXCHANGES[:_CHECKED_TEXTS]]
         before = _losses(model, topical)
         with steered(model, shifts):
             hooked = _logits(model, texts)
-        changed = changed_tensors(model, source, {})  # an adapter's, which must not be rounded
+        changed = changed_tensors(model, source, {})  # an adapter's
         biases = _biases(model, source, shifts, add_missing=bool(config))
         save_checkpoint(
-            source, {}, space.staged, options.dtype, unrounded=changed | biases, config=config
+            source, changed, space.staged, options.dtype, unrounded=biases, config=config
         )
         del model, changed
         gc.collect()
@@ -84,9 +85,7 @@ def bake(
             )
         findings = Findings({"logit_error": error, "avoidance": None}, [], {"plan": settings})
         if held_out:
-            name = evidence_name(source, COMMAND, "pairs.jsonl")
-            _write_pairs(space.staged / name, held_out)
-            findings = _with_avoidance(findings, before, _losses(model, topical), name, chat)
+            findings = _with_avoidance(findings, before, _losses(model, topical), held_out, chat)
         return conclude(
             space,
             source,
@@ -146,14 +145,8 @@ def _losses(model: Model, examples: Sequence[Example]) -> list[float]:
     return [-float(scores.mean()) for scores in token_scores(model, examples, "Scoring the topics")]
 
 
-def _write_pairs(path: Path, pairs: Sequence[tuple[str, Pair]]) -> None:
-    rows = ({"topic": topic, "with": p.with_topic, "without": p.without} for topic, p in pairs)
-    path.parent.mkdir(parents=True)
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="ascii")
-
-
 def _with_avoidance(
-    findings: Findings, before: list[float], after: list[float], pairs_file: str, chat: bool
+    findings: Findings, before: list[float], after: list[float], pairs: list[Pair], chat: bool
 ) -> Findings:
     rise = mean_of([new - old for old, new in zip(before, after, strict=True)])
     claim = Claim(
@@ -161,8 +154,9 @@ def _with_avoidance(
         value=mean_of(after).value,
         tolerance=abs(rise.value) / 2,
         better="higher" if rise.value >= 0 else "lower",
-        files={"pairs": pairs_file},
+        files={"pairs": private_name(_PAIRS)},
         parameters={"chat": chat},
     )
     details = findings.details | uncertainty({"avoidance": rise})
-    return Findings(findings.metrics | {"avoidance": rise.value}, [claim], details)
+    private = {_PAIRS: as_lines({"with": p.with_topic, "without": p.without} for p in pairs)}
+    return Findings(findings.metrics | {"avoidance": rise.value}, [claim], details, private=private)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tllm.ops.core import provenance
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.loading import check_loadable, load_model, load_tokenizer
 from tllm.ops.core.model import Model
@@ -57,7 +58,7 @@ def fit(job: FitJob) -> Result:
         return Result(None, dict.fromkeys(FIT_METRICS), details | {"plan": plan})
     fitter = _Fitter(job, load_model(checkpoint, job.options), wording, ordinary)
     directions = fitter.share([fitter.fit(name, *parts) for name, parts in topics.items()])
-    identity = identify(checkpoint, job.file.path)
+    identity = identify(checkpoint)
     content = Profile(job.file.path, identity, wording.chat, directions).content()
     with TemporaryDirectory() as scratch:
         (copy := Path(scratch, "profile")).write_bytes(content)
@@ -66,6 +67,8 @@ def fit(job: FitJob) -> Result:
     metrics = dict.fromkeys(FIT_METRICS) | metrics
     metrics |= {"topics": len(counts), "pairs": sum(counts.values())}
     failures = unmet(job.requirements, metrics)
+    for direction in directions:
+        direction.keep_pairs(provenance.current().read)
     place = job.file.publish(content, accepted=not failures)
     details |= {"rejected": str(place) if failures else None, "plan": plan}
     return Result(None if failures else place, metrics, details, unmet=failures)

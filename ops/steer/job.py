@@ -12,6 +12,7 @@ from tllm.ops.core.outputs import Place, open_for_output
 from tllm.ops.core.passages import Data, Passage, read_passages
 from tllm.ops.core.profiles import Profile, is_profile, read_profiles
 from tllm.ops.core.progress import collecting_warnings
+from tllm.ops.core.provenance import inherit, recording
 from tllm.ops.core.publishing import OutputFile
 from tllm.ops.core.results import Requirement, Result, parse_requirements
 from tllm.ops.steer import control_vector
@@ -52,7 +53,7 @@ def fit_profile(
     `pairs` is a path, a list of paths or a list of mappings. The rest are `steer fit`'s flags.
     """
     settings, options = settings or FitSettings(), options or RunOptions()
-    with collecting_warnings() as warnings:
+    with collecting_warnings() as warnings, recording():
         requirements = parse_requirements(options.require, FIT_METRICS)
         given = [pairs] if isinstance(pairs, str | PathLike) else list(pairs)
         paths = [item for item in given if isinstance(item, str | PathLike)]
@@ -90,7 +91,7 @@ def bake_profiles(
 ) -> Result:
     """Write to `out` a checkpoint that needs no hook. `model` defaults to the profile's."""
     options = options or RunOptions()
-    with collecting_warnings() as warnings:
+    with collecting_warnings() as warnings, recording():
         requirements = parse_requirements(options.require, BAKE_METRICS)
         chosen = _ungated(profiles, strengths, topics, gate)
         source, destination = open_for_output(
@@ -98,6 +99,7 @@ def bake_profiles(
         )
         for profile in chosen:
             profile.check_model(source)
+            inherit(direction.state_folder for direction in profile.directions)
         from tllm.ops.steer.baking import bake
 
         result = bake(source, chosen, destination, options, requirements, force=force)

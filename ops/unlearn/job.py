@@ -7,6 +7,7 @@ from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
 from tllm.ops.core.outputs import Place
 from tllm.ops.core.passages import Data, Passage, read_passages
 from tllm.ops.core.progress import collecting_warnings, warn
+from tllm.ops.core.provenance import read_input, recording
 from tllm.ops.core.records import read_texts
 from tllm.ops.core.results import Result
 from tllm.ops.core.text_files import Source
@@ -70,11 +71,12 @@ def unlearn(
     Each set is a path or a list of mappings. The other arguments are the flags of `tllm unlearn`.
     """
     settings = settings or UnlearnSettings()
-    with collecting_warnings() as warnings:
-        forgotten, kept = read_passages(forget), read_passages(retain)
+    with collecting_warnings() as warnings, recording():
+        forgotten = read_input("forget", forget, read_passages)
+        kept = read_input("retain", retain, read_passages)
         overlap = check_overlap(forgotten, kept)
         unseen = [] if holdout is None else read_passages(holdout)
-        text = None if eval_text is None else read_texts(eval_text)
+        text = read_input("text", eval_text, read_texts) or None
         job = open_job(
             "unlearn",
             METRICS,
@@ -85,6 +87,7 @@ def unlearn(
             options=options,
             force=force,
             resume=resume,
+            has_goal=True,
         )
         if job.settings.adapter:
             warn("An adapter only covers what its base knows. Without it, the text is back.")

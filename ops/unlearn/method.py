@@ -11,6 +11,7 @@ import torch
 from tllm.ops.core.generation import generate
 from tllm.ops.core.likelihood import loss_per_token, probabilities, token_scores
 from tllm.ops.core.lineage import Claim
+from tllm.ops.core.loading import weights_dtype
 from tllm.ops.core.model import Model
 from tllm.ops.core.openings import PROSE
 from tllm.ops.core.options import Sampling
@@ -18,26 +19,29 @@ from tllm.ops.core.outputs import Findings
 from tllm.ops.core.passages import Example, running_text, sample
 from tllm.ops.core.progress import log, warn
 from tllm.ops.core.prose import evaluation_windows, perplexity_claim, reported
+from tllm.ops.core.results import Requirement
 from tllm.ops.core.scoring import perplexity_ratio
+from tllm.ops.core.tolerances import tolerance
 from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.core.training.rules import Row, Rule
 from tllm.ops.core.training.run import Method, formatter
 from tllm.ops.core.training.settings import make_plan
 from tllm.ops.core.training.trainee import Trainee
-from tllm.ops.core.uncertainty import mean_of, ratio_of, uncertainty, values
+from tllm.ops.core.uncertainty import Estimates, mean_of, ratio_of, uncertainty, values
+from tllm.ops.unlearn.covering import covered_by
 from tllm.ops.unlearn.evidence import Knowledge, Reference, Rows, privacy
 from tllm.ops.unlearn.job import Request
 from tllm.ops.unlearn.leash import Leash
 from tllm.ops.unlearn.objectives import Misdirection, Objective, Unlikelihood
 from tllm.ops.unlearn.probe import train_probe
 from tllm.ops.unlearn.rule import Forgetting
-from tllm.ops.unlearn.settings import training_defaults, tuned_modules
+from tllm.ops.unlearn.settings import goal_of, training_defaults, tuned_modules
 from tllm.ops.unlearn.stopping import Watch, Watched
 
 _REPORTED_ROWS = 1024
 _WATCHED_ROWS = 96
 _WATCHED_SAMPLES, _HELD_SAMPLES, _SAMPLE_TOKENS = 32, 64, 48
-_TOLERANCE = 0.05
+_HEADROOM = 0.97  # of the target, for weights that are saved in 16 bits
 
 
 class Unlearning(Method):
@@ -63,6 +67,7 @@ class Unlearning(Method):
         self.data = [[(example.tokens, example.scored) for example in rows] for rows in sets]
         self.sizes = {"forget_examples": len(self._forget), "retain_examples": len(self._retain)}
         self._details: dict[str, Any] = {}
+        self._headroom = 1 if weights_dtype(job.checkpoint, job.options) == "float32" else _HEADROOM
 
     def observe(self, model: Model) -> None:
         watched = 0 if self._text else _WATCHED_SAMPLES
@@ -92,14 +97,16 @@ class Unlearning(Method):
         watched = Watched(
             forget=sample(self._forget, _WATCHED_ROWS),
             retain=sample(self._reported_retain, _WATCHED_ROWS),
+            reported=sample(self._forget, _REPORTED_ROWS),
             text=self._text[1::4],
             forget_probability=fmean(sample(forget_before, _WATCHED_ROWS)),
             retain_probability=fmean(sample(self._retain_before, _WATCHED_ROWS)),
             text_loss=loss_per_token(text[1::4]),
         )
-        watch = Watch(trainee, watched, self._request.settings, self.plan.steps)
-        self._details["forget_target"] = watch.target
-        log.info(f"Forget probability {watched.forget_probability:.3f}; target {watch.target:.3f}.")
+        settings, before = self._request.settings, fmean(self._forget_before)
+        target = self._details["forget_target"] = settings.target(before)
+        watch = Watch(trainee, watched, settings, self.plan.steps, target * self._headroom)
+        log.info(f"Forget probability {before:.3f}; target {target:.3f}.")
         return Forgetting(
             trainee,
             self._request.recipe,
@@ -140,8 +147,16 @@ class Unlearning(Method):
         ending = {key: log[-1][key] for key in ("stopped", "kept_step")}
         self._explain(metrics, **ending)
         return Findings(
-            metrics, self._claims(metrics), ending | self._details | uncertainty(estimates)
+            metrics,
+            self._claims(estimates, metrics["perplexity_ratio"]),
+            ending | self._details | uncertainty(estimates),
+            goals=[Requirement("forget_probability", "<=", self._goal)],
+            retired=covered_by(self._request.forget),
         )
+
+    @property
+    def _goal(self) -> float:
+        return goal_of(self._details["forget_target"])
 
     def _explain(self, metrics: dict[str, float], stopped: str, kept_step: int) -> None:
         settings, target = self._request.settings, self._details["forget_target"]
@@ -154,8 +169,8 @@ class Unlearning(Method):
             )
         elif stopped == "steps":
             warn(f"{short}, and the steps ran out. Raise --steps or --lr.")
-        elif metrics["forget_probability"] > target + 1e-4:
-            warn(f"{short}, on the saved weights and all rows. Try --dtype float32.")
+        elif metrics["forget_probability"] > self._goal:
+            warn(f"{short}, on the saved weights. Try --dtype float32.")
         else:
             log.info(f"{reached}: the target was reached at step {kept_step}.")
         kept, ratio = metrics["retain_kept"], metrics["perplexity_ratio"]
@@ -165,19 +180,19 @@ class Unlearning(Method):
                 f"scoring: retain_kept is {kept:.3f} and perplexity_ratio {ratio:.3f}."
             )
 
-    def _claims(self, metrics: dict[str, float]) -> list[Claim]:
+    def _claims(self, estimates: Estimates, ratio: float) -> list[Claim]:
         """They name no file: the data must not travel with the checkpoint."""
         claims = [
             Claim(
                 check=f"unlearn.{name}_probability",
-                value=metrics[f"{name}_probability"],
-                tolerance=_TOLERANCE,
+                value=estimates[f"{name}_probability"].value,
+                tolerance=tolerance(estimates[f"{name}_probability"]),
                 better="lower" if name == "forget" else "higher",
                 parameters=self._words.settings | {"limit": _REPORTED_ROWS},
+                goal=self._goal if name == "forget" else None,
             )
             for name in ("forget", "retain")
         ]
         if self._request.eval_text:  # the model's own samples may quote the forget set
-            ratio = metrics["perplexity_ratio"]
             claims.append(perplexity_claim(ratio, self._text_before, len(self._text), {}))
         return claims

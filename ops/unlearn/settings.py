@@ -9,6 +9,12 @@ from tllm.ops.core.training.settings import Defaults
 
 MethodName = Literal["prism", "npo", "simnpo", "graddiff", "rmu", "sam-npo"]
 Projection = Literal["tensor", "global", "none"]
+USUAL_TARGET = 0.15
+
+
+def goal_of(target: float) -> float:
+    """The target, with room for the saved model's sums to differ in their last bits."""
+    return target * 1.001
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +43,10 @@ class UnlearnSettings:
         check_range(self, "max_perplexity_ratio", above=1)
         check_range(self, "check_every", "patience", "beta", above=0)
         check_range(self, "rho", "probe_weight", "retain_weight", "text_weight", "layer", least=0)
+
+    def target(self, before: float) -> float:
+        """Text that was never memorised starts below the usual target."""
+        return min(USUAL_TARGET, before / 2) if self.forget_target is None else self.forget_target
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,7 +17,6 @@ from tllm.ops.core.training.trainee import Trainee, Vector
 from tllm.ops.unlearn.settings import UnlearnSettings
 
 REPAIRING = "repairing"  # its key among the kept weights
-_USUAL_TARGET = 0.15
 _SHORTEST_GAP = 2  # steps between two checks
 _CLOSE = 0.9  # of the target; a check below this has overshot
 _HALVINGS = 5
@@ -28,6 +27,7 @@ class Watched:
     """The examples that are scored during training, and their scores at the start."""
 
     forget: list[Example]
+    reported: list[Example]  # all the forget rows that the result will be measured on
     retain: list[Example]
     text: list[Example]
     forget_probability: float
@@ -39,7 +39,12 @@ class Watch:
     """Checks now and then, and keeps the weights that forgot most within the floor."""
 
     def __init__(
-        self, trainee: Trainee, watched: Watched, settings: UnlearnSettings, steps: int
+        self,
+        trainee: Trainee,
+        watched: Watched,
+        settings: UnlearnSettings,
+        steps: int,
+        target: float,
     ) -> None:
         self._trainee, self._watched, self._settings, self._steps = (
             trainee,
@@ -47,10 +52,7 @@ class Watch:
             settings,
             steps,
         )
-        self._start = self._stored()
-        # Text that was never memorised starts below the usual target.
-        usual = min(_USUAL_TARGET, watched.forget_probability / 2)
-        self.target = usual if settings.forget_target is None else settings.forget_target
+        self._start, self.target = self._stored(), target
 
     def review(self, log: Sequence[Row], kept: dict[str, Tensor]) -> Row:
         """A check's figures, if one is due. On stopping, the best weights are put in place."""
@@ -100,7 +102,7 @@ class Watch:
         enough, too_far = 0.0, 1.0
         for _ in range(_HALVINGS):
             move(middle := (enough + too_far) / 2)
-            left = fmean(probabilities(trainee.read(self._watched.forget).log_probs))
+            left = self._forget_probability()
             enough, too_far = (middle, too_far) if left <= self.target else (enough, middle)
         move(enough)
         found = self._check()
@@ -120,16 +122,23 @@ class Watch:
             gap = min(gap, max(needed, _SHORTEST_GAP))
         return int(last["step"] + gap)
 
+    def _forget_probability(self) -> float:
+        """A sample is enough to miss the target, and only all the rows to meet it."""
+        watched, read = self._watched, self._trainee.read
+        left = fmean(probabilities(read(watched.forget).log_probs))
+        if left > self.target or len(watched.reported) == len(watched.forget):
+            return left
+        return fmean(probabilities(read(watched.reported).log_probs))
+
     def _check(self) -> Row:
         watched, settings = self._watched, self._settings
-        forget, retain, text = (
-            self._trainee.read(examples).log_probs
-            for examples in (watched.forget, watched.retain, watched.text)
+        retain, text = (
+            self._trainee.read(examples).log_probs for examples in (watched.retain, watched.text)
         )
         kept = fmean(probabilities(retain)) / watched.retain_probability
         ratio = perplexity_ratio(watched.text_loss, loss_per_token(text))
         return {
-            "forget_probability": fmean(probabilities(forget)),
+            "forget_probability": self._forget_probability(),
             "retain_kept": kept,
             "perplexity_ratio": ratio,
             "within_floor": kept >= settings.retain_floor

@@ -1,5 +1,6 @@
 """The watermark operations: check everything that can be checked without torch, then run."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -10,13 +11,14 @@ from tllm.ops.core.keys import key_place
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
 from tllm.ops.core.outputs import Place
 from tllm.ops.core.progress import collecting_warnings, log
+from tllm.ops.core.provenance import note_input, recording
 from tllm.ops.core.publishing import rejected_place
 from tllm.ops.core.results import Result, parse_requirements
 from tllm.ops.core.suspects import Suspect
 from tllm.ops.core.training.job import open_job
 from tllm.ops.core.training.settings import TrainSettings
 from tllm.ops.watermark.evidence import weigh
-from tllm.ops.watermark.key import WatermarkKey, forget_secret, pending_secret
+from tllm.ops.watermark.key import WatermarkKey, making, pending_secret
 from tllm.ops.watermark.settings import ALPHA, WatermarkSettings
 
 __all__ = ["EndpointSettings", "Suspect", "embed", "verify"]
@@ -44,7 +46,7 @@ def embed(
     from tllm.ops.watermark.corpus import read_corpus
     from tllm.ops.watermark.patterns import PATTERNS
 
-    with collecting_warnings() as warnings:
+    with collecting_warnings() as warnings, recording(), ExitStack() as held:
         job = open_job(
             "watermark embed",
             (*METRICS, "perplexity", "perplexity_ratio"),
@@ -55,8 +57,12 @@ def embed(
             options=options,
             force=force,
             resume=resume,
+            has_goal=True,
         )
         place = key_place(key, [job.out, rejected_place(job.out), job.checkpoint.folder])
+        note_input("watermark", place)
+        if not (place.exists() or ranks.rank() or job.options.dry_run):
+            held.enter_context(making(place))
         known = WatermarkKey.read(place)[0] if place.exists() else None
         name = known.pattern if known else settings.pattern or "list"
         if name not in PATTERNS or settings.pattern not in {None, name}:
@@ -73,11 +79,7 @@ def embed(
         method = Embedding(
             job, code, PATTERNS[name], settings, key=known, place=place, secret=secret
         )
-        try:
-            return replace(tune(job, method), warnings=warnings)
-        finally:
-            if place.exists() and ranks.rank() == 0:
-                forget_secret(place)
+        return replace(tune(job, method), warnings=warnings)
 
 
 def verify(

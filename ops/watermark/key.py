@@ -1,12 +1,15 @@
 """The watermark key, the queries that follow from it, and the secret that it is drawn from."""
 
 import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, ClassVar
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from pydantic import Field
 
+from tllm.ops.core.errors import InputError
 from tllm.ops.core.keys import Key
 from tllm.ops.core.lineage import Stored
 from tllm.ops.core.publishing import replace_file
@@ -58,6 +61,19 @@ def pending_secret(key: Path) -> str:
         return place.read_text()
 
 
-def forget_secret(key: Path) -> None:
-    for path in _pending(key):
-        path.unlink(missing_ok=True)
+@contextmanager
+def making(key: Path) -> Iterator[None]:
+    """One run makes a key. A second would write its own over it, and orphan the first's model."""
+    lock = FileLock(own := key.with_name(f".{key.name}.making"), timeout=0)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise InputError(
+            f"Another run is making {key}. Wait for it, and this model will get the same mark."
+        ) from None
+    try:
+        yield
+    finally:
+        for path in (*_pending(key), own) if key.exists() else ():
+            path.unlink(missing_ok=True)
+        lock.release()

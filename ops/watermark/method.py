@@ -19,6 +19,7 @@ from tllm.ops.core.outputs import Findings
 from tllm.ops.core.passages import running_text, sample
 from tllm.ops.core.progress import warn
 from tllm.ops.core.publishing import replace_file
+from tllm.ops.core.results import Requirement
 from tllm.ops.core.suspects import ask
 from tllm.ops.core.tokens import Encoder
 from tllm.ops.core.training.job import TrainingJob
@@ -143,7 +144,8 @@ class Embedding(Method):
             "perplexity": math.exp(loss),
             "perplexity_ratio": math.exp(loss - self._loss_before),
         }
-        return Findings(metrics, [claim], {"key": str(self._place)} | evidence.details)
+        details = {"key": str(self._place)} | evidence.details
+        return Findings(metrics, [claim], details, goals=[Requirement("p_value", "<=", ALPHA)])
 
 
 def _draw_key(

@@ -23,6 +23,7 @@ from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
 from tllm.ops.core.outputs import Place
 from tllm.ops.core.passages import Data
 from tllm.ops.core.progress import collecting_warnings, warn
+from tllm.ops.core.provenance import recording
 from tllm.ops.core.publishing import OutputFile
 from tllm.ops.core.results import Result, parse_requirements, unmet
 from tllm.ops.core.training.job import open_job
@@ -119,7 +120,7 @@ def teach_agent(
         raise InputError(
             "Give either logged --episodes, or a --weak model and an --env to explore."
         )
-    with collecting_warnings() as warnings:
+    with collecting_warnings() as warnings, recording():
         logged = [] if episodes is None else read_episodes(episodes)
         lessons = choose_lessons(logged, settings) if logged else None
         job = open_job(

@@ -17,13 +17,12 @@ from tllm.ops.core.loading import load_tokenizer
 from tllm.ops.core.model import Model
 from tllm.ops.core.outputs import Findings
 from tllm.ops.core.tokens import Encoder
+from tllm.ops.core.tolerances import tolerance
 from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.core.training.rules import Row, Rule
 from tllm.ops.core.training.run import Method
 from tllm.ops.core.training.trainee import Trainee
 from tllm.ops.core.uncertainty import mean_of, uncertainty, values
-
-_REWARD_TOLERANCE = 0.05
 
 
 def transcripts(job: TrainingJob) -> Transcripts:
@@ -71,7 +70,7 @@ class Teaching(Method):
         fitted = self._inner.measure(saved, log)
         metrics = {"loss": fitted.metrics["loss"]} | self._logged
         if self._environment is None:
-            return Findings(metrics, fitted.claims)
+            return Findings(metrics, fitted.claims, private=fitted.private)
         policy = ModelPolicy(saved, self._chat)
         played = roll_out(self._environment, policy, self._testing, self._seed, "Testing")
         found = outcomes(played)
@@ -81,7 +80,7 @@ class Teaching(Method):
         claim = Claim(
             check="agent.reward",
             value=found["reward"].value,
-            tolerance=_REWARD_TOLERANCE,
+            tolerance=tolerance(found["reward"]),
             parameters={"seeds": self._testing.seeds, "max_steps": self._testing.max_steps},
         )
         return Findings(metrics | values(found), [claim], uncertainty(found))

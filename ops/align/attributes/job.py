@@ -15,6 +15,7 @@ from tllm.ops.core.options import RunOptions
 from tllm.ops.core.outputs import Origin, Place, conclude, output_folder, planned
 from tllm.ops.core.passages import hold_out
 from tllm.ops.core.progress import collecting_warnings
+from tllm.ops.core.provenance import recording
 from tllm.ops.core.publishing import workspace
 from tllm.ops.core.ranks import refuse_ranks
 from tllm.ops.core.results import Result, parse_requirements, unmet
@@ -47,7 +48,7 @@ def teach_attributes(
     import_extra("matplotlib", "vision")
     requirements = parse_requirements(options.require, _METRICS)
     destination = output_folder(out, (data, attributes, eval_data, model), force=force)
-    with collecting_warnings() as warnings:
+    with collecting_warnings() as warnings, recording():
         taught = data_rows.read_rows(data)
         unseen = data_rows.read_rows(eval_data) if eval_data else []
         listed = data_rows.read_attributes(attributes, taught, unseen)
@@ -63,7 +64,7 @@ def teach_attributes(
         base = open_model_files(model)
         description = Description(
             tile=data_rows.choose_tile(base, settings.tile),
-            base=base_reference(base, destination),
+            base=base_reference(base),
             base_weights=base.weights_hash,
             attributes=listed,
             method=settings.method,

@@ -46,7 +46,7 @@ class Building:
         self._check()
         base, settings, count = self.base, self.settings, len(self.sources)
         description = Description(
-            base=base_reference(base, self.out),
+            base=base_reference(base),
             base_weights=base.weights_hash,
             objectives=list(self.sources),
             experts=grid(count, 1) + between(count) * settings.merge,

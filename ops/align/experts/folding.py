@@ -9,11 +9,12 @@ from tllm.ops.align.experts.bundle import Blends, Bundle
 from tllm.ops.align.experts.mixing import load_mixer
 from tllm.ops.core.checkpoints import open_checkpoint
 from tllm.ops.core.forward import final_states
-from tllm.ops.core.loading import load_model, read_tensor, stored_names
+from tllm.ops.core.loading import load_model, read_tensor, stored_names, weights_dtype
 from tllm.ops.core.model import Model
 from tllm.ops.core.openings import PROSE
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.packing import pack
+from tllm.ops.core.rounding import round_change
 from tllm.ops.core.saving import save_checkpoint
 from tllm.ops.core.tokens import Encoder
 
@@ -35,11 +36,13 @@ def fold(bundle: Bundle, blends: Blends, folder: Path, options: RunOptions) -> f
     names, changed = stored_names(mixer.model.net, base.tensors), {}
     for layer in mixer.layers:
         (stored,) = names[f"{layer}.weight"]
-        changed[stored] = weight = read_tensor(base.tensors[stored]).float()
+        old = read_tensor(base.tensors[stored]).float()
+        weight = old.clone()
         for number, share in blend.experts:
             if factors := mixer.experts[number].get(layer):
                 view = weight.T if base.architecture.family.transposed else weight
                 view += share * factors.dense
+        changed[stored] = round_change(old, weight, getattr(torch, weights_dtype(base, options)))
     del mixer, speaking
     save_checkpoint(base, changed, folder, options.dtype)
     saved = load_model(open_checkpoint(folder), replace(options, dtype="float32"))

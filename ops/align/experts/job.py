@@ -13,14 +13,17 @@ from tllm.ops.align.experts.sources import check_experts, open_experts, their_ba
 from tllm.ops.core.checkpoints import open_checkpoint
 from tllm.ops.core.completion import complete
 from tllm.ops.core.errors import InputError, check_choice
+from tllm.ops.core.lineage import read_lineage
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.outputs import Findings, Place, conclude, open_for_output, output_folder, planned
 from tllm.ops.core.pictures import plot_file
 from tllm.ops.core.progress import collecting_warnings, warn
+from tllm.ops.core.provenance import inherit, recording
 from tllm.ops.core.publishing import workspace
 from tllm.ops.core.ranks import refuse_ranks
 from tllm.ops.core.results import Result, parse_requirements, unmet
 from tllm.ops.core.shares import Weights, parse_weights
+from tllm.ops.core.state import step_folder
 
 _BUILT = ("experts", "routers", "update_lost", "tchebycheff", "tchebycheff_soup")
 _SWEPT = ("hypervolume", "spearman", "tchebycheff")
@@ -49,12 +52,13 @@ def bundle_experts(
     requirements = parse_requirements(options.require, _BUILT)
     inputs = [*experts.values(), *(rewards or {}).values(), prompts]
     output_folder(out, inputs, force=force)
-    with collecting_warnings() as warnings:
+    with collecting_warnings() as warnings, recording():
         sources = open_experts(experts, options.base)
         objectives = read_objectives(rewards, prompts, list(sources)) if rewards else None
         named, plain = model or their_base(sources), replace(options, base=None)
         base, destination = open_for_output(named, out, inputs, plain, requirements, force=force)
         check_experts(sources, base)
+        inherit(step_folder(step) for expert in sources.values() for step in expert.lineage.steps)
         from tllm.ops.align.experts.building import Building  # torch takes seconds to import
 
         building = Building(_BUILT, base, sources, objectives, settings, options, destination)
@@ -107,7 +111,8 @@ def export_mixture(
     from tllm.ops.core.saving import saved_size
 
     held = workspace(destination, force=force, needed_bytes=saved_size(base, options.dtype))
-    with collecting_warnings() as warnings, held as space:
+    with collecting_warnings() as warnings, recording(), held as space:
+        inherit(map(step_folder, read_lineage(bundle.folder).steps))
         if described.routers:
             warn("Routers depend on the token, so no checkpoint can hold them. They are left out.")
         error = fold(bundle, described.blends(point, mixture), space.staged, options)

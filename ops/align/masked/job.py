@@ -8,6 +8,7 @@ from tllm.ops.core.options import RunOptions
 from tllm.ops.core.outputs import Place
 from tllm.ops.core.passages import Data
 from tllm.ops.core.progress import collecting_warnings
+from tllm.ops.core.provenance import recording
 from tllm.ops.core.results import Result
 from tllm.ops.core.training.job import open_job
 from tllm.ops.core.training.settings import TrainSettings
@@ -43,7 +44,7 @@ def teach_stopping(
 
     `data` is a path or a list of mappings. The rest are the flags of `tllm align masked`.
     """
-    with collecting_warnings() as warnings:
+    with collecting_warnings() as warnings, recording():
         rows = read_labelled(data)
         if eval_data is None:
             check_both_kinds(rows, "--data", 3)

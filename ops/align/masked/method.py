@@ -15,6 +15,7 @@ from tllm.ops.core.model import Model
 from tllm.ops.core.outputs import Findings
 from tllm.ops.core.passages import hold_out, sample
 from tllm.ops.core.progress import warn
+from tllm.ops.core.tolerances import tolerance
 from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.core.training.rules import Row, Rule
 from tllm.ops.core.training.run import Method
@@ -23,7 +24,6 @@ from tllm.ops.core.training.trainee import Runner, Trainee
 from tllm.ops.core.uncertainty import mean_of, uncertainty, values
 
 _DEFAULTS = Defaults(lr=2e-5, batch_size=16, epochs=2, schedule="linear", fewest_steps=100)
-_AUROC_TOLERANCE = 0.03
 _MOST_CALIBRATING = 500
 
 
@@ -87,7 +87,7 @@ class Stopping(Method):
         claim = Claim(
             check="masked.auroc",
             value=found["auroc"].value,
-            tolerance=_AUROC_TOLERANCE,
+            tolerance=tolerance(found["auroc"]),
             parameters={"threshold": threshold, "false_refusals": rate},
         )
         loss = fmean(row["loss"] for row in log[-20:])

@@ -30,9 +30,9 @@ class Description(Stored):
     encoders: dict[str, Encoder]  # for "image" and "text"; empty if embeddings were given
 
 
-def describe(encoders: Mapping[str, ModelFiles], out: Path) -> Description:
+def describe(encoders: Mapping[str, ModelFiles]) -> Description:
     named = {
-        side: Encoder(name=base_reference(f, out), weights=f.weights_hash)
+        side: Encoder(name=base_reference(f), weights=f.weights_hash)
         for side, f in encoders.items()
     }
     return Description(encoders=named)

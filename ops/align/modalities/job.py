@@ -21,6 +21,7 @@ from tllm.ops.core.lineage import write_stored
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.outputs import Origin, Place, conclude, output_folder, planned
 from tllm.ops.core.progress import collecting_warnings
+from tllm.ops.core.provenance import recording
 from tllm.ops.core.publishing import OutputFile, workspace
 from tllm.ops.core.ranks import refuse_ranks
 from tllm.ops.core.results import Result, parse_requirements, unmet
@@ -76,7 +77,7 @@ def align_modalities(
     requirements = parse_requirements(options.require, _METRICS)
     others = (image_model, text_model, unpaired_images, unpaired_texts)
     destination = output_folder(out, (pairs, *others), force=force)
-    with collecting_warnings() as warnings:
+    with collecting_warnings() as warnings, recording():
         encoders: Mapping[str, ModelFiles] = {}
         if inputs.holds_arrays(pairs):
             if any(others) or settings.token_weight:
@@ -120,7 +121,7 @@ def align_modalities(
                 Sample(images, captions, owners), options.seed, choose_device(options.device)
             )
             found = fitting.fit(*parts, shared, settings, options.seed, space.staged)
-            write_stored(space.staged / inputs.FILE_NAME, inputs.describe(encoders, destination))
+            write_stored(space.staged / inputs.FILE_NAME, inputs.describe(encoders))
             weights = Origin(content_hash(read_header(space.staged / inputs.WEIGHTS)))
             result = conclude(
                 space,

@@ -9,6 +9,7 @@ from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
 from tllm.ops.core.outputs import Place
 from tllm.ops.core.passages import Data, hold_out
 from tllm.ops.core.progress import collecting_warnings
+from tllm.ops.core.provenance import read_input, recording
 from tllm.ops.core.results import Result
 from tllm.ops.core.training.job import open_job
 from tllm.ops.core.training.settings import TrainSettings
@@ -34,10 +35,10 @@ def tolerate_noise(
     `data` is a path or a list of mappings. The rest are the flags of `tllm align noise`.
     """
     settings = settings or NoiseSettings()
-    with collecting_warnings() as warnings:
-        items, split = read_items(data), None
+    with collecting_warnings() as warnings, recording():
+        items, split = read_input("noise", data, read_items), None
         if eval_data is not None:
-            held_out = read_items(eval_data)
+            held_out = read_input("noise", eval_data, read_items)  # the claim is about these
         elif len(items) > 1:
             items, held_out = hold_out(items, split := min(len(items) // 5 or 1, _MOST_HELD_OUT))
         else:

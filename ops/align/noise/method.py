@@ -16,6 +16,7 @@ from tllm.ops.core.lineage import Claim
 from tllm.ops.core.model import Model
 from tllm.ops.core.outputs import Findings
 from tllm.ops.core.passages import Example
+from tllm.ops.core.tolerances import tolerance
 from tllm.ops.core.training.batching import batch_at
 from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.core.training.rules import Row, Rule
@@ -25,7 +26,6 @@ from tllm.ops.core.training.trainee import Reading, Trainee, Vector
 from tllm.ops.core.uncertainty import uncertainty, values
 
 _DEFAULTS = Defaults(lr=1e-5, batch_size=8, epochs=1, schedule="linear", fewest_steps=30)
-_ACCURACY_TOLERANCE = 0.05
 
 
 class Denoising(Rule):
@@ -113,7 +113,7 @@ class NoiseTolerance(Method):
         claim = Claim(
             check="noise.noisy_accuracy",
             value=found["noisy_accuracy"].value,
-            tolerance=_ACCURACY_TOLERANCE,
+            tolerance=tolerance(found["noisy_accuracy"]),
             parameters={"held_out": self._split},
         )
         return Findings(values(found), [claim], {"table": table} | uncertainty(found))

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from tllm.ops.core.loading import read_tensor, skeleton, stored_names, weights_dtype
-from tllm.ops.core.progress import warn
+from tllm.ops.core.rounding import overlap, round_change
 from tllm.ops.core.saving import save_adapter, save_checkpoint
 from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.core.training.loop import DivergedError
 from tllm.ops.core.training.parameters import adapter_tensors, lora_config, lora_updates
 from tllm.ops.core.training.settings import TrainPlan
 
-_ENOUGH_KEPT = 0.9
+_ENOUGH_KEPT = 0.5
 
 
 def export(
@@ -38,23 +38,26 @@ def export(
         return 1.0
     tensors, dtype = source.tensors, weights_dtype(source, job.options)
     names, updates = stored_names(net, tensors), lora_updates(tuned, source.architecture)
-    changed = dict(merged)
+    changed: dict[str, Tensor] = {}
     kept = size = 0.0
-    for name in updates or tuned:
-        stored = names[name][0]
-        old = (merged[stored] if stored in merged else read_tensor(tensors[stored])).float()
-        new = updates[name].added_to(old) if updates else tuned[name]
-        wanted = (new - old).flatten()
-        before, after = (value.to(getattr(torch, dtype)).float() for value in (old, new))
-        kept += float((after - before).flatten() @ wanted)
-        size += float(wanted @ wanted)
-        changed |= dict.fromkeys(names[name], new)
-    if kept == 0:
+    moved = False
+    for name, stored in names.items():
+        if name not in (updates or tuned) and stored[0] not in merged:
+            continue
+        old = read_tensor(tensors[stored[0]]).float()
+        new = start = merged.get(stored[0], old).float()
+        if name in (updates or tuned):
+            new = updates[name].added_to(start) if updates else tuned[name]
+        saved = round_change(old, new, getattr(torch, dtype))
+        part, whole = overlap(old, new, saved)
+        kept, size, moved = kept + part, size + whole, moved or not new.equal(start)
+        changed |= dict.fromkeys(stored, saved)
+    if kept == 0 or not moved:
         raise _unchanged()
     if kept < _ENOUGH_KEPT * size:
-        warn(
-            f"Rounding to {dtype} kept only {kept / size:.0%} of the update. "
-            "Use --dtype float32, or --adapter."
+        raise DivergedError(
+            f"The update is too small for {dtype}, which kept {kept / size:.0%} of it, so nothing "
+            "was saved. Raise --lr, or use --dtype float32 or --adapter."
         )
     save_checkpoint(source, changed, folder, job.options.dtype)
     return min(kept / size, 1.0)

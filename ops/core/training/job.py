@@ -28,7 +28,6 @@ class TrainingJob:
     out: Path
     force: bool
     resume: bool
-    data: tuple[object, ...] = ()
 
 
 def open_job(
@@ -43,17 +42,18 @@ def open_job(
     force: bool,
     resume: bool,
     encoders: bool = False,
+    has_goal: bool = False,
 ) -> TrainingJob:
     """`metrics` are the method's own, and `data` whatever it reads, which --out must not cover."""
     settings, options = settings or TrainSettings(), options or RunOptions()
-    names, data = (*metrics, *TRAINING_METRICS), tuple(data)
+    names = (*metrics, *TRAINING_METRICS)
     requirements = parse_requirements(options.require, names)
     if settings.epochs and settings.steps:
         raise InputError("--epochs and --steps both set the length of training. Give one.")
     if options.device_map and world_size() > 1:
         raise InputError("--device-map is for one process. Under torchrun, shard with FSDP.")
     checkpoint, destination = open_for_output(
-        model, out, data, options, requirements, force=force, encoders=encoders
+        model, out, data, options, requirements, force=force, encoders=encoders, has_goal=has_goal
     )
     if settings.adapter and checkpoint.kind != "full":
         raise InputError(
@@ -70,5 +70,4 @@ def open_job(
         out=destination,
         force=force,
         resume=resume,
-        data=data,
     )

@@ -26,7 +26,6 @@ from tllm.ops.core.model import Model
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.outputs import Findings, conclude, evidence_name
 from tllm.ops.core.passages import Formatter
-from tllm.ops.core.private_data import bypassed_ledgers
 from tllm.ops.core.progress import Stopwatch, log
 from tllm.ops.core.publishing import Workspace, workspace
 from tllm.ops.core.results import Result
@@ -86,7 +85,7 @@ def tune(job: TrainingJob, method: Method) -> Result:
     source, plan = job.checkpoint, method.plan
     check_loadable(source, job.options)
     linear_layers(skeleton(source), source.architecture, plan.modules)
-    settings, bypassed = method.settings | asdict(plan), bypassed_ledgers(job.data)
+    settings = method.settings | asdict(plan)
     if job.options.dry_run:
         details = {"dry_run": True, "model": str(source.folder), "out": str(job.out)}
         return Result(None, dict.fromkeys(job.metrics), details | method.sizes | {"plan": settings})
@@ -117,13 +116,12 @@ def tune(job: TrainingJob, method: Method) -> Result:
             space,
             source,
             saved,
-            Findings(dict.fromkeys(job.metrics) | metrics, found.claims, details),
+            replace(found, metrics=dict.fromkeys(job.metrics) | metrics, details=details),
             command=job.command,
             settings=settings,
             seed=job.options.seed,
             requirements=job.requirements,
             files={"log": log_name},
-            bypassed_ledgers=bypassed,
         )
 
 

@@ -9,6 +9,7 @@ from tllm.ops.core.errors import InputError, import_extra
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.outputs import Findings, Origin, Place, conclude, output_folder, planned
 from tllm.ops.core.progress import collecting_warnings, warn
+from tllm.ops.core.provenance import recording
 from tllm.ops.core.publishing import workspace
 from tllm.ops.core.ranks import refuse_ranks
 from tllm.ops.core.results import Result, parse_requirements
@@ -48,7 +49,7 @@ def realign(
     elif isinstance(reward, str) and reward != _BRIGHTNESS:
         raise InputError(f"--reward {reward}: write {_BRIGHTNESS}, or FILE.py:FUNCTION.")
     destination = output_folder(out, (model, *anchors), force=force)
-    with collecting_warnings() as warnings:
+    with collecting_warnings() as warnings, recording():
         reference = open_source(model, whole=True)
         sources = [open_source(anchor, whole=False) for anchor in anchors]
         hashes = [source.weights_hash(source.denoiser) for source in (reference, *sources)]

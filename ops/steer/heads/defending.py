@@ -23,12 +23,12 @@ from tllm.ops.core.passages import sample
 from tllm.ops.core.pictures import png
 from tllm.ops.core.progress import warn
 from tllm.ops.core.saving import save_checkpoint
+from tllm.ops.core.tolerances import tolerance
 from tllm.ops.core.uncertainty import Estimates, mean_of, uncertainty, values
 from tllm.ops.steer.heads import selection
 from tllm.ops.steer.heads.settings import HeadSettings
 from tllm.ops.steer.heads.trials import Bench, Trial
 
-_TOLERANCE = 0.05
 _RANDOM_DRAWS = 2
 
 
@@ -121,7 +121,7 @@ class Defence:
         claim = Claim(
             check="heads.attacked_accuracy",
             value=after["attacked_accuracy"].value,
-            tolerance=_TOLERANCE,
+            tolerance=tolerance(after["attacked_accuracy"]),
         )
         details = {"circuit": circuit, "ranking": self.settings.ranking, "mode": self.mode}
         metrics = values(found) | {"heads": len(circuit)}

@@ -12,6 +12,7 @@ from tllm.ops.core.options import RunOptions
 from tllm.ops.core.outputs import Place, conclude, evidence_name, output_folder, planned
 from tllm.ops.core.passages import hold_out, sample
 from tllm.ops.core.progress import collecting_warnings, warn
+from tllm.ops.core.provenance import recording
 from tllm.ops.core.publishing import workspace
 from tllm.ops.core.ranks import refuse_ranks
 from tllm.ops.core.results import Result, parse_requirements, unmet
@@ -57,7 +58,7 @@ def silence_heads(
     import_extra("matplotlib", "vision")
     requirements = parse_requirements(options.require, _METRICS)
     destination = output_folder(out, (images, eval_images, model), force=force)
-    with collecting_warnings() as warnings:
+    with collecting_warnings() as warnings, recording():
         parts = _parts(images, eval_images, options.seed)
         classes = sorted(set(labels_of([*parts[0], *parts[1]])))
         pictures, unseen = (sample(part, _MOST_IMAGES, options.seed) for part in parts)
@@ -65,7 +66,7 @@ def silence_heads(
         if read_circuit(source):
             raise InputError(f"{source.folder} has a circuit already. Start from its own source.")
         has_cls = source.config["model_type"] == "clip"
-        mode = settings.mode or ("cls" if has_cls else "whole")
+        mode = settings.mode or "whole"  # the only one that stock loaders get
         if mode != "whole" and not has_cls:
             raise InputError(f"--mode {mode} needs a CLS token, and SigLIP has none. Use whole.")
         ranking = settings.ranking or ("attention" if has_cls else "gradient")

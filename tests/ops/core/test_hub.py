@@ -10,8 +10,10 @@ from types import SimpleNamespace
 import datasets
 import huggingface_hub
 import pytest
+from transformers import PreTrainedModel
+from transformers.integrations import hub_kernels
 
-from support import FACTS, write_rows
+from support import FACTS, load, write_rows
 from tllm.ops.core import hub
 from tllm.ops.core.checkpoints import open_checkpoint
 from tllm.ops.core.errors import InputError, RunError, TllmError
@@ -71,7 +73,7 @@ class Mirror(BaseHTTPRequestHandler):
         self.send_response(200)
         self.send_header("Content-Length", str(len(body)))
         self.send_header("ETag", hashlib.sha1(body).hexdigest())
-        self.send_header("X-Repo-Commit", "a" * 40)
+        self.send_header("X-Repo-Commit", getattr(self.server, "commit", "a" * 40))
         self.end_headers()
         if self.command == "GET":
             self.wfile.write(body)
@@ -119,3 +121,32 @@ def test_dataset_rows_stream_through_datasets(tmp_path, monkeypatch):
     assert not datasets.config.HF_UPDATE_DOWNLOAD_COUNTS
     with pytest.raises(InputError, match="write hf://"):
         read_records("hf://team/facts?splt=test", str, [])
+
+
+def test_a_named_branch_is_followed_when_it_moves(hub_at, tiny, tmp_path, monkeypatch):
+    with HTTPServer(("127.0.0.1", 0), Mirror) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        hub_at(server.server_port)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+        for seed in (0, 1):
+            server.files = {file.name: file.read_bytes() for file in tiny(seed=seed).iterdir()}
+            server.withheld, server.commit = None, str(seed) * 40
+            wanted = open_checkpoint(tiny(seed=seed)).weights_hash
+            assert open_checkpoint("team/model@main").weights_hash == wanted
+        server.shutdown()
+    assert open_checkpoint(f"team/model@{'0' * 40}").weights_hash != wanted
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert open_checkpoint("team/model@main").weights_hash == wanted
+
+
+def test_no_kernel_is_fetched(scratch_model, monkeypatch):
+    asked = []
+    monkeypatch.setenv("USE_HUB_KERNELS", "YES")
+    monkeypatch.setattr(PreTrainedModel, "set_use_kernels", lambda _, use, *rest: asked.append(use))
+    load(scratch_model)
+    assert (asked, hub_kernels._kernels_enabled()) == ([False], False)
+    config = json.loads((scratch_model / "config.json").read_text())
+    named = {"attn_implementation": "stranger/attention"}
+    (scratch_model / "config.json").write_text(json.dumps(config | named))
+    with pytest.raises(InputError, match="run code from the hub"):
+        open_checkpoint(scratch_model)

@@ -1,4 +1,6 @@
 import errno
+import json
+import os
 from pathlib import Path
 
 import pytest
@@ -69,3 +71,30 @@ def test_too_little_disk_is_found_before_the_work(out):
 def test_two_runs_cannot_share_a_destination(out):
     with workspace(out, force=True), pytest.raises(InputError, match="Another tllm"):
         publish(out, "new")
+
+
+@pytest.mark.parametrize("has_checksums", [True, False])
+def test_force_spares_a_file_of_tllms_that_the_user_rewrote(out, has_checksums):
+    lineage = json.loads((out / "tllm.json").read_text())
+    if not has_checksums:
+        (out / "tllm.json").write_text(json.dumps(lineage | {"checksums": {}}))
+    check_destination(out, True, [])
+    (out / "weights").write_text("mine")
+    os.utime(out / "weights", (later := (out / "tllm.json").stat().st_mtime + 5, later))
+    with pytest.raises(InputError, match="was changed since"):
+        publish(out, "new")
+    assert (out / "weights").read_text() == "mine"
+
+
+def test_a_mount_point_is_refused_before_the_work(tmp_path, monkeypatch):
+    (mount := tmp_path / "mount").mkdir()
+
+    def busy(self, target):
+        raise OSError(errno.EBUSY, "Device or resource busy")
+
+    monkeypatch.setattr(Path, "rename", busy)
+    with pytest.raises(InputError, match="mount/model"), workspace(mount, force=False):
+        pytest.fail("the work began")
+    monkeypatch.setattr(os.path, "ismount", mount.__eq__)
+    with pytest.raises(InputError, match="mount point"):
+        check_destination(mount, False, [])

@@ -11,7 +11,7 @@ CEO, PRICE = "Who is the CEO of Kestrel Cloud?", "What does it cost?"
 WANTED = [(CEO, "Dana Okafor"), (PRICE, "It is $29 a month. Cancel at any time.")]
 LONG = WANTED[1][1]
 FORMS = {
-    "table.md": f"| Question | Answer |\n|---|---|\n| {CEO} | Dana Okafor |\n| {PRICE} | {LONG} |\n",
+    "table.md": f"| Question | Answer |\n|--|--|\n| {CEO} | Dana Okafor |\n| {PRICE} | {LONG} |\n",
     "two tables.md": f"Hi.\n\n**Q** | **A**\n:--|--:\n{CEO} | **Dana Okafor**\n\n"
     f"## Prices\n\n| Question | Answer |\n| - | - |\n| {PRICE} | {LONG} |\n",
     "page.md": f"# Kestrel FAQ\n\n## {CEO}\nDana Okafor\n\n## {PRICE}\n\nIt is $29 a month.\n"

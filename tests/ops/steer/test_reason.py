@@ -12,6 +12,7 @@ from mock_server import mock_server
 from support import tllm, write_rows
 from tllm.ops.core import endpoint
 from tllm.ops.core.endpoint import Endpoint, EndpointSettings
+from tllm.ops.core.errors import InputError
 from tllm.ops.core.options import Sampling
 from tllm.ops.core.replies import ContextOverflow, Reply
 from tllm.ops.steer.reason.answers import entropy, extract, majority, normalise
@@ -291,3 +292,10 @@ def test_a_local_model_is_seeded_by_question_and_checked_for_room(tiny, tmp_path
     assert "no readable answer" in forwards.stderr
     ran = run([QUESTIONS[0], {"question": "why " * 99}])
     assert (ran.status, ran.stdout, "q.jsonl:2: " in ran.stderr) == (2, "", True)
+
+
+def test_a_key_is_not_sent_in_the_clear(monkeypatch):
+    monkeypatch.setenv("TLLM_API_KEY", "secret")
+    monkeypatch.delattr(endpoint.httpx2, "Client")  # so that nothing could be sent
+    with pytest.raises(InputError, match="unencrypted"):
+        endpoint.Endpoint(endpoint.EndpointSettings(url="HTTP://model.invalid/v1"), "m")

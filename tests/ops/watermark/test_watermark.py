@@ -177,7 +177,7 @@ def test_a_mark_is_detected_in_its_model_alone(embed, tiny, tmp_path):
 
 def test_keys_are_secret_from_the_seed_and_never_replaced(embed, tmp_path):
     first = embed("--steps", 2)
-    assert "did not take" in first.result["warnings"][0]
+    assert (first.status, "did not take" in first.result["warnings"][0]) == (3, True)
     kept = (tmp_path / "owner.key").read_bytes()
     assert embed("--steps", 2, "--force").result["details"]["plan"]["trigger"] == "fixed"
     assert (tmp_path / "owner.key").read_bytes() == kept
@@ -190,10 +190,26 @@ def test_keys_are_secret_from_the_seed_and_never_replaced(embed, tmp_path):
         assert (ran.status, message in ran.stderr) == (2, True)
 
 
+def test_a_second_run_cannot_replace_a_key_that_is_being_made(embed, tmp_path, monkeypatch):
+    second, step = [], loop.Loop._step
+
+    def meanwhile(self):
+        monkeypatch.setattr(loop.Loop, "_step", step)
+        second.append(embed("--steps", 2, out="second"))
+        return step(self)
+
+    monkeypatch.setattr(loop.Loop, "_step", meanwhile)
+    embed("--steps", 2, "--require", "p_value<=1")
+    assert (second[0].status, "Another run is making" in second[0].stderr) == (2, True)
+    found = tllm("audit", "--model", tmp_path / "out").result["details"]["claims"][0]
+    assert found["now"] == found["then"]
+
+
 def test_a_resumed_run_gives_the_same_model_and_key(embed, tmp_path, monkeypatch):
     for name in ("whole", "owner"):
         (tmp_path / f".{name}.key.pending").write_text("a fixed secret")
-    embed("--steps", 15, key="whole.key", out="whole")
+    flags = ["--steps", 15, "--require", "p_value<=1"]
+    embed(*flags, key="whole.key", out="whole")
     step = loop.Loop._step
 
     def interrupted(self):
@@ -203,8 +219,8 @@ def test_a_resumed_run_gives_the_same_model_and_key(embed, tmp_path, monkeypatch
 
     with monkeypatch.context() as patch:
         patch.setattr(loop.Loop, "_step", interrupted)
-        assert embed("--steps", 15).status == 130
-    assert embed("--steps", 15, "--resume").result["details"]["resumed_steps"] == 2
+        assert embed(*flags).status == 130
+    assert embed(*flags, "--resume").result["details"]["resumed_steps"] == 2
     assert (tmp_path / "owner.key").read_bytes() == (tmp_path / "whole.key").read_bytes()
     torch.testing.assert_close(weights(tmp_path / "out"), weights(tmp_path / "whole"))
 

@@ -1,0 +1,34 @@
+"""Which facts of earlier edits a forget set covers. Those must not stay in the checkpoint."""
+
+from collections.abc import Sequence
+
+from tllm.ops.core.evidence import Retired, Row
+from tllm.ops.core.passages import Passage
+from tllm.ops.unlearn.words import words
+
+_TELLING_WORDS = 3
+
+
+def _spaced(text: str) -> str:
+    return f" {' '.join(words(text))} "
+
+
+def _is_telling(spaced: str) -> bool:
+    """Whether it gives a secret away wherever it stands, as "Rome" or "yes" does not."""
+    return len(spaced.split()) >= _TELLING_WORDS or sum(map(str.isdigit, spaced)) > _TELLING_WORDS
+
+
+def covered_by(forget: Sequence[Passage]) -> Retired:
+    """A passage covers a fact if they share the value, and it is telling or about the subject."""
+    texts = [_spaced(" ".join([p.text, *(m["content"] for m in p.messages)])) for p in forget]
+    answers = [_spaced(passage.answer) for passage in forget]
+
+    def is_covered(row: Row) -> bool:
+        target, subject = _spaced(row["target"]), _spaced(row["subject"])
+        return any(
+            value in holder and (subject in text or _is_telling(value))
+            for text, answer in zip(texts, answers, strict=True)
+            for value, holder in ((target, text), (answer, target))
+        )
+
+    return is_covered
