@@ -8,6 +8,8 @@ from tllm.ops.core.lineage import Step
 from tllm.ops.core.private_data import EPSILON
 from tllm.ops.core.progress import warn
 
+_UNSEEN = "another tool changed the weights; it holds if that tool never read this data"
+
 
 def _ledgers(entry: Entry) -> set[str]:
     """Those whose steps the claim's ε covers."""
@@ -16,10 +18,8 @@ def _ledgers(entry: Entry) -> set[str]:
     return set(map(str, [stated.get("ledger_id"), *(others if isinstance(others, list) else ())]))
 
 
-def _doubt(last: Entry, own: Sequence[Entry], steps: Sequence[Step], outside: int) -> str | None:
+def _doubt(last: Entry, own: Sequence[Entry], steps: Sequence[Step]) -> str | None:
     """Why nobody can tell whether some step read the data without being counted."""
-    if outside >= last.number:
-        return "another tool changed the weights; it holds if that tool never read this data"
     counted = {entry.number for entry in own}
     for number, step in enumerate(steps, 1):
         if number > last.number and _ledgers(last) & set(step.unknown_ledgers):
@@ -38,6 +38,7 @@ def _judge(own: Sequence[Entry], steps: Sequence[Step], outside: int) -> dict[st
     stated, ledgers = last.claim.parameters, _ledgers(last)
     leaks = [step_name(n, s) for n, s in enumerate(steps, 1) if ledgers & set(s.bypassed_ledgers)]
     alike = (e for e in earlier if e.claim.parameters.get("delta") == stated.get("delta"))
+    doubt = _doubt(last, own, steps)
     if leaks:
         warn(f"{leaks[0]} read the data of step {last.number} without privacy, so ε is void.")
         last.status, last.broken_by = "broken", leaks[0]
@@ -45,15 +46,17 @@ def _judge(own: Sequence[Entry], steps: Sequence[Step], outside: int) -> dict[st
     elif higher := [entry for entry in alike if entry.claim.value > last.claim.value]:
         last.status, last.broken_by = "broken", step_name(last.number, steps[last.number - 1])
         last.note = f"its ledger lacked what step {higher[0].number} had spent"
-    elif doubt := _doubt(last, own, steps, outside):
+    elif doubt:
         last.skip(doubt)
+    elif outside >= last.number:
+        last.skip(_UNSEEN)
     else:
         note = f"δ = {stated.get('delta')}, for each {stated.get('unit')}"
         last.record(Measured(last.claim.value, note))
     return {
         "ledger_id": str(stated.get("ledger_id")),
         "steps": [entry.number for entry in own],
-        "epsilon": last.claim.value if last.status == "held" else None,
+        "epsilon": None if doubt or last.status == "broken" else last.claim.value,
         "delta": stated.get("delta"),
         "unit": stated.get("unit"),
         "read_without_privacy": leaks,

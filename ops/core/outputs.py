@@ -84,13 +84,17 @@ def evidence_name(source: ModelFiles | Origin, command: str, file: str) -> str:
     return f"{EVIDENCE_FOLDER}/{len(source.lineage.steps) + 1}-{command.replace(' ', '-')}/{file}"
 
 
-def _with_goal(claim: Claim, requirements: Sequence[Requirement]) -> Claim:
+def _with_goal(claim: Claim, requirements: Sequence[Requirement], metrics: dict[str, Any]) -> Claim:
     """The user's own bound on the claim's metric replaces the step's goal."""
-    direction = ">" if claim.better == "higher" else "<"
+    name, goal = claim.check.rpartition(".")[2], claim.goal
+    direction = ">=" if claim.better == "higher" else "<="
     for wanted in requirements:
-        if wanted.metric == claim.check.rpartition(".")[2] and wanted.comparison[0] == direction:
-            claim = claim.model_copy(update={"goal": wanted.bound})
-    return claim
+        if wanted.metric == name and wanted.comparison[0] == direction[0]:
+            goal = wanted.bound
+    # A claim may leave out something private, such as a system prompt, that the goal was met with.
+    if goal is not None and not unmet([Requirement(name, direction, goal)], metrics):
+        goal = (min if claim.better == "higher" else max)(goal, claim.value)
+    return claim.model_copy(update={"goal": goal})
 
 
 def _privacy_notes(source: ModelFiles | Origin, bypassed: Sequence[str]) -> dict[str, list[str]]:
@@ -119,7 +123,7 @@ def conclude(
 ) -> Result:
     """Record the step and publish. `files` names details that are paths inside the output."""
     hashes = (source.weights_hash, saved.weights_hash)
-    claims = [_with_goal(claim, requirements) for claim in findings.claims]
+    claims = [_with_goal(claim, requirements, findings.metrics) for claim in findings.claims]
     step = new_step(command, settings, seed, *hashes, claims)
     step = step.model_copy(update=_privacy_notes(source, bypassed_ledgers))
     if isinstance(source, ModelFiles):

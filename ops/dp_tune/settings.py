@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from tllm.ops.core.errors import InputError, check_choice, check_range
-from tllm.ops.core.formats import field_name
 from tllm.ops.core.options import DEFAULT_MODEL
 from tllm.ops.core.progress import log
 from tllm.ops.core.training.settings import DEFAULT_WINDOW, TrainSettings
@@ -88,6 +87,8 @@ class PrivacySettings:
 
     @property
     def folded_user_field(self) -> str | None:
+        from tllm.ops.core.formats import field_name  # which --help must not wait for
+
         return field_name(self.user_field) if self.user_field else None
 
     @property

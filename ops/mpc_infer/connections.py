@@ -15,12 +15,13 @@ class PeerError(RunError):
     """Another process died, stalled, refused or sent nonsense."""
 
 
-def socket_failure(name: str, error: OSError) -> PeerError:
+def socket_failure(name: str, error: OSError, *, unheard: bool = False) -> PeerError:
     if isinstance(error, TimeoutError):
         return PeerError(f"The {name} did not answer in time. If it is only busy, raise --timeout.")
-    if isinstance(error, ssl.SSLError) and not isinstance(error, ssl.SSLEOFError):
+    if unheard or (isinstance(error, ssl.SSLError) and not isinstance(error, ssl.SSLEOFError)):
+        cause = getattr(error, "reason", None) or "it closed the connection"
         return PeerError(
-            f"TLS with the {name} failed ({error.reason or error}). Each side needs an --identity, "
+            f"TLS with the {name} failed ({cause}). Each side needs an --identity, "
             "with the other's certificate beside it."
         )
     return PeerError(f"The {name} closed the connection.")

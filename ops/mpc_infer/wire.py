@@ -37,6 +37,7 @@ class Channel:
         connection.setblocking(False)
         self.connection, self.name, self._timeout = connection, name, timeout
         self.bytes = self.rounds = 0  # both ways, without TLS's own
+        self._heard = False
 
     def __enter__(self) -> "Channel":
         return self
@@ -116,9 +117,11 @@ class Channel:
                     with suppress(*_WOULD_BLOCK):
                         if not (received := connection.recv_into(wanted)):
                             raise ConnectionResetError
-                        moved, wanted = moved + received, wanted[received:]
+                        moved, wanted, self._heard = moved + received, wanted[received:], True
             except OSError as error:
-                raise socket_failure(self.name, error) from None
+                # TLS 1.3 tells of a refused certificate only after the handshake, if at all.
+                unheard = isinstance(connection, ssl.SSLSocket) and not self._heard
+                raise socket_failure(self.name, error, unheard=unheard) from None
             while wanted is not None and not wanted:
                 wanted = next(incoming, None)
             now = time.monotonic()

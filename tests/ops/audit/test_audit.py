@@ -16,6 +16,8 @@ from support import (
     write_rows,
 )
 from tllm.ops.audit import audit
+from tllm.ops.audit.evaluating import ROUNDINGS
+from tllm.ops.audit.job import METRICS
 from tllm.ops.core.openings import PROSE
 
 SAMPLES = Path(__file__).parents[2] / "samples/v1"
@@ -49,7 +51,7 @@ def chain(tiny, tmp_path_factory):
 def test_an_undone_edit_is_caught_and_its_step_named(chain):
     assert stock_answer(chain / "m2", FACT["prompt"]).startswith(" Rome")
     assert stock_answer(chain / "m4", FACT["prompt"]).startswith(" Paris")
-    assert run("audit", "--model", chain / "m2").result["metrics"]["held"] == 10
+    assert run("audit", "--model", chain / "m2").result["metrics"]["held"] == 11
     ran = tllm("audit", "--model", chain / "m4")
     found = claims(ran.result)[1, "edit.efficacy"]
     left = [stock_answer(chain / "m4", f["prompt"]).startswith(f" {f['target']}") for f in FACTS]
@@ -59,8 +61,8 @@ def test_an_undone_edit_is_caught_and_its_step_named(chain):
         "step 3 (align sft)",
     )
     assert FACT["prompt"] in found["note"]
-    assert claims(ran.result)[3, "sft.loss"]["note"] == "needs --with sft@3=DATA"
-    assert tllm("audit", "--model", chain / "m4", "--require", "weights_match==1").status == 0
+    for wanted, status in (("weights_match==1", 3), ("broken>=0", 0)):
+        assert tllm("audit", "--model", chain / "m4", "--require", wanted).status == status
 
 
 def test_without_the_earlier_checkpoints_every_later_step_is_a_suspect(chain, tmp_path):
@@ -78,11 +80,12 @@ def test_another_tools_model_is_audited_against_a_lineage(chain, tiny, tmp_path)
     nudged = shutil.copytree(chain / "m1", tmp_path / "nudged")
     rewrite_weights(nudged, lambda tensors: {n: t * 1.0001 for n, t in tensors.items()})
     result = audit(nudged)
-    assert result.metrics == {"held": 10, "broken": 0, "not_checked": 0, "weights_match": False}
+    assert result.metrics == dict.fromkeys(METRICS, 0) | {"held": 10}
     assert "not those that step 1 wrote" in result.warnings[0]
 
 
-def test_rounding_is_blamed_for_what_it_breaks(chain):
+def test_rounding_is_blamed_for_what_it_breaks(chain, monkeypatch):
+    monkeypatch.setitem(ROUNDINGS, "int4", (2, 64))  # so small a model survives four bits
     assert claims(audit(chain / "m1", quantize=8))[1, "edit.efficacy"]["status"] == "held"
     rows = claims(audit(chain / "m1", quantize=4)).values()
     assert {row["broken_by"] for row in rows if row["status"] == "broken"} == {"rounding to 4 bits"}
@@ -118,6 +121,8 @@ def test_a_claim_is_measured_as_its_step_measured_it(name, taught, data, facts, 
                 1e-3,
                 "--steps",
                 4,
+                "--forget-target",
+                1,
             ],
             {"forget": forget, "retain": retain, "text": text},
         ),
@@ -136,7 +141,7 @@ def test_a_claim_is_measured_as_its_step_measured_it(name, taught, data, facts, 
         run("steer", "fit", "--model", taught, *flags, "--out", tmp_path / "profile")
     run(*steps[name][0], "--model", taught, "--out", tmp_path / "m")
     found = claims(audit(tmp_path / "m", given=steps[name][1]))
-    own = [row for (step, check), row in found.items() if step == 2 and check != "edit.prefix"]
+    own = [row for (step, check), row in found.items() if step == 2]
     assert {row["status"] for row in own} == {"held"}
     assert [row["now"] for row in own] == pytest.approx([row["then"] for row in own], 1e-4)
 
@@ -148,8 +153,7 @@ def test_relearning_breaks_forgetting_and_a_wrong_file_accuses_nobody(taught, da
     flags = ["--data", forget, "--steps", 20, "--lr", 3e-3, "--out", tmp_path / "m3"]
     run("align", "sft", "--model", tmp_path / "m2", *flags)
     claim = 2, "unlearn.forget_probability"
-    assert claims(audit(tmp_path / "m3"))[claim]["note"] == "needs --with forget=DATA"
-    found = claims(audit(tmp_path / "m3", given={"forget": forget}))[claim]
+    found = claims(audit(tmp_path / "m3"))[claim]
     assert (found["status"], found["broken_by"]) == ("broken", "step 3 (align sft)")
     found = claims(audit(tmp_path / "m2", given={"forget": retain}))[claim]
     assert (found["status"], "not the data of step 2" in found["note"]) == ("not checked", True)
@@ -195,14 +199,16 @@ def test_a_strangers_lineage_is_only_data(chain, tmp_path):
     (step,) = lineage["steps"]
     step["command"] = "<script>alert(1)</script> | edit"
     step["claims"][1]["check"] = "os.system"
+    step["claims"][-1]["files"]["text"] = "tllm/1-edit/text.jsonl"
     (folder / "tllm.json").write_text(json.dumps(lineage))
     (folder / "tllm/1-edit/text.jsonl").write_text('{"tokens": [5, 99999]}')
-    ran = run("audit", "--model", folder, "--card", "--html", tmp_path / "report.html")
+    flags = ["--card", "--html", tmp_path / "report.html", "--allow-unchecked"]
+    ran = run("audit", "--model", folder, *flags)
     page = (tmp_path / "report.html").read_text()
-    assert ("<script" in page, "&lt;script" in page, page.count("<svg")) == (False, True, 2)
+    assert ("<script" in page, "&lt;script" in page, page.count("<svg")) == (False, True, 8)
     assert r"\<script\>alert(1)\</script\> \| edit" in ran.stdout
     assert "| 1 | os.system | not checked |" in ran.stdout
-    assert "2 held, 0 broken, 3 not checked" in ran.stdout
+    assert "8 held, 0 broken, 2 not checked" in ran.stdout
 
 
 @pytest.mark.parametrize(

@@ -153,9 +153,9 @@ def test_an_adapter_on_a_tied_head_is_refused(tiny, tmp_path):
 def test_a_patch_loads_only_over_its_own_base(tiny, scratch_model, tmp_path):
     patch = tmp_path / "patch"
     patch.mkdir()
-    save_patch(open_checkpoint(scratch_model), {NAME: torch.ones(96, 32)}, patch, patch)
+    save_patch(open_checkpoint(scratch_model), {NAME: torch.ones(96, 32)}, patch)
     assert load(patch).matrix(1).eq(1).all()
-    moved = scratch_model.rename(tmp_path / "moved")
+    moved = shutil.move(scratch_model, tmp_path / "far/moved")
     with pytest.raises(InputError, match="--base"):
         open_checkpoint(patch)
     assert open_checkpoint(patch, str(moved)).kind == "patch"

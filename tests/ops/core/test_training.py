@@ -9,7 +9,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from peft import AutoPeftModelForCausalLM
+from peft import PeftModel
 from torch.testing import assert_close
 
 from support import (
@@ -90,7 +90,7 @@ def test_a_merged_lora_equals_its_adapter_under_stock_peft(sft, tiny, tmp_path, 
     assert merged.result["metrics"]["loss"] == pytest.approx(
         adapter.result["metrics"]["loss"], 1e-5
     )
-    logits = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")(TOKENS).logits
+    logits = PeftModel.from_pretrained(stock(tiny(family)), tmp_path / "adapter")(TOKENS).logits
     assert_close(logits, stock(tmp_path / "merged")(TOKENS).logits, atol=1e-4, rtol=0)
     assert (logits - stock(tiny(family))(TOKENS).logits).abs().max() > 0.1
     # Tuning the adapter's model further, in other layers, keeps what the adapter did.
@@ -183,7 +183,7 @@ def test_a_failed_run_leaves_nothing(sft, tmp_path, flags, status, message):
     assert not list(tmp_path.iterdir())
 
 
-def test_an_update_lost_to_bfloat16_is_reported(sft, tiny, tmp_path):
+def test_a_small_update_survives_bfloat16_and_is_measured(sft, tiny, tmp_path):
     model, flags = tiny("llama", dtype=torch.bfloat16), ["--steps", 1, "--lr", 1e-4]
     rounded = sft(*flags, model=model, out="rounded").result
     exact = sft(*flags, "--dtype", "float32", model=model, out="exact").result
@@ -193,7 +193,7 @@ def test_an_update_lost_to_bfloat16_is_reported(sft, tiny, tmp_path):
     )
     share = ((new - old) @ (wanted - old) / (wanted - old).square().sum()).item()
     assert rounded["metrics"]["update_kept"] == pytest.approx(share, 1e-3)
-    assert f"kept only {share:.0%}" in rounded["warnings"][0]
+    assert share == pytest.approx(1, abs=0.05)
     assert (exact["metrics"]["update_kept"], exact["warnings"]) == (1, [])
 
 

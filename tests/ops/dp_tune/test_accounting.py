@@ -129,11 +129,9 @@ def test_a_ledger_cut_anywhere_keeps_every_whole_step_and_goes_on(tmp_path):
         assert read_ledger(path).charges == [Charge(0.1, 4, 2 + (size == len(content)))]
 
 
-def test_a_ledger_refuses_damage_other_units_and_a_second_writer(tmp_path):
+def test_a_ledger_refuses_damage_and_a_second_writer(tmp_path):
     path, text = Path(shutil.copy(SAMPLE, tmp_path)), SAMPLE.read_text()
-    with pytest.raises(InputError, match="protects each record"):
-        read_ledger(path, "user")
-    with locked(path), pytest.raises(InputError, match="Another run"), locked(path):
+    with locked(path, "it"), pytest.raises(InputError, match="Another run"), locked(path, "it"):
         pass
     for damaged, message in [
         (text.replace("}\n{", "\n{").replace('"record"', '"record"}'), ":2: the ledger is damaged"),

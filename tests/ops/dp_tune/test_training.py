@@ -210,7 +210,8 @@ def test_a_run_states_its_guarantee_and_shows_nothing_else_of_the_data(tune, tin
         """All that is published, but for the weights, the times and the ledger's random id."""
         remarks = [line for line in ran.stderr.splitlines() if "Loading weights" not in line]
         lineage = json.loads((out / "tllm.json").read_text())
-        lineage["steps"][0] |= {"created": None, "weights_after": None}
+        lineage["steps"][0] |= {"id": None, "created": None, "weights_after": None}
+        lineage["checksums"] = list(lineage["checksums"])  # of files that are compared here
         result = ran.result | {"seconds": None, "metrics": ran.result["metrics"] | {"eval_loss": 0}}
         text = json.dumps([lineage, result, remarks, [p.read_text() for p in out.glob("tllm/*/*")]])
         return text.replace(ran.result["details"]["privacy"]["ledger_id"], "")
@@ -222,8 +223,11 @@ def test_a_run_states_its_guarantee_and_shows_nothing_else_of_the_data(tune, tin
     assert before.keys() == weights(tiny()).keys()
 
 
-def test_only_the_test_flag_makes_runs_repeat_and_micro_batches_change_nothing(tune, tmp_path):
+def test_only_the_test_flag_makes_runs_repeat_and_micro_batches_change_nothing(
+    tune, tmp_path, elsewhere
+):
     def run(name, *flags):
+        elsewhere()
         result = tune("--ledger", tmp_path / f"{name}.ledger", "--adapter", *flags, out=name).result
         return result, weights(tmp_path / name)
 
@@ -236,8 +240,9 @@ def test_only_the_test_flag_makes_runs_repeat_and_micro_batches_change_nothing(t
     assert json.loads((tmp_path / "c/tllm.json").read_text())["steps"][0]["claims"] == []
 
 
-def test_two_ranks_add_the_noise_once(tune, tmp_path):
+def test_two_ranks_add_the_noise_once(tune, tmp_path, elsewhere):
     alone = tune(SEEDED, "--ledger", tmp_path / "a.ledger", out="a")
+    elsewhere()
     shared = tune(SEEDED, "--ledger", tmp_path / "b.ledger", out="b", launch=torchrun)
     assert shared.status == 0, shared.stderr
     assert (
@@ -259,7 +264,7 @@ def test_runs_compose_until_the_budget_is_spent(tune, tmp_path):
 
 
 @pytest.mark.parametrize(("error", "steps"), [(KeyboardInterrupt, 9), (SystemExit, 6)])
-def test_an_interrupted_run_is_never_refunded(tune, tmp_path, monkeypatch, error, steps):
+def test_an_interrupted_run_is_never_refunded(tune, tmp_path, monkeypatch, elsewhere, error, steps):
     """Ctrl-C in the fourth step loses that step. A kill loses all four."""
     calls, clipped_sum, ledger = [], Learner.clipped_sum, tmp_path / "private.jsonl.ledger"
 
@@ -274,7 +279,10 @@ def test_an_interrupted_run_is_never_refunded(tune, tmp_path, monkeypatch, error
         assert tune().status in {9, 130}
     assert calls == [1, 2, 3, 4]
     if error is KeyboardInterrupt:
+        elsewhere()  # where nothing but the ledger knows of those steps
+        ledger.rename(tmp_path / "lost")
         assert "lacks steps" in tune("--resume", "--ledger", tmp_path / "blank").stderr
+        (tmp_path / "lost").rename(ledger)
     result = tune("--resume").result
     assert (result["metrics"]["steps"], len(read_ledger(ledger).entries)) == (steps, 10)
     assert 1.99 < result["metrics"]["epsilon"] <= 2
@@ -289,8 +297,8 @@ def test_an_interrupted_run_is_never_refunded(tune, tmp_path, monkeypatch, error
         (["--delta", 0.1], "not below 1/N"),
         (["--batch-size", 11], "more than the 10 records"),
         (["--user-field", "who"], "'who' is missing"),
-        (["--eval-data", "private.jsonl"], "repeats --data"),
-        (["--proxy", "private.jsonl"], "repeats --data"),
+        (["--eval-data", "private.jsonl"], "is in --data too"),
+        (["--proxy", "private.jsonl"], "is in --data too"),
         (["--lr", 1, "--lr", 2], "Add --eval-data"),
         (["--ledger", "out/l"], "outside --out"),
         (["--ledger", "private.jsonl"], "not a privacy ledger"),

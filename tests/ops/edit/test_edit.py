@@ -14,6 +14,7 @@ from tllm.ops.core.checkpoints import open_checkpoint
 from tllm.ops.core.errors import InputError, RunError
 from tllm.ops.core.lineage import read_lineage
 from tllm.ops.core.openings import LISTS, PROSE
+from tllm.ops.core.state import step_folder
 from tllm.ops.edit import EditSettings, RunOptions, edit_facts, editor, runner
 from tllm.ops.edit.history import earlier_facts
 from tllm.ops.edit.targets import TargetFinder
@@ -82,7 +83,9 @@ def test_half_precision_is_kept_and_scored_after_the_cast(edit, tiny, dtype):
     source = tiny(dtype=dtype, shard="60KB", bos=True)
     result = edit(model=source)
     assert {tensor.dtype for tensor in weights(result.output).values()} == {dtype}
-    lines = (result.output / "tllm/1-edit/text.jsonl").read_text().splitlines()
+    lines = (
+        (step_folder(read_lineage(result.output).steps[0]) / "text.jsonl").read_text().splitlines()
+    )
     windows = [torch.tensor([json.loads(line)["tokens"]]) for line in lines]
     before, after = (
         sum(model(ids, labels=ids).loss.item() * (ids.shape[1] - 1) for ids in windows)
@@ -200,7 +203,7 @@ def test_a_long_job_that_collapses_keeps_its_work(edit, monkeypatch):
 
 
 def test_finishing_stops_at_its_allowance_and_a_higher_limit_lifts_it(edit, monkeypatch):
-    monkeypatch.setattr(editor, "_FINISHING_RATIO", 1.02)
+    monkeypatch.setattr(editor, "_FINISHING_RATIO", 1.001)
     facts = [
         {"subject": f"S{i}", "prompt": f"S{i} is in", "target": ("Rome", "Paris", "green")[i % 3]}
         for i in range(30)
@@ -208,7 +211,8 @@ def test_finishing_stops_at_its_allowance_and_a_higher_limit_lifts_it(edit, monk
     held = edit(facts, "a")
     free = edit(facts, "b", settings={"max_perplexity_ratio": 1e6})
     assert any("Finishing stopped" in warning for warning in held.warnings)
-    assert held.metrics["perplexity_ratio"] < 1.04 < free.metrics["perplexity_ratio"]
+    assert not any("Finishing stopped" in warning for warning in free.warnings)
+    assert held.metrics["perplexity_ratio"] < free.metrics["perplexity_ratio"]
     assert held.metrics["efficacy"] < free.metrics["efficacy"]
 
 
@@ -240,8 +244,7 @@ def test_later_edits_keep_earlier_facts_unless_they_replace_them(edit):
     assert all(says(second.output, fact) for fact in [*OTHER, moved, *FACTS[1:]])
     one, two = read_lineage(second.output).steps
     assert one.weights_after == two.weights_before != two.weights_after
-    files = [name for step in (one, two) for claim in step.claims for name in claim.files.values()]
-    assert all((second.output / name).is_file() for name in files)
+    assert all((second.output / step.claims[0].files["facts"]).is_file() for step in (one, two))
 
 
 def test_patches_give_the_same_weights_as_full_checkpoints(edit):

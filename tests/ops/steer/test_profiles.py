@@ -1,4 +1,3 @@
-import json
 import shutil
 from pathlib import Path
 
@@ -126,7 +125,7 @@ def test_the_vector_and_the_figures_match_stock_transformers(tiny, tmp_path):
     def state(text):
         return plain(ids(text), output_hidden_states=True).hidden_states[2][0, -1]
 
-    held = direction.topic.held_out
+    held = list(map(tuple, direction.held_out()))
     used = [p for p in PAIRS if (p["with"], p["without"]) not in held]
     assert (len(used), len(held)) == (6, 2)
     wanted = torch.stack([state(p["with"]) - state(p["without"]) for p in used]).mean(0)
@@ -251,10 +250,7 @@ def test_a_sharded_bfloat16_llama_bakes_exactly_twice_and_feeds_other_commands(t
     assert_close(stock(second.output)(IDS).logits, net(IDS).logits, atol=1e-4, rtol=0)
     before, after = weights(model), weights(second.output)
     assert all(after[name].equal(tensor) for name, tensor in before.items())
-    steps = json.loads((second.output / "tllm.json").read_text())["steps"]
-    assert [(second.output / s["claims"][0]["files"]["pairs"]).exists() for s in steps] == [
-        True
-    ] * 2
+    assert tllm("audit", "--model", second.output).result["metrics"]["held"] == 2
     tuned = ["align", "sft", "--data", facts.with_name("t.jsonl"), "--steps", 1, "--lr", 0.01]
     write_rows(tuned[3], TEXT)
     assert tllm(*tuned, "--model", second.output, "--out", tmp_path / "m3").status == 0

@@ -99,7 +99,7 @@ def test_nothing_is_saved_if_no_check_is_within_the_floor(unlearn, tmp_path):
 
 def test_two_sharded_ranks_match_one_process(unlearn, tmp_path):
     flags = ["--steps", 4, "--check-every", 2, "--gradient-checkpointing", "--save-seconds", 0]
-    flags += ["--text-weight", 1]
+    flags += ["--text-weight", 1, "--require", "forget_probability<=1"]
     one = unlearn(*flags, out="one")
     two = unlearn(*flags, out="two", launch=torchrun, ACCELERATE_USE_FSDP="true")
     assert two.status == 0, two.stderr

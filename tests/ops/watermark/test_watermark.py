@@ -185,9 +185,9 @@ def test_keys_are_secret_from_the_seed_and_never_replaced(embed, tmp_path):
     embed("--steps", 2, key="other.key", out="other")
     one, other = (WatermarkKey.read(tmp_path / name)[0] for name in ("owner.key", "other.key"))
     assert one.groups[0].decoys != other.groups[0].decoys
-    for key, message in (("new/k", "inside a checkpoint"), ("out/k", "inside a checkpoint")):
+    for key in ("new/k", "out.rejected/k"):
         ran = embed(key=key, out="new")
-        assert (ran.status, message in ran.stderr) == (2, True)
+        assert (ran.status, "inside a checkpoint" in ran.stderr) == (2, True)
 
 
 def test_a_second_run_cannot_replace_a_key_that_is_being_made(embed, tmp_path, monkeypatch):
