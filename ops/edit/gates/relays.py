@@ -12,11 +12,11 @@ from tllm.ops.core.packing import PACK_NODES, Tokens, batches, pack
 from tllm.ops.core.progress import progress
 from tllm.ops.edit.gates.replies import Dialogue
 from tllm.ops.edit.gates.router import STEEPNESS
-from tllm.ops.edit.gates.separating import separate, steady
+from tllm.ops.edit.gates.separating import indicator, separate
 from tllm.ops.edit.gates.units import Units
 
 Opened = tuple[Tokens, dict[int, int]]  # a conversation, and whose gate is open at which position
-_OTHER_TOKENS = 12_000
+_OTHER_TOKENS, _NEAREST = 12_000, 1500
 
 
 def _opened(views: Sequence[Sequence[Dialogue]]) -> list[Opened]:
@@ -34,7 +34,7 @@ def _opened(views: Sequence[Sequence[Dialogue]]) -> list[Opened]:
 def _read(
     model: Model, layers: Sequence[int], values: Tensor, conversations: Sequence[Opened]
 ) -> tuple[Tensor, ...]:
-    """Inputs [layers, rows, d] at open gates, their facts, inputs elsewhere, and where shut."""
+    """Inputs [layers, rows, d] at open gates, their facts, and inputs elsewhere."""
     sequences = [tokens for tokens, _ in conversations]
     groups = list(batches(sequences, PACK_NODES))
 
@@ -53,20 +53,15 @@ def _read(
         shut = [path[-1] for path, g in zip(tree.paths, gates, strict=True) if not g]
         stride = 1 + len(tree.tokens) * len(groups) // _OTHER_TOKENS
         rest = sorted({*range(0, len(tree.tokens), stride), *shut} - set(facts))
-        return (
-            inputs[:, list(facts)],
-            torch.tensor(list(facts.values())).long(),
-            inputs[:, rest],
-            inputs[:, shut],
-        )
+        return inputs[:, list(facts)], torch.tensor(list(facts.values())).long(), inputs[:, rest]
 
     backoff, found = Backoff(), []
     with progress("Wiring", len(sequences)) as advance:
         for batch in groups:
             found += backoff(read, batch)
             advance(len(batch))
-    on, facts, off, shut = zip(*found, strict=True)
-    return torch.cat(on, 1), torch.cat(facts), torch.cat(off, 1), torch.cat(shut, 1)
+    on, facts, off = zip(*found, strict=True)
+    return torch.cat(on, 1), torch.cat(facts), torch.cat(off, 1)
 
 
 def wire_relays(
@@ -83,12 +78,15 @@ def wire_relays(
     once a is positive. That stays near 1 from 1 to 2, so errors shrink from relay to relay.
     """
     conversations = _opened(views) + [(tokens, {}) for tokens in closed]
-    on, facts, off, shut = _read(model, [units.layer for units in writers], values, conversations)
+    on, facts, off = _read(model, [units.layer for units in writers], values, conversations)
     own = torch.eye(len(values))[facts]
     for index, units in enumerate(writers[1:], 1):
         means = (own / own.sum(0)).T @ on[index]
-        rows = separate(on[index], 2 * own - 1, torch.cat([off[index], text[units.layer]]), 2)
+        others = torch.cat([off[index], text[units.layer]])
+        rows = separate(on[index], 2 * own - 1, others, 2)
         rows /= (rows * means).sum(1, keepdim=True).clamp(min=0.2)
-        one = steady(torch.cat([on[index], shut[index]]))
+        # With many facts, some token will pass some relay's test. There `one` is to be zero.
+        nearest = (others @ rows.T).amax(1).topk(min(_NEAREST, len(others))).indices
+        one = indicator(on[index], others[nearest], emphasis=30)
         units.read(STEEPNESS * rows, (3 * one - rows) / 2)
         units.write(values[:, index] / STEEPNESS)

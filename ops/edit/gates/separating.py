@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 _ROUNDS = 12
-_SHRINKAGE = 0.5  # there are fewer states than entries
 _RIDGE = 1e-3  # of the mean variance; large weights would magnify rounding errors
 
 
@@ -18,9 +17,9 @@ def _normal_equations(
     return torch.linalg.cholesky(gram), weight * on.T.double() @ targets.double()
 
 
-def indicator(on: Tensor, off: Tensor) -> Tensor:
+def indicator(on: Tensor, off: Tensor, emphasis: float = 10) -> Tensor:
     """The row [d] that comes nearest to one on `on`, and to zero on `off`."""
-    factor, wanted = _normal_equations(on, torch.ones(len(on), 1), off, emphasis=10)
+    factor, wanted = _normal_equations(on, torch.ones(len(on), 1), off, emphasis)
     row = torch.cholesky_solve(wanted, factor)[:, 0].float()
     return row / (on @ row).mean()
 
@@ -39,11 +38,3 @@ def separate(on: Tensor, targets: Tensor, off: Tensor, emphasis: float) -> Tenso
         # A state on the wrong side is pushed harder each round, and one far below is let be.
         goals = torch.where(scores < -1, scores, goals.clamp(max=-1) - 3 * (scores + 0.6).relu())
     return rows.T
-
-
-def steady(states: Tensor) -> Tensor:
-    """The row [d] that comes nearest to one on the states, and on others like them."""
-    gram = (states.T @ states).double()
-    gram.diagonal().add_(_SHRINKAGE * gram.diagonal().median())
-    row: Tensor = torch.linalg.solve(gram, states.sum(0).double()).float()
-    return row / (states @ row).mean()
