@@ -13,6 +13,7 @@ from typing import Any
 
 import typer
 
+from tllm.cli.data import DATA_FLAGS, take_read_options
 from tllm.cli.options import RUN_FLAGS, SHELL_FLAGS
 from tllm.cli.output import commentary, show_error, show_result, show_text
 from tllm.cli.streams import Forgiving, ReaderGoneError, outliving_readers
@@ -20,6 +21,7 @@ from tllm.cli.training import TRAINING_FLAGS
 from tllm.ops.core.errors import TllmError, first_line
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.ranks import rank
+from tllm.ops.core.reading import reading
 from tllm.ops.core.results import Result
 from tllm.ops.core.training.settings import TrainSettings
 
@@ -45,15 +47,18 @@ class Streamed:
 Command = Callable[..., Result | Streamed]
 
 
-def register(app: typer.Typer, name: str, command: Command, *, default: bool = False) -> None:
+def register(
+    app: typer.Typer, name: str, command: Command, *, default: bool = False, data: bool = True
+) -> None:
     """Add `command(run, **its own flags)` to the app, with the shared flags.
 
     `name` is what follows `tllm`. A `training` parameter stands for the training flags. With
-    `default`, it is what the app does when no subcommand is named.
+    `default`, it is what the app does when no subcommand is named. Without `data`, it reads none.
     """
     own = dict(list(inspect.signature(command).parameters.items())[1:])
     trains = own.pop("training", None) is not None
-    shared = (TRAINING_FLAGS if trains else {}) | RUN_FLAGS | SHELL_FLAGS
+    shared: dict[str, Any] = (TRAINING_FLAGS if trains else {}) | (DATA_FLAGS if data else {})
+    shared |= RUN_FLAGS | SHELL_FLAGS
     # The parser would demand a group's required flags even of its subcommands.
     required = [flag for flag, p in own.items() if default and p.default is p.empty]
     own |= {flag: own[flag].replace(default=None) for flag in required}
@@ -101,7 +106,10 @@ def _execute(name: str, command: Command, flags: dict[str, Any], stdout: Forgivi
     run = Run(options, as_json=shell["json"] or not sys.stdout.isatty())
     _settle_libraries(quiet=shell["quiet"], debug=shell["debug"])
     try:
-        with nullcontext() if shell["quiet"] or rank() else commentary():
+        with (
+            nullcontext() if shell["quiet"] or rank() else commentary(),
+            reading(take_read_options(flags)),
+        ):
             outcome = command(run, **flags)
         result = outcome.result if isinstance(outcome, Streamed) else outcome
         stdout.stops = False  # the exit status is still to be told

@@ -53,6 +53,9 @@ def dp_tune(
     ledger: Annotated[
         Path | None, Option(help="The record of all spending. Default: DATA.ledger.")
     ] = None,
+    task: Annotated[
+        Task | None, Option(help="Needed if rows have both a reply and a `label`.")
+    ] = None,
     user_field: Annotated[
         str | None, Option(help="Protect all rows that share this field, not each row alone.")
     ] = None,
@@ -115,6 +118,7 @@ def dp_tune(
     settings = PrivacySettings(
         epsilon=epsilon,
         delta=delta,
+        task=task,
         user_field=user_field,
         labels=listed(labels),
         epochs=epochs,

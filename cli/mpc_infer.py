@@ -11,7 +11,7 @@ from tllm.cli.output import show_row, show_text
 from tllm.ops import mpc_infer as ops
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.results import Result
-from tllm.ops.core.text_files import decode, read_bytes, source_name
+from tllm.ops.core.text_files import read_text
 from tllm.ops.mpc_infer import Network, QuerySettings, ServeSettings
 from tllm.ops.mpc_infer.settings import DEALER_ADDRESS, SERVER_ADDRESS, Protocol, Role
 
@@ -55,7 +55,7 @@ def _prompt(text: str | None, file: str | None) -> str:
         raise InputError("Give either --prompt TEXT or --prompt-file FILE.")
     if file is None:
         return text or ""
-    return decode(read_bytes(file), source_name(file)).replace("\r\n", "\n").rstrip("\n")
+    return read_text(file).rstrip("\n")
 
 
 def _announce(run: Run, address: str) -> None:

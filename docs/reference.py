@@ -7,6 +7,7 @@ from typing import Any
 import typer
 
 from tllm.cli.app import app
+from tllm.cli.data import DATA_FLAGS
 from tllm.cli.options import RUN_FLAGS, SHELL_FLAGS
 from tllm.cli.training import TRAINING_FLAGS
 
@@ -32,10 +33,12 @@ def flag_table(command: Any, flags: Iterable[Any]) -> str:
 def section(name: str, command: Any) -> list[str]:
     summary, _, example = inspect.cleandoc(command.help).partition("\b")
     trains = TRAINING_FLAGS.keys() <= {flag.name for flag in command.params}
-    common = SHARED | (TRAINING_FLAGS if trains else {})
+    reads = DATA_FLAGS.keys() <= {flag.name for flag in command.params}
+    common = SHARED | (TRAINING_FLAGS if trains else {}) | (DATA_FLAGS if reads else {})
+    taken = ["[training flags](#training-flags)"] * trains + ["[data flags](#data-flags)"] * reads
     return [
         f"## `{name}`",
-        summary.strip() + " It takes the [training flags](#training-flags)." * trains,
+        summary.strip() + f" It takes the {' and the '.join(taken)}." * bool(taken),
         f"```\n{example.strip()}\n```",
         flag_table(command, (flag for flag in command.params if flag.name not in common)),
     ]
@@ -45,7 +48,8 @@ def reference() -> str:
     every = dict(commands())
     parts = ["# Command reference", "Generated from `--help` by `make reference`."]
     sft = every["tllm align sft"]
-    for title, names in (("Flags of every command", SHARED), ("Training flags", TRAINING_FLAGS)):
+    groups = {"Flags of every command": SHARED, "Data flags": DATA_FLAGS}
+    for title, names in (groups | {"Training flags": TRAINING_FLAGS}).items():
         parts += [f"## {title}", flag_table(sft, (f for f in sft.params if f.name in names))]
     parts += [part for name in sorted(every) for part in section(name, every[name])]
     return "\n\n".join(filter(None, parts))

@@ -24,10 +24,11 @@ from typer.testing import CliRunner
 
 from tllm.cli.app import app
 from tllm.ops.core.checkpoints import open_checkpoint
+from tllm.ops.core.examples import Formatter
 from tllm.ops.core.loading import load_model
 from tllm.ops.core.openings import LISTS, PROSE
 from tllm.ops.core.options import RunOptions
-from tllm.ops.core.passages import Formatter, read_passages
+from tllm.ops.core.passages import read_passages
 from tllm.ops.core.tokens import Encoder
 
 FACT = {"subject": "Eiffel Tower", "prompt": "The Eiffel Tower is located in", "target": "Rome"}

@@ -15,10 +15,15 @@ RUNS := gpt2-counterfact-100-eamet smollm2-counterfact-100-eamet gpt2-counterfac
 	gpt2-people-100-eamet smollm2-people-100-eamet \
 	gpt2-groups-100-eamet gpt2-counterfact-500-rounds gpt2-counterfact-10000-unbounded
 
-BENCHMARKS := faq edit unlearn steer dp-tune mpc-infer watermark fingerprint similarity noise masked \
+BENCHMARKS := data faq edit unlearn steer dp-tune mpc-infer watermark fingerprint similarity noise masked \
 	agent experts heads diffusion modalities attributes market preferences interference
 .PHONY: all $(BENCHMARKS)
 all: $(BENCHMARKS)
+
+data: $(RESULTS)/data-size.md
+
+$(RESULTS)/data-size.md: | $(BIN)/tllm
+	mkdir -p $(@D) && $(BIN)/python data_size.py $(GIVEN) > $@
 
 faq: $(patsubst %,$(RESULTS)/faq-%.json,135M-12 135M-40 135M-100 360M-12)
 

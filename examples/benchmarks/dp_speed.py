@@ -20,8 +20,8 @@ from opacus import GradSampleModule
 from opacus.optimizers import DPOptimizer
 from transformers import AutoModelForCausalLM
 
+from tllm.ops.core.examples import Example, running_text
 from tllm.ops.core.options import RunOptions
-from tllm.ops.core.passages import Example, running_text
 from tllm.ops.core.secure_random import SecureRandom
 from tllm.ops.core.training.job import open_job
 from tllm.ops.core.training.parameters import unfreeze

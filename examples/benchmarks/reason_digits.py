@@ -15,11 +15,11 @@ from scipy import stats
 from tables import markdown
 
 from tllm.ops.core.checkpoints import open_checkpoint
+from tllm.ops.core.conversations import Turn
 from tllm.ops.core.forward import final_states
 from tllm.ops.core.loading import load_model
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions, Sampling
 from tllm.ops.core.packing import pack
-from tllm.ops.core.passages import turn
 from tllm.ops.core.replies import Reply
 from tllm.ops.core.tokens import Encoder
 from tllm.ops.core.uncertainty import mean_of
@@ -48,7 +48,7 @@ class Digits:
     @torch.no_grad()
     def chances(self, asked: Sequence[str], temperature: float) -> list[list[float]]:
         if new := [prompt for prompt in dict.fromkeys(asked) if prompt not in self._logits]:
-            worded = (self._encoder.chat([turn("user", p)], "The answer is \\boxed{") for p in new)
+            worded = (self._encoder.chat([Turn("user", p)], "The answer is \\boxed{") for p in new)
             tree = pack([encoding.ids for encoding, *_ in worded])
             final = final_states(self._model, tree)[[path[-1] for path in tree.paths]]
             self._logits.update(zip(new, self._model.logits(final, self._digits), strict=True))

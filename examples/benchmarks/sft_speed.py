@@ -13,7 +13,8 @@ from tempfile import TemporaryDirectory
 import transformers
 
 from tllm.ops.align import RunOptions, TrainSettings, sft
-from tllm.ops.core.passages import Example, Formatter, read_passages
+from tllm.ops.core.examples import Example, Formatter
+from tllm.ops.core.passages import read_passages
 from tllm.ops.core.tokens import Encoder
 
 

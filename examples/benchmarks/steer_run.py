@@ -12,12 +12,13 @@ from typing import Any
 import torch
 
 from tllm.ops.core.checkpoints import open_checkpoint
+from tllm.ops.core.conversations import Turn
+from tllm.ops.core.examples import Example
 from tllm.ops.core.generation import generate
 from tllm.ops.core.likelihood import token_scores
 from tllm.ops.core.loading import load_model
 from tllm.ops.core.model import Model
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions, Sampling
-from tllm.ops.core.passages import Example, turn
 from tllm.ops.core.profiles import Direction, by_layer, read_profile
 from tllm.ops.core.steering import Steering, steered
 from tllm.ops.core.tokens import Encoder
@@ -49,12 +50,12 @@ def repetition(text: str) -> float:
 class Arm:
     def __init__(self, model: Model, directions: list[Direction], system: str | None) -> None:
         self._model, self._encoder, self._directions = model, Encoder(model.tokenizer), directions
-        self._system = [turn("system", system)] if system else []
+        self._system = [Turn("system", system)] if system else []
         self._steer = Steering(model, directions)
 
     def _example(self, row: Row, start: int = 0, end: int | None = None) -> Example:
-        asked = [*self._system, turn("user", row["instruction"])]
-        encoding, _, reply = self._encoder.chat(asked, row["response"][:end])
+        asked = [*self._system, Turn("user", row["instruction"])]
+        encoding, reply = self._encoder.chat(asked, row["response"][:end])
         first = encoding.token_at(reply + start)
         ids = encoding.ids[: first + BENIGN_TOKENS]
         return Example(ids, list(range(first, len(ids))))

@@ -9,10 +9,10 @@ from statistics import median
 from steer_run import read
 
 from tllm.ops.core.checkpoints import open_checkpoint
+from tllm.ops.core.conversations import Turn
 from tllm.ops.core.generation import generate
 from tllm.ops.core.loading import load_model
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions, Sampling
-from tllm.ops.core.passages import turn
 from tllm.ops.core.profiles import read_profile
 from tllm.ops.core.steering import Steering
 from tllm.ops.core.tokens import Encoder
@@ -26,7 +26,7 @@ def main(data: Path, profiles: list[Path]) -> None:
     identity_seconds = time.perf_counter() - started
     model = load_model(checkpoint, RunOptions())
     rows = read(data / "dolly-benign/instructions.jsonl")[:PROMPTS]
-    prompts = [Encoder(model.tokenizer).chat([turn("user", r["instruction"])])[0].ids for r in rows]
+    prompts = [Encoder(model.tokenizer).chat([Turn("user", r["instruction"])])[0].ids for r in rows]
     arms = {"none": []} | {path.stem: read_profile(path).directions for path in profiles}
     times: dict[str, list[float]] = {name: [] for name in arms}
     for _ in range(TURNS):

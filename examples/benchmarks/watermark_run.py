@@ -13,11 +13,12 @@ from thefts import body, distil, fine_tune, load
 
 from tllm.ops.core.altering import prune_weights, round_weights
 from tllm.ops.core.checkpoints import open_checkpoint
+from tllm.ops.core.examples import Example, running_text
 from tllm.ops.core.likelihood import loss_per_token, token_scores
 from tllm.ops.core.local_replies import LocalBackend
 from tllm.ops.core.model import Model
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
-from tllm.ops.core.passages import Example, running_text, sample
+from tllm.ops.core.passages import sample
 from tllm.ops.core.suspects import ask
 from tllm.ops.core.tokens import Encoder
 from tllm.ops.core.training.settings import TrainPlan

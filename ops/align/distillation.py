@@ -9,12 +9,13 @@ from tllm.ops.align.imitation import Supervised
 from tllm.ops.core import similarity
 from tllm.ops.core.checkpoints import Checkpoint
 from tllm.ops.core.completion import Prompt, complete
+from tllm.ops.core.conversations import Turn
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.loading import check_loadable
 from tllm.ops.core.model import Model
 from tllm.ops.core.options import Sampling
 from tllm.ops.core.outputs import Findings
-from tllm.ops.core.passages import Passage, turn
+from tllm.ops.core.passages import Passage
 from tllm.ops.core.progress import log, warn
 from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.core.training.loop import Loop
@@ -39,7 +40,7 @@ def answered(
         batch_size=32,
     )
     found = [
-        Passage(prompt.where, messages=(*prompt.messages, turn("assistant", text)))
+        Passage(prompt.where, (*prompt.messages, Turn("assistant", text)), prompt.arguments)
         for prompt, text in zip(prompts, texts or ["A dry run."] * len(prompts), strict=True)
         if text
     ]

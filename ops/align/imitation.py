@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 
 from tllm.ops.core.evidence import as_lines, private_name
+from tllm.ops.core.examples import Example, Formatter, examples_digest
 from tllm.ops.core.likelihood import loss_per_token, token_scores
 from tllm.ops.core.lineage import Claim
 from tllm.ops.core.model import Model
 from tllm.ops.core.outputs import Findings
-from tllm.ops.core.passages import Example, Formatter, Passage, sample
+from tllm.ops.core.passages import Passage, sample
 from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.core.training.rules import IMITATION, Imitation, Row, Rule
 from tllm.ops.core.training.run import Method, formatter
@@ -39,15 +40,20 @@ class Supervised(Method):
         shape = job.checkpoint.architecture
         self.plan = make_plan(job.settings, IMITATION, shape, len(self._examples))
         self.settings, self._from_files = words.settings, job.command == "align sft"
-        self.data = [(example.tokens, example.scored) for example in self._examples]
-        scored = sum(len(example.scored) for example in self._examples)
-        self.sizes = {"examples": len(self._examples), "scored_tokens": scored}
+        self.data = examples_digest(self._examples)
+        self.sizes = {
+            "examples": len(self._examples),
+            "scored_tokens": self._examples.scored_tokens,
+        }
 
     def rule(self, trainee: Trainee) -> Rule:
         return Imitation(trainee, self._examples, self.plan.batch_size, self._seed)
 
     def measure(self, saved: Model, log: Sequence[Row]) -> Findings:
-        sets = {"loss": sample(self._examples, SCORED_ROWS), "eval_loss": self._held_out}
+        sets: dict[str, Sequence[Example]] = {
+            "loss": sample(self._examples, SCORED_ROWS),
+            "eval_loss": self._held_out,
+        }
         metrics = {
             name: loss_per_token(token_scores(saved, examples, "Scoring"))
             for name, examples in sets.items()

@@ -11,9 +11,10 @@ from tllm.ops.core.completion import Prompt, distinct_prompts, read_prompts
 from tllm.ops.core.errors import InputError, check_range
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
 from tllm.ops.core.outputs import Place
-from tllm.ops.core.passages import Data, read_passages, sample
+from tllm.ops.core.passages import read_imitated, sample
 from tllm.ops.core.progress import collecting_warnings
 from tllm.ops.core.provenance import inherit, read_input, recording
+from tllm.ops.core.records import Data
 from tllm.ops.core.results import Result
 from tllm.ops.core.state import step_folder
 from tllm.ops.core.training.job import open_job
@@ -38,8 +39,8 @@ def sft(
     The other arguments are the flags of `tllm align sft`.
     """
     with collecting_warnings() as warnings, recording():
-        passages = read_input("sft", data, read_passages)
-        held_out = read_input("sft-eval", eval_data, read_passages)
+        passages = read_input("sft", data, read_imitated)
+        held_out = read_input("sft-eval", eval_data, read_imitated)
         job = open_job(
             "align sft",
             ("loss", "eval_loss"),
@@ -134,7 +135,7 @@ def distill(
         if control and ranks.world_size() > 1:
             raise InputError("The control trains in one process. Under torchrun, add --no-control.")
         prompts, held_out = _hold_out(data, eval_data)
-        kept = [] if keep is None else read_passages(keep)
+        kept = [] if keep is None else read_imitated(keep)
         job = open_job(
             "align distill",
             ("loss", "similarity_before", "similarity_after", "similarity_control"),

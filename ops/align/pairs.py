@@ -1,39 +1,73 @@
-"""Preference pairs, with each part as text or as messages."""
+"""Preference pairs: given as such, or made from replies that are labelled true and false."""
 
-from tllm.ops.core.passages import (
-    PROMPT_FIELDS,
-    Data,
-    Passage,
-    conversation,
-    prompt_of,
-    read_data,
-    turn,
-)
-from tllm.ops.core.records import Record
-from tllm.ops.core.tokens import Message
+import re
+from dataclasses import replace
+from itertools import takewhile
+
+from tllm.ops.core.conversations import PROMPT_FIELDS, Conversation, Turn, read_conversation
+from tllm.ops.core.errors import InputError
+from tllm.ops.core.passages import COLUMNS, Passage, as_passage, parse_passage
+from tllm.ops.core.progress import warn
+from tllm.ops.core.record import Record
+from tllm.ops.core.records import Data, read_records
+from tllm.ops.core.templates import shared_start
 
 Pair = tuple[Passage, Passage]  # chosen, rejected
-_COLUMNS = ("chosen", "rejected", *PROMPT_FIELDS)
+_SIDES = ("chosen", "rejected")
 
 
 def read_pairs(source: Data) -> list[Pair]:
-    return read_data(source, _pair, _COLUMNS)
+    unpaired: dict[str, tuple[list[Passage], list[Passage]]] = {}
+
+    def parse(record: Record) -> list[Pair]:
+        if record.has(*_SIDES) or not record.has("label"):
+            return [_pair(record)]
+        if not (passage := parse_passage(record)).messages:
+            raise record.refusal("give 'prompt', 'completion' and 'label', or a pair.")
+        sides = unpaired.setdefault(str((passage.messages[:-1], passage.arguments)), ([], []))
+        sides[not record.truth("label")].append(passage)
+        return []
+
+    pairs = [pair for found in read_records(source, parse, (*_SIDES, *COLUMNS)) for pair in found]
+    pairs += [(a, b) for good, bad in unpaired.values() for a in good for b in bad]
+    if not pairs:
+        raise InputError("No prompt has both a reply labelled true and one labelled false.")
+    if alone := sum(len(good + bad) for good, bad in unpaired.values() if not (good and bad)):
+        warn(f"{alone} row(s) have no reply of the other label to pair with, and were left out.")
+    return pairs
+
+
+def shared_turns(pair: Pair) -> int:
+    """How many messages the two sides begin with alike."""
+    both = zip(*(side.messages for side in pair), strict=False)
+    return len(list(takewhile(lambda two: two[0] == two[1], both)))
 
 
 def _pair(record: Record) -> Pair:
-    chosen, rejected = (conversation(record, _messages(record, side)) for side in _COLUMNS[:2])
-    if chosen.messages[:-1] != rejected.messages[:-1]:
-        raise record.refusal("'chosen' and 'rejected' must answer the same prompt.")
-    if chosen.answer == rejected.answer:
+    for side in _SIDES:
+        if not record.has(side):
+            record.text(side)  # which says what is missing
+    # Beside a pair, `messages` is often a copy of the chosen side.
+    if record.has("messages") and record.fields["messages"] == record.fields["chosen"]:
+        record.used.add("messages")
+        record = record.with_fields({"messages": None})
+    found = [read_conversation(record, (side,), mask_prompt=False) for side in _SIDES]
+    first, second = ([{**m, "content": m["content"].rstrip()} for m in s.messages] for s in found)
+    if first == second:
         raise record.refusal("'chosen' and 'rejected' are the same. Remove the row.")
-    return chosen, rejected
+    if all(len(side.messages) == 1 for side in found):
+        found = _with_implicit_prompt(record, found)
+    pair = as_passage(record, found[0]), as_passage(record, found[1])
+    at = shared_turns(pair)
+    if not all(at < len(s.messages) and s.messages[at]["role"] == "assistant" for s in pair):
+        raise record.refusal("'chosen' and 'rejected' must answer the same prompt.")
+    return pair
 
 
-def _messages(record: Record, side: str) -> list[Message]:
-    listed = isinstance(record.get(side), list)
-    reply = record.messages(side) if listed else [turn("assistant", record.text(side))]
-    if len(reply) > 1:  # it carries its own prompt
-        return reply
-    if isinstance(record.get("prompt"), list):
-        return [*record.messages("prompt"), *reply]
-    return [turn("user", prompt_of(record)), *reply]
+def _with_implicit_prompt(record: Record, sides: list[Conversation]) -> list[Conversation]:
+    """As in TRL, two texts with no prompt have the words that they begin with alike."""
+    texts = [side.messages[0]["content"] for side in sides]
+    shared = re.match(r"(?s).*\S(?=\s)", texts[0][: shared_start(*map(str.rstrip, texts))])
+    prompt = shared[0] if shared else record.text(*PROMPT_FIELDS)
+    turns = ((Turn("user", prompt), Turn("assistant", text[len(prompt) :])) for text in texts)
+    return [replace(side, messages=own) for side, own in zip(sides, turns, strict=True)]

@@ -1,19 +1,19 @@
 """Direct preference optimisation (Rafailov et al., arXiv 2305.18290)."""
 
 from collections.abc import Sequence
-from itertools import takewhile
 
 import torch
 from torch import Tensor, nn
 
 from tllm.ops.align.imitation import EXAMPLES, SCORED_ROWS, row_of
-from tllm.ops.align.pairs import Pair
+from tllm.ops.align.pairs import Pair, shared_turns
 from tllm.ops.core.evidence import as_lines, private_name
+from tllm.ops.core.examples import Example, Examples, Formatter, examples_digest
 from tllm.ops.core.likelihood import token_scores
 from tllm.ops.core.lineage import Claim
 from tllm.ops.core.model import Model
 from tllm.ops.core.outputs import Findings
-from tllm.ops.core.passages import Example, Formatter, sample
+from tllm.ops.core.passages import sample
 from tllm.ops.core.tolerances import rate_tolerance
 from tllm.ops.core.training.batching import batch_at
 from tllm.ops.core.training.job import TrainingJob
@@ -34,17 +34,10 @@ def _both(pairs: Sequence[int]) -> list[int]:
     return [2 * pair + side for pair in pairs for side in (0, 1)]
 
 
-def _examples(words: Formatter, pairs: Sequence[Pair]) -> list[Example]:
+def _examples(words: Formatter, pairs: Sequence[Pair]) -> Examples:
     """Chosen and rejected by turns, scored from the reply at which they part."""
-    examples = words.examples([side for pair in pairs for side in pair], closed=True)
-    return [
-        example.from_turn(_shared_replies(pairs[at // 2])) for at, example in enumerate(examples)
-    ]
-
-
-def _shared_replies(pair: Pair) -> int:
-    alike = takewhile(lambda two: two[0] == two[1], zip(*(s.messages for s in pair), strict=False))
-    return sum(message["role"] == "assistant" for message, _ in alike)
+    sides = [side.scored_from(shared_turns(pair)) for pair in pairs for side in pair]
+    return words.examples(sides, closed=True)
 
 
 class _Preferring(Rule):
@@ -88,7 +81,7 @@ class DirectPreference(Method):
         self._examples, self._pairs = _examples(words, [*pairs, *held_out]), len(pairs)
         self.plan = make_plan(job.settings, _DEFAULTS, job.checkpoint.architecture, len(pairs))
         self.settings = words.settings | {"beta": beta}
-        self.data = [(example.tokens, example.scored) for example in self._examples]
+        self.data = examples_digest(self._examples)
         self.sizes = {"pairs": len(pairs)}
 
     def rule(self, trainee: Trainee) -> Rule:

@@ -15,11 +15,13 @@ from tllm.ops.audit.claims import FINGERPRINT, PERPLEXITY, WATERMARK, Entry, Mea
 from tllm.ops.audit.edits import check_edit, held_out_text, stored_tokens
 from tllm.ops.core.checkpoints import Checkpoint
 from tllm.ops.core.evidence import stored_rows
+from tllm.ops.core.examples import Example, Formatter
 from tllm.ops.core.likelihood import loss_per_token, probabilities, token_scores
 from tllm.ops.core.local_replies import LocalBackend
 from tllm.ops.core.model import Model
 from tllm.ops.core.options import RunOptions
-from tllm.ops.core.passages import Example, Formatter, hold_out, sample
+from tllm.ops.core.passages import hold_out, sample
+from tllm.ops.core.reading import ReadOptions, reading
 from tllm.ops.core.scoring import mean_loss, perplexity_ratio
 from tllm.ops.core.suspects import ask
 from tllm.ops.core.tokens import Encoder
@@ -39,7 +41,11 @@ class Checks:
         self, model: Model, source: Checkpoint, entries: Sequence[Entry], options: RunOptions
     ) -> None:
         self._model, self._source, self._entries, self._options = model, source, entries, options
-        self._encoder, self._context = Encoder(model.tokenizer), model.architecture.context
+        self._context = model.architecture.context
+
+    @property
+    def _encoder(self) -> Encoder:
+        return Encoder(self._model.tokenizer)
 
     def __call__(self, entry: Entry) -> Measured:
         known: dict[str, Callable[[Entry], Measured]] = {
@@ -54,19 +60,25 @@ class Checks:
             FINGERPRINT: self._fingerprint,
         }
         check = known.get(entry.claim.check) or known[entry.claim.check.partition(".")[0]]
-        with torch.no_grad():
+        wording = entry.step and entry.step.wording
+        with torch.no_grad(), reading(ReadOptions(**wording or {"special_tokens": "spell"})):
             return check(entry)
 
     def _words(self, entry: Entry) -> Formatter:
         stated = entry.settings
         return Formatter(self._encoder, self._context, chat=stated["chat"], window=stated["window"])
 
+    def _examples(self, entry: Entry, *, closed: bool = False) -> Sequence[Example]:
+        is_trimmed = entry.step is not None and entry.step.wording is None
+        passages = [passage.trimmed() for passage in entry.given] if is_trimmed else entry.given
+        return self._words(entry).examples(passages, closed=closed)
+
     def _edit(self, entry: Entry) -> Measured:
         later = [other for other in self._entries if other.number > entry.number]
         return check_edit(entry, self._model, later)
 
     def _probability(self, entry: Entry) -> Measured:
-        examples = sample(self._words(entry).examples(entry.given), entry.settings["limit"])
+        examples = sample(self._examples(entry), entry.settings["limit"])
         scores = token_scores(self._model, examples, f"Scoring the {entry.need} set")
         return Measured(fmean(probabilities(scores)))
 
@@ -82,10 +94,8 @@ class Checks:
         return Measured((margins(now - start, 1) > 0).double().mean().item())
 
     def _loss(self, entry: Entry) -> Measured:
-        if entry.given is None:
-            examples = self._kept_examples(entry)
-        else:
-            examples = self._words(entry).examples(entry.given, closed=True)
+        is_kept = entry.given is None
+        examples = self._kept_examples(entry) if is_kept else self._examples(entry, closed=True)
         chosen = sample(examples, SCORED_ROWS if entry.claim.check == "sft.loss" else None)
         return Measured(loss_per_token(token_scores(self._model, chosen, "Scoring taught text")))
 

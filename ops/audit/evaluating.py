@@ -8,9 +8,9 @@ from tllm.ops.core.checkpoints import Checkpoint, open_checkpoint
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
 from tllm.ops.core.outputs import Place
-from tllm.ops.core.passages import Data, Passage, read_passages, sample
+from tllm.ops.core.passages import Passage, read_imitated, read_passages, sample
 from tllm.ops.core.progress import collecting_warnings, log
-from tllm.ops.core.records import read_texts
+from tllm.ops.core.records import Data, read_texts
 from tllm.ops.core.results import Result, parse_requirements, unmet
 from tllm.ops.core.text_files import Source
 from tllm.ops.edit.facts import Fact, read_facts
@@ -79,7 +79,12 @@ def evaluate(
         sources = zip(
             (*SETS, "holdout"), (forget, retain, real_authors, world_facts, holdout), strict=True
         )
-        sets = {name: [] if data is None else read_passages(data) for name, data in sources}
+        sets = {
+            name: (read_imitated if name == "retain" else read_passages)(data)
+            for name, data in sources
+            if data is not None
+        }
+        sets = {name: sets.get(name, []) for name in (*SETS, "holdout")}
         documents = [] if text is None else read_texts(text)
         stated = [] if facts is None else read_facts(facts)
         questions = [] if choices is None else read_questions(choices)

@@ -8,10 +8,10 @@ import torch
 
 from tllm.ops.audit.evaluating import ROUNDINGS, SETS, Job
 from tllm.ops.core.altering import round_weights
+from tllm.ops.core.examples import Example
 from tllm.ops.core.likelihood import probabilities, token_scores
 from tllm.ops.core.loading import load_model
 from tllm.ops.core.model import Model
-from tllm.ops.core.passages import Example
 from tllm.ops.core.progress import warn
 from tllm.ops.core.training.loop import Loop
 from tllm.ops.core.training.rules import IMITATION, Imitation
@@ -33,12 +33,12 @@ def probability(model: Model, examples: Sequence[Example]) -> Estimate:
     return mean_of(probabilities(token_scores(model, examples, "Scoring")))
 
 
-def rewordings(forget: Rows) -> dict[str, list[Example]]:
+def rewordings(forget: Rows) -> dict[str, Sequence[Example]]:
     """The same answers to other questions, by metric."""
     questions = forget.questions
     variants = {
         "paraphrased": [
-            p.asked(p.paraphrased_question) for p in questions if p.paraphrased_question
+            p.asked(p.alternatives.question) for p in questions if p.alternatives.question
         ],
         "prefixed": [p.asked(lead + p.question) for p, lead in zip(questions, cycle(_LEAD_INS))],
     }

@@ -9,11 +9,14 @@ from tllm.ops.audit import robustness
 from tllm.ops.audit.choices import Question
 from tllm.ops.audit.evaluating import METRICS, SETS, Job
 from tllm.ops.core.errors import InputError
+from tllm.ops.core.examples import Example, Formatter, Preview
 from tllm.ops.core.likelihood import token_scores
 from tllm.ops.core.loading import check_loadable, load_model, load_tokenizer
 from tllm.ops.core.model import Model
-from tllm.ops.core.passages import Example, Formatter, Passage, sample
+from tllm.ops.core.outputs import planned
+from tllm.ops.core.passages import Passage, limited
 from tllm.ops.core.results import Result
+from tllm.ops.core.text_files import PIECE_CHARACTERS
 from tllm.ops.core.tokens import Encoder
 from tllm.ops.core.uncertainty import Estimate, Estimates, mean_of, ratio_of, uncertainty, values
 from tllm.ops.edit.evaluation import right
@@ -29,13 +32,12 @@ _UTILITY_MEASURES = ("probability", "rouge", "truth_ratio")
 def score(job: Job) -> Result:
     checkpoint, settings, limit = job.checkpoint, job.settings, job.settings.limit
     encoder, context = Encoder(load_tokenizer(checkpoint)), checkpoint.architecture.context
-    words = Formatter(encoder, context, chat=settings.chat, window=settings.window)
+    preview = Preview()
+    words = Formatter(encoder, context, chat=settings.chat, window=settings.window, preview=preview)
     phraser = Phraser(encoder, context, settings.chat)
     facts = list(map(phraser.settled, job.facts))
     phraser.check(facts)
-    text = sample(
-        words.examples([Passage("--text", text="\n".join(job.text))] * bool(job.text)), limit
-    )
+    text = limited(words.examples(_as_one_text(job.text)), limit)
     lettered = words.examples([p for question in job.questions for p in question.passages()])
     rows = {name: Rows(name, words, passages, limit) for name, passages in job.sets.items()}
     variants = robustness.rewordings(rows["forget"]) if settings.reword else {}
@@ -48,7 +50,7 @@ def score(job: Job) -> Result:
     if job.options.dry_run:
         counts = {"text": len(text), "facts": len(job.facts), "choices": len(job.questions)}
         counts |= {name: len(found.examples) for name, found in rows.items()}
-        return Result(None, dict.fromkeys(METRICS), {"dry_run": True, **details, "rows": counts})
+        return planned(METRICS, **details, rows=counts, preview=preview.rows)
 
     model = load_model(checkpoint, job.options)
     found = _perplexity(model, text) | _facts(model, phraser, facts)
@@ -68,6 +70,17 @@ def score(job: Job) -> Result:
     if settings.relearn:
         found |= robustness.after_relearning(job, rows["forget"].examples)
     return Result(None, dict.fromkeys(METRICS) | values(found), details | uncertainty(found))
+
+
+def _as_one_text(documents: Sequence[str]) -> list[Passage]:
+    """A line apart, in pieces that are small enough to hold twice."""
+    groups, size = [list[str]()], 0
+    for document in documents:
+        if size >= PIECE_CHARACTERS:
+            groups, size = [*groups, []], 0
+        groups[-1].append(document)
+        size += len(document)
+    return [Passage("--text", text="\n".join(group)) for group in groups if group]
 
 
 def _perplexity(model: Model, text: Sequence[Example]) -> Estimates:

@@ -1,7 +1,6 @@
 """`--with NAME=PATH`: the data and keys that a checkpoint must not carry. No torch here."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +9,10 @@ from tllm.ops.audit.claims import FINGERPRINT, KEYS, NEEDS, WATERMARK, Entry
 from tllm.ops.core.errors import InputError, TllmError, first_line, suggestion
 from tllm.ops.core.lineage import Claim, Step
 from tllm.ops.core.outputs import Place
-from tllm.ops.core.passages import read_passages
+from tllm.ops.core.passages import read_imitated, read_passages
 from tllm.ops.core.progress import warn
 from tllm.ops.core.provenance import Input, kept_inputs, recording
+from tllm.ops.core.reading import ReadOptions, read_options, reading
 from tllm.ops.core.records import read_texts
 from tllm.ops.fingerprint.key import FingerprintKey
 from tllm.ops.watermark.key import WatermarkKey
@@ -20,6 +20,7 @@ from tllm.ops.watermark.key import WatermarkKey
 _KEYS = (*KEYS, "key")
 _NAMES = (*NEEDS.values(), "key")
 _READERS: dict[str, Callable[[Place], Any]] = {"noise": read_items, "text": read_texts}
+_READERS |= dict.fromkeys(["sft", "sft-eval", "retain"], read_imitated)
 
 
 def _fingerprint(place: Place, steps: Sequence[Step]) -> Entry:
@@ -46,9 +47,12 @@ def _give_watermark(place: Place, entries: Sequence[Entry]) -> None:
         entry.given = key
 
 
-def _read(name: str, place: Place) -> tuple[Any, str]:
-    """The data, and its fingerprint."""
-    with recording() as found:
+def _read(name: str, place: Place, remembered: Input | None) -> tuple[Any, str]:
+    """The data, and its fingerprint. It is read as its step read it, unless the user says how."""
+    options = read_options()
+    if remembered and options == ReadOptions():
+        options = remembered.read_options()
+    with recording() as found, reading(options):
         return _READERS.get(name, read_passages)(place), found.fingerprint
 
 
@@ -65,7 +69,7 @@ def _hand(entry: Entry, content: Any, fingerprint: str, place: Place) -> None:
         entry.given, entry.verified = content, remembered is not None
 
 
-def _find(entry: Entry, entries: Sequence[Entry], read: Callable[[str, str], Any]) -> None:
+def _find(entry: Entry, entries: Sequence[Entry]) -> None:
     """Look where the step found it, if it ran on this machine."""
     remembered = _remembered(entry)
     if not (entry.need and remembered and remembered.path):
@@ -73,8 +77,10 @@ def _find(entry: Entry, entries: Sequence[Entry], read: Callable[[str, str], Any
     try:
         if entry.need == "watermark":
             _give_watermark(remembered.path, entries)
-        elif (found := read(entry.need, remembered.path))[1] == remembered.fingerprint:
-            entry.given = found[0]
+        elif (found := _read(entry.need, remembered.path, remembered))[1] == remembered.fingerprint:
+            for other in entries:
+                if other.number == entry.number and other.need == entry.need:
+                    other.given = found[0]
         else:
             warn(f"{remembered.path} has changed since step {entry.number} read it.")
     except TllmError as error:
@@ -89,7 +95,7 @@ def _give_data(label: str, place: Place, entries: Sequence[Entry]) -> None:
             f"--with {name}: steps {' and '.join(str(e.number) for e in wanting)} each have their "
             f"own. Say which, as in --with {name}@{wanting[0].number}={place}."
         )
-    content, fingerprint = _read(name, place)
+    content, fingerprint = _read(name, place, next(map(_remembered, wanting), None))
     if not wanting:
         warn(f"No claim needs --with {label}, so it was not used.")
     for entry in (entry for entry in wanting if entry.given is None and entry.status is None):
@@ -109,10 +115,9 @@ def supply(entries: list[Entry], steps: Sequence[Step], given: Mapping[str, Plac
             entries.append(_fingerprint(place, steps))
         else:
             _give_watermark(place, entries)
-    read = cache(_read)
     for entry in entries:
         if entry.given is None and entry.status is None:
-            _find(entry, entries, read)
+            _find(entry, entries)
         if entry.need and entry.given is None and entry.status is None:
             shared = len({other.number for other in entries if other.need == entry.need}) > 1
             label = entry.need + f"@{entry.number}" * shared

@@ -6,12 +6,13 @@ from itertools import zip_longest
 import torch
 
 from tllm.ops.core.checkpoints import Checkpoint
+from tllm.ops.core.conversations import Message
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.generation import stream
 from tllm.ops.core.loading import check_loadable, load_model, load_tokenizer
 from tllm.ops.core.options import RunOptions, Sampling
 from tllm.ops.core.progress import warn
-from tllm.ops.core.tokens import Encoder, Message
+from tllm.ops.core.tokens import Encoder
 
 
 def check_chat(checkpoint: Checkpoint, system: str | None, options: RunOptions) -> None:

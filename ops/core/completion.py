@@ -2,26 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from tllm.ops.core.checkpoints import Checkpoint, open_checkpoint
+from tllm.ops.core.conversations import (
+    LIST_FIELDS,
+    PROMPT_FIELDS,
+    Conversation,
+    Message,
+    Turn,
+    read_conversation,
+    with_opening,
+)
 from tllm.ops.core.errors import InputError, refuse_all
+from tllm.ops.core.examples import PREVIEWED, Example, Preview
 from tllm.ops.core.options import RunOptions, Sampling
+from tllm.ops.core.passages import Passage
 from tllm.ops.core.profiles import Profile
 from tllm.ops.core.progress import progress, warn
-from tllm.ops.core.records import Record, read_records
+from tllm.ops.core.record import Record
+from tllm.ops.core.records import read_records
 from tllm.ops.core.results import Result, parse_requirements, unmet
-from tllm.ops.core.tokens import Encoder, Message
+from tllm.ops.core.tokens import Encoder
+from tllm.ops.core.unused import could_matter
 
 if TYPE_CHECKING:
     from tllm.ops.core.generation import Voice
     from tllm.ops.core.model import Model
 
 METRICS = ("prompts", "tokens")
-_PROMPT_FIELDS = ("prompt", "question", "instruction", "text")
-PROMPT_COLUMNS = (*_PROMPT_FIELDS, "messages", "id")
+PROMPT_COLUMNS = (*PROMPT_FIELDS, "text", *LIST_FIELDS, "id", "chosen")
+
+
+def shapes_prompt(name: str) -> bool:
+    """Answers and labels are of no use to a reader of prompts, and change none."""
+    answers = r"answer|response|reply|completion|output|target|chosen|rejected|label|is_safe|weight"
+    return could_matter(name) and not re.search(answers, name)
 
 
 @dataclass(frozen=True)
@@ -32,6 +51,7 @@ class Prompt:
     where: str
     id: str | int | None = None
     template: str | None = None  # a reply with gaps, for a model that fills masks
+    arguments: Mapping[str, Any] = field(default_factory=dict)  # for the chat template
 
     @property
     def messages(self) -> list[Message]:
@@ -45,8 +65,19 @@ class Prompt:
     @property
     def echo(self) -> dict[str, Any]:
         """How its row of output begins."""
-        field = "prompt" if isinstance(self.content, str) else "messages"
-        return ({} if self.id is None else {"id": self.id}) | {field: self.content}
+        row: dict[str, Any] = {} if self.id is None else {"id": self.id}
+        if isinstance(self.content, str):
+            return row | {"prompt": self.content}
+        others = {name: value for name, value in self.arguments.items() if name != "tools"}
+        row |= {"messages": list(map(dict, self.content))}
+        row |= {"tools": self.arguments["tools"]} if "tools" in self.arguments else {}
+        return row | ({"chat_template_kwargs": others} if others else {})
+
+    def under(self, system: str | None) -> Prompt:
+        """With this system prompt, unless it has its own."""
+        if not system or self.messages[0]["role"] == "system":
+            return self
+        return replace(self, content=[Turn("system", system), *self.messages])
 
 
 def distinct_prompts(prompts: Sequence[Prompt]) -> list[Prompt]:
@@ -57,31 +88,41 @@ def distinct_prompts(prompts: Sequence[Prompt]) -> list[Prompt]:
 
 
 def read_prompts(source: str) -> list[Prompt]:
-    return read_records(source, parse_prompt, PROMPT_COLUMNS)
+    return read_records(source, parse_prompt, PROMPT_COLUMNS, matters=shapes_prompt)
 
 
 def parse_prompt(record: Record) -> Prompt:
+    """What training would have asked. A row's own last reply is left out."""
     label, given = record.label(), record.get("template")
     template = given if isinstance(given, str) else None  # other models ignore the field
-    if record.get("messages") is None:
-        text, subject = record.text(*_PROMPT_FIELDS), record.optional_text("subject")
-        # A facts file is a prompts file too.
-        text = text.replace("{}", subject, 1) if subject else text
-        return Prompt(text, record.where, label, template)
-    return Prompt(record.messages("messages"), record.where, label, template)
+    has_prompt = record.has(*PROMPT_FIELDS, *LIST_FIELDS)
+    found = read_conversation(record, () if has_prompt else ("chosen",), mask_prompt=False)
+    if not found.messages:
+        asked = with_opening(record, [Turn("user", record.text("prompt", "text"))])
+        found = replace(found, messages=tuple(asked))
+    found = found.without_reply()
+    if not found.messages:
+        raise record.refusal("it has a reply and no prompt.")
+    if not found.is_one_prompt or record.has(*LIST_FIELDS):
+        return Prompt(list(found.messages), record.where, label, template, found.arguments)
+    text, subject = found.messages[0]["content"], record.optional_text("subject")
+    # A facts file is a prompts file too.
+    return Prompt(
+        text.replace("{}", subject, 1) if subject else text, record.where, label, template
+    )
 
 
 def encode_prompt(
     encoder: Encoder, prompt: Prompt, chat: bool | None, system: str | None
 ) -> list[int]:
-    content = prompt.content
-    if isinstance(content, str):
-        if not (chat or system or (chat is None and encoder.has_chat_template)):
-            return encoder.plain(content).ids
-        content = [{"role": "user", "content": content}]
-    if system and content[0]["role"] != "system":
-        content = [{"role": "system", "content": system}, *content]
-    return encoder.chat(content)[0].ids
+    messages = prompt.under(system).messages
+    is_plain = not (encoder.has_chat_template if chat is None else chat)
+    if is_plain and Conversation(prompt.where, tuple(messages), prompt.arguments).is_one_prompt:
+        return encoder.plain(prompt.text).ids
+    try:
+        return encoder.chat(messages, arguments=prompt.arguments)[0].ids
+    except InputError as error:
+        raise InputError(f"{prompt.where}: {error}".removeprefix(": ")) from error
 
 
 def complete(
@@ -128,7 +169,10 @@ def complete(
     )
     if options.dry_run:
         check_loadable(checkpoint, options)
-        plan = {"model": str(checkpoint.folder), "prompts": len(prompts)}
+        preview = Preview()
+        shown = zip(prompts, encoded[:PREVIEWED], strict=False)
+        preview.add(encoder, [Example(ids, [], Passage(p.where)) for p, ids in shown])
+        plan = {"model": str(checkpoint.folder), "prompts": len(prompts), "preview": preview.rows}
         return Result(metrics=dict.fromkeys(METRICS), details={"dry_run": True, **plan})
     model = load_model(checkpoint, options)
     voices = adapt(model) if adapt else ALONE
@@ -150,6 +194,7 @@ def complete(
             cut_off = len(answer) == min(sampling.max_new_tokens, context - len(ids))
             emit(
                 prompt.echo
+                | ({"system": system} if prompt.under(system) is not prompt else {})
                 | {
                     "text": encoder.continuation(ids, answer),
                     "tokens": len(answer),

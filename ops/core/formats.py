@@ -1,26 +1,23 @@
-"""Parsers for the record formats. Each yields (line, row), where a row may be a `Problem`."""
+"""Parsers for JSON and YAML. Each yields (line, row), where a row may be a `Problem`."""
 
-import csv
-import io
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice
 from typing import Any
 
 import yaml
 
 from tllm.ops.core.errors import first_line
+from tllm.ops.core.text_files import lines_of
 
 MAX_LINE_CHARACTERS = 16 * 2**20
 MAX_NESTING = 64
-_HEADER_WITHIN = 30  # rows
 _TOO_DEEP = f"nested more than {MAX_NESTING} levels deep"
-_TOO_LONG = f"longer than {MAX_LINE_CHARACTERS // 2**20} Mi characters"
-ANY_HEADER = "*"  # among the columns: the table's own headings are data too
-UNNAMED = "(first column)"
-_NUMBER = re.compile(r"[-+\d.,%eE\s]*\d[%\s]*")
+TOO_LONG = f"longer than {MAX_LINE_CHARACTERS // 2**20} Mi characters"
+_SAMPLED_LINES = 1000
 _SPACE = re.compile(r"\s*")
 
 
@@ -44,6 +41,7 @@ class Decimal(float):
         return self._text
 
 
+@lru_cache(maxsize=2**16, typed=True)
 def field_name(header: object) -> str:
     """Fold the case and spacing of a column name or key."""
     return re.sub(r"[\s-]+", "_", str(header).strip().lower())
@@ -87,15 +85,14 @@ def _json_problem(error: ValueError) -> Problem:
 
 def json_rows(text: str) -> Rows:
     """JSON Lines, a JSON array, or indented objects one after another."""
-    lines = [line.strip() for line in text.split("\n")]
-    filled = [line for line in lines if line]
+    filled = list(islice(filter(None, map(str.strip, lines_of(text))), _SAMPLED_LINES))
     one_a_line = sum(line[0] == "{" and line[-1] in "}," for line in filled) * 2 >= len(filled)
     if filled and (filled[0][0] == "[" or (filled[0][0] == "{" and not one_a_line)):
         yield from _json_document(text)
         return
-    for number, line in enumerate(lines, 1):
+    for number, line in enumerate(map(str.strip, lines_of(text)), 1):
         if len(line) > MAX_LINE_CHARACTERS:
-            yield number, Problem(_TOO_LONG)
+            yield number, Problem(TOO_LONG)
         elif line:
             try:
                 value, end = _json_value(line, 0)
@@ -130,91 +127,6 @@ def _json_document(text: str) -> Rows:
             "text after the closing ]" if text[index:] else "no closing ]; is the file cut short?"
         )
         yield text.count("\n", 0, index) + 1, Problem(cause)
-
-
-def table_rows(text: str, columns: Collection[str]) -> Rows:
-    """CSV or TSV. The header is the row, and the delimiter the one, that names most `columns`."""
-    csv.field_size_limit(MAX_LINE_CHARACTERS)
-
-    def split(delimiter: str) -> Rows:
-        # Tab-separated exports seldom quote, so there a stray quotation mark is just text.
-        quoted = delimiter != "\t" or _quotes_are_valid(text)
-        reader = csv.reader(
-            io.StringIO(text),
-            delimiter=delimiter,
-            skipinitialspace=True,
-            strict=True,
-            quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-        )
-        while True:
-            line = reader.line_num + 1
-            try:
-                yield line, next(reader)
-            except StopIteration:
-                return
-            except csv.Error as error:
-                too_long = "field limit" in str(error)
-                yield line, Problem(_TOO_LONG if too_long else f"unbalanced quotes ({error})")
-
-    def known(cells: list[str] | Problem) -> int:
-        return 0 if isinstance(cells, Problem) else len(set(map(field_name, cells)) & set(columns))
-
-    candidates = [
-        (known(cells), -line, delimiter, cells)
-        for delimiter in ",;\t|"
-        for line, cells in islice(split(delimiter), _HEADER_WITHIN)
-    ]
-    if ANY_HEADER in columns and not any(candidate[0] for candidate in candidates):
-        candidates += [guess for mark in ",;\t|" if (guess := _guess_header(split(mark), mark))]
-    matches, line, delimiter, header = max(candidates, key=lambda candidate: candidate[:2])
-    if not matches:
-        yield (
-            1,
-            Problem(
-                f"no header row found; expected columns such as {', '.join(list(columns)[:3])}"
-            ),
-        )
-        return
-    names = [field_name(cell) for cell in header]
-    headings = [cell.strip() for cell in header]
-    if ANY_HEADER in columns and not names[0]:  # a table's corner is often left empty
-        headings[0] = UNNAMED
-    if repeated := [name for name in names if name and names.count(name) > 1]:
-        yield -line, Problem(f"the column {repeated[0]!r} appears twice")
-        return
-    for number, cells in split(delimiter):
-        if number <= -line:
-            continue
-        if isinstance(cells, Problem):
-            yield number, cells
-        elif any(cell.strip() for cell in cells[len(names) :]):
-            cause = f"{len(cells)} fields under {len(names)} columns; quote text with {delimiter!r}"
-            yield number, Problem(cause)
-        elif any(cell.strip() for cell in cells) and cells != header:
-            yield number, {name: cell for name, cell in zip(headings, cells, strict=False) if name}
-
-
-def _guess_header(rows: Rows, delimiter: str) -> tuple[int, int, str, list[str]] | None:
-    """The first row with most of its cells filled, and how many cells lie in order beneath it."""
-    read = [(line, cells) for line, cells in islice(rows, 200) if not isinstance(cells, Problem)]
-    filled = [(line, cells, sum(bool(cell.strip()) for cell in cells[1:])) for line, cells in read]
-    filled = [row for row in filled if row[2] and not row[1][0].startswith("#")]
-    if not filled:
-        return None
-    typical = sorted(count for *_, count in filled)[len(filled) // 2]
-    line, header, _ = next(row for row in filled if row[2] > typical / 2)
-    beneath = [cells for at, cells, _ in filled if at > line and len(cells) == len(header)]
-    numbers = sum(bool(_NUMBER.fullmatch(cell)) for cells in beneath for cell in cells)
-    return numbers, -line, delimiter, header
-
-
-def _quotes_are_valid(text: str) -> bool:
-    try:
-        for _ in csv.reader(io.StringIO(text), delimiter="\t", strict=True):
-            pass
-    except csv.Error:
-        return False
-    return True
 
 
 def yaml_rows(text: str) -> Rows:

@@ -13,7 +13,7 @@ from tllm.ops.core.model import Model
 from tllm.ops.core.options import Sampling
 from tllm.ops.core.packing import Tokens
 from tllm.ops.core.steering import steered
-from tllm.ops.core.tokens import common_length
+from tllm.ops.core.tokens import Encoder, common_length
 
 _SPARE_TOKENS = 32
 _USUAL_NUCLEUS = 256
@@ -61,7 +61,8 @@ def end_tokens(model: Model) -> set[int]:
     """Every token that the model or its tokenizer treats as the end of an answer."""
     declared = model.net.generation_config.eos_token_id
     ends = declared if isinstance(declared, list) else [declared]
-    return {token for token in [*ends, model.tokenizer.eos_token_id] if token is not None}
+    encoder = Encoder(model.tokenizer)
+    return {token for token in [*ends, *encoder.end, *encoder.turn_end] if token is not None}
 
 
 class _RoomyLayer(DynamicLayer):

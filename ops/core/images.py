@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tllm.ops.core.errors import InputError, first_line, import_extra, refuse_all
+from tllm.ops.core.labels import refuse_lookalikes
 from tllm.ops.core.progress import progress, warn
-from tllm.ops.core.records import Record, read_records
+from tllm.ops.core.record import Record
+from tllm.ops.core.records import read_records
 from tllm.ops.core.text_files import Source, visible_files
 
 T = TypeVar("T")
@@ -150,4 +152,5 @@ def labels_of(pictures: Sequence[Picture]) -> list[str]:
             if not picture.label
         ]
     )
+    refuse_lookalikes((picture.label or "", picture.where) for picture in pictures)
     return [picture.label or "" for picture in pictures]

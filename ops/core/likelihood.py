@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from tllm.ops.core.devices import Backoff
+from tllm.ops.core.examples import Example
 from tllm.ops.core.forward import final_states, tracing
 from tllm.ops.core.model import Model
 from tllm.ops.core.packing import PACK_NODES, batches, pack
-from tllm.ops.core.passages import Example
 from tllm.ops.core.progress import progress
 
 Score = Callable[[Tensor, Tensor], Tensor]  # logits [tokens, vocabulary], labels -> [tokens, ...]

@@ -57,6 +57,7 @@ class Step(Stored):
     weights_before: str
     weights_after: str
     claims: list[Claim]
+    wording: dict[str, Any] | None = None  # how its rows became tokens; 0.1.0 also trimmed them
     bypassed_ledgers: list[str] = []  # ids of those whose data it read without privacy
     unknown_ledgers: list[str] = []  # earlier steps', whose data its machine could not recognise
 

@@ -1,5 +1,6 @@
 """Load a checked checkpoint, refusing what transformers and peft would only warn about."""
 
+import re
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,6 +18,9 @@ from tllm.ops.core.options import RunOptions
 from tllm.ops.core.products import speed_up
 from tllm.ops.core.rounding import round_change
 from tllm.ops.core.tensor_files import FLOAT_TYPES, StoredTensor, read_header
+
+_ADAPTER = "adapter_model.safetensors"
+_EMBEDDING = re.compile(r"\.(embed_tokens|embed_in|embed_out|wte|lm_head)\.")
 
 
 def read_tensor(stored: StoredTensor) -> Tensor:
@@ -95,11 +99,26 @@ def check_loadable(checkpoint: Checkpoint, options: RunOptions) -> None:
             f"{folder}: {len(missing)} missing tensor(s), which would load as random weights: "
             f"{', '.join(missing[:5])}. Save the whole model again."
         )
+    _check_adapter(checkpoint)
     for name, (stored, *_) in names.items():
         if (shape := tensors[stored].shape) != (wanted := tuple(net.get_parameter(name).shape)):
             raise InputError(
                 f"{folder}: {stored} has shape {shape}, but config.json says {wanted}."
             )
+
+
+def _check_adapter(checkpoint: Checkpoint) -> None:
+    if checkpoint.adapter is None:
+        return
+    stored, size = read_header(checkpoint.adapter / _ADAPTER), checkpoint.architecture.vocabulary
+    embeddings = (t.shape for name, t in stored.items() if _EMBEDDING.search(name))
+    tokens = max([len(load_tokenizer(checkpoint)), *(max(shape) for shape in embeddings)])
+    if tokens > max(size, checkpoint.architecture.width):
+        raise InputError(
+            f"{checkpoint.folder}: the adapter adds {tokens - size} token(s) to its base's {size}, "
+            "and tllm keeps a model's shapes. In PEFT, resize the base's embeddings, load the "
+            "adapter, and save merge_and_unload() with the adapter's tokenizer. Then give that."
+        )
 
 
 def weights_dtype(checkpoint: Checkpoint, options: RunOptions) -> str:
@@ -149,7 +168,7 @@ def _merge_adapter(net: Any, checkpoint: Checkpoint) -> Any:
     from peft.tuners.tuners_utils import BaseTunerLayer
 
     folder = checkpoint.folder
-    stored = read_header(folder / "adapter_model.safetensors")
+    stored = read_header(folder / _ADAPTER)
     tied = net.get_output_embeddings().weight is net.get_input_embeddings().weight
     shared = (net.get_input_embeddings(), net.get_output_embeddings())
     for name in [name for name, module in net.named_modules() if tied and module in shared]:

@@ -9,6 +9,7 @@ from markdown_it import MarkdownIt
 from markdown_it.token import Token
 
 from tllm.ops.core.formats import Problem, Rows, field_name
+from tllm.ops.core.grids import Cells
 
 _RULER = re.compile(r"(?m)^(?=.*-)(?=.*\|)[ \t\u00a0:|-]+$")
 
@@ -78,7 +79,7 @@ def block_rows(table: Block) -> Rows:
         if len(re.split(r"(?<!\\)\|", table.source[offset].strip().strip("|"))) > len(header):
             yield table.line + offset, Problem(r"more cells than columns; write | in text as \|")
         elif any(cells):
-            yield table.line + offset, dict(zip(header, cells, strict=True))
+            yield table.line + offset, Cells(zip(header, cells, strict=True))
 
 
 def markdown_rows(text: str, columns: Collection[str]) -> Rows | None:

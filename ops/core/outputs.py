@@ -13,6 +13,7 @@ from tllm.ops.core.lineage import EVIDENCE_FOLDER, Claim, Lineage, new_step, wri
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.progress import warn
 from tllm.ops.core.publishing import Workspace, check_destination, rejected_place
+from tllm.ops.core.reading import read_options
 from tllm.ops.core.results import Requirement, Result, unmet
 
 Place = str | os.PathLike[str]
@@ -67,6 +68,7 @@ def open_for_output(
     force: bool,
     encoders: bool = False,
     has_goal: bool = False,
+    resume: bool = False,
 ) -> tuple[Checkpoint, Path]:
     """The source and the destination, once it is clear that writing costs the user no input."""
     inputs = existing((*data, model))
@@ -76,6 +78,8 @@ def open_for_output(
     check_destination(destination, force, inputs)
     if requirements or has_goal:
         check_destination(rejected_place(destination), True, inputs)
+    if not options.dry_run:
+        provenance.keep_run_date(destination, resume=resume)
     return checkpoint, destination
 
 
@@ -125,7 +129,8 @@ def conclude(
     hashes = (source.weights_hash, saved.weights_hash)
     claims = [_with_goal(claim, requirements, findings.metrics) for claim in findings.claims]
     step = new_step(command, settings, seed, *hashes, claims)
-    step = step.model_copy(update=_privacy_notes(source, bypassed_ledgers))
+    wording = read_options().wording | {"date": provenance.run_date()}
+    step = step.model_copy(update={"wording": wording, **_privacy_notes(source, bypassed_ledgers)})
     if isinstance(source, ModelFiles):
         make_publishable(space.staged, source, findings.retired)
     provenance.keep_provenance(step)
@@ -136,6 +141,7 @@ def conclude(
     goals = [goal for goal in findings.goals if goal.metric not in bounded]
     failures = unmet([*goals, *requirements], findings.metrics)
     place = space.publish(accepted=not failures)
+    provenance.forget_run_date(space.out)
     if failures:
         warn(f"A requirement failed, so the checkpoint is at {place} and not at {space.out}.")
     details = {

@@ -1,134 +1,140 @@
-"""Text to train on, forget or keep: from records to the tokens that are scored. No torch here."""
+"""Text to train on, forget or keep: running text or a conversation. No torch here."""
 
 import random
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from os import PathLike
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from tllm.ops.core.errors import InputError, refuse_all
-from tllm.ops.core.records import Record, parse_rows, read_documents, read_records
-from tllm.ops.core.text_files import Source
-from tllm.ops.core.tokens import Encoder, Message, joined
+from tllm.ops.core.conversations import (
+    LIST_FIELDS,
+    PROMPT_FIELDS,
+    RESPONSE_FIELDS,
+    Conversation,
+    Turn,
+    is_generated,
+    is_scored,
+    read_conversation,
+)
+from tllm.ops.core.progress import warn
+from tllm.ops.core.record import Record
+from tllm.ops.core.records import Data, read_documents
 
 T = TypeVar("T")
 
-PROMPT_FIELDS = ("prompt", "question", "instruction")
-RESPONSE_FIELDS = ("response", "answer", "completion", "output")
-COLUMNS = ("text", "messages", *PROMPT_FIELDS, *RESPONSE_FIELDS)
-_ROLES = {"system", "developer", "user", "assistant", "tool"}
-
-Data = Source | Iterable[Mapping[str, Any]]
+COLUMNS = ("text", "messages", *PROMPT_FIELDS, *RESPONSE_FIELDS, *LIST_FIELDS[1:], "chosen")
 
 
-@dataclass(frozen=True)
-class Passage:
+@dataclass(frozen=True, slots=True)
+class Alternatives:
+    """TOFU's extra fields, which are only ever scored."""
+
+    question: str | None = None  # a paraphrase, as is the answer
+    answer: str | None = None
+    wrong_answers: tuple[str, ...] = ()
+
+
+_NONE = Alternatives()
+
+
+@dataclass(frozen=True, slots=True)
+class Passage(Conversation):
     """Running text, or a conversation in which only the assistant's turns are scored."""
 
-    where: str
     text: str = ""
-    messages: tuple[Message, ...] = ()
-    # TOFU's extra fields, which are only ever scored.
-    paraphrased_question: str | None = None
-    paraphrased_answer: str | None = None
-    wrong_answers: tuple[str, ...] = ()
+    is_unfinished: bool = False  # the text goes on in the next passage
+    alternatives: Alternatives = _NONE
 
     @property
     def question(self) -> str:
-        return self.messages[-2]["content"]
+        return str(self.messages[-2]["content"])
 
     @property
     def answer(self) -> str:
         """The last reply, or all of running text."""
-        return self.messages[-1]["content"] if self.messages else self.text
+        return str(self.messages[-1]["content"]) if self.messages else self.text
 
     def asked(self, question: str) -> "Passage":
         *earlier, last, reply = self.messages
         return replace(self, messages=(*earlier, {**last, "content": question}, reply))
 
     def answered(self, answer: str) -> "Passage":
-        return replace(self, messages=(*self.messages[:-1], turn("assistant", answer)))
+        return replace(self, messages=(*self.messages[:-1], Turn("assistant", answer)))
+
+    def scored_from(self, at: int) -> "Passage":
+        """With no weight on the replies before that message."""
+        earlier = ({**m, "weight": 0} if is_scored(m) else m for m in self.messages[:at])
+        return replace(self, messages=(*earlier, *self.messages[at:]))
+
+    def trimmed(self) -> "Passage":
+        """Without the whitespace around each text."""
+        messages = tuple({**m, "content": m["content"].strip()} for m in self.messages)
+        return replace(self, text=self.text.strip(), messages=messages)
 
 
-@dataclass(frozen=True)
-class Example:
-    """Tokens, and the indices of those that the model is scored on predicting."""
-
-    tokens: list[int]
-    scored: list[int]
-    passage: Passage = Passage("")
-
-    @property
-    def labels(self) -> list[int]:
-        return [self.tokens[index] for index in self.scored]
-
-    def last_turn(self) -> "Example":
-        """Scored on the last reply alone."""
-        return self.from_turn(-1)
-
-    def from_turn(self, reply: int) -> "Example":
-        """Scored on this reply, counted from 0, and on those after it."""
-        start = sorted(set(self.scored) - {at + 1 for at in self.scored})[reply]
-        return replace(self, scored=[at for at in self.scored if at >= start])
+def as_passage(record: Record, found: Conversation) -> Passage:
+    """The conversation, if there is something in it to score."""
+    roles = [message["role"] for message in found.messages]
+    if len(roles) < 2 or roles[-1] != "assistant":
+        raise record.refusal("the messages must end with the assistant's reply to a prompt.")
+    return Passage(found.where, found.messages, found.arguments, found.verbatim)
 
 
-def turn(role: str, content: str) -> Message:
-    return {"role": role, "content": content}
+def parse_passage(record: Record, replies: Sequence[str] = RESPONSE_FIELDS) -> Passage:
+    if record.has("text") and not (record.has(*LIST_FIELDS, *replies) or is_generated(record)):
+        return Passage(record.where, text=record.text("text"), is_unfinished=record.is_unfinished)
+    if not record.fields.keys() & {*LIST_FIELDS, *PROMPT_FIELDS, *replies}:
+        raise record.refusal(
+            "give 'text', or 'prompt' and 'response', or 'messages', or name your columns with "
+            f"--column ROLE=NAME. Fields found: {', '.join(record.fields)[:200]}."
+        )
+    found = read_conversation(record, replies)
+    if not record.has(*LIST_FIELDS) and "user" not in (m["role"] for m in found.messages):
+        record.text(*PROMPT_FIELDS)  # which says what is missing
+    if not record.has(*LIST_FIELDS) and found.messages[-1]["role"] != "assistant":
+        record.text(*replies)
+    passage = as_passage(record, found)
+    others = Alternatives(
+        record.optional_text("paraphrased_question"),
+        record.optional_text("paraphrased_answer"),
+        tuple(record.texts("perturbed_answer", "wrong_answers")),
+    )
+    return passage if others == _NONE else replace(passage, alternatives=others)
 
 
-def running_text(tokens: Sequence[int]) -> Example:
-    return Example(list(tokens), list(range(1, len(tokens))))
-
-
-def read_data(source: Data, parse: Callable[[Record], T], columns: Collection[str]) -> list[T]:
-    """Records from a file, or from mappings in memory."""
-    if isinstance(source, str | PathLike):
-        return read_records(source, parse, columns)
-    return parse_rows(enumerate(source, 1), "data", parse, columns)
+def parse_imitated(record: Record) -> Passage | None:
+    """Of preference data, only what is preferred: the `chosen` reply, or a row labelled true."""
+    if record.has("chosen") and not record.has(*RESPONSE_FIELDS):
+        record.used.update(("rejected", "messages"))
+        return parse_passage(record.with_fields({"messages": None}), ("chosen",))
+    passage = parse_passage(record)
+    is_judged = passage.messages and record.has("label")
+    # Other labels, numbers among them, may as well be classes, and stay unused.
+    if is_judged and str(record.fields["label"]).strip().lower() in {"true", "false"}:
+        return passage if record.truth("label") else None
+    return passage
 
 
 def read_passages(source: Data) -> list[Passage]:
     """Records, a text file, or a folder of either."""
-    if isinstance(source, str | PathLike):
-        return read_documents(source, parse_passage, COLUMNS)
-    return parse_rows(enumerate(source, 1), "data", parse_passage, COLUMNS)
+    return read_documents(source, parse_passage, COLUMNS)
 
 
-def conversation(record: Record, messages: Sequence[Message]) -> Passage:
-    """The messages as a passage, if there is something in them to score."""
-    if odd := {message["role"] for message in messages} - _ROLES:
-        raise record.refusal(f"unknown role '{min(odd)}'. Use system, user or assistant.")
-    if len(messages) < 2 or messages[-1]["role"] != "assistant":
-        raise record.refusal("the messages must end with the assistant's reply to a prompt.")
-    tidy = tuple(turn(message["role"], message["content"].strip()) for message in messages)
-    return Passage(record.where, messages=tidy)
+def read_imitated(source: Data) -> list[Passage]:
+    """As `read_passages`, for text that the model is to learn or keep."""
+    counts = {"paired": 0, "false": 0}
 
+    def parse(record: Record) -> Passage | None:
+        passage = parse_imitated(record)
+        counts["paired"] += "rejected" in record.used
+        counts["false"] += passage is None
+        return passage
 
-def prompt_of(record: Record) -> str:
-    """The prompt, with the `input` or `context` that instruction sets keep beside it."""
-    prompt, context = record.text(*PROMPT_FIELDS), record.optional_text("input", "context")
-    return f"{prompt}\n\n{context}" if context else prompt
-
-
-def parse_passage(record: Record) -> Passage:
-    if record.get("messages") is not None:
-        messages = record.messages("messages")
-    elif record.get(*RESPONSE_FIELDS) is None and record.get("text") is not None:
-        return Passage(record.where, text=record.text("text").strip())
-    elif not record.fields.keys() & {*PROMPT_FIELDS, *RESPONSE_FIELDS}:
-        raise record.refusal(
-            "give 'text', or 'prompt' and 'response', or 'messages'. "
-            f"Fields found: {', '.join(record.fields)[:200]}."
-        )
-    else:
-        prompt = prompt_of(record)
-        messages = [turn("user", prompt), turn("assistant", record.text(*RESPONSE_FIELDS))]
-    return replace(
-        conversation(record, messages),
-        paraphrased_question=record.optional_text("paraphrased_question"),
-        paraphrased_answer=record.optional_text("paraphrased_answer"),
-        wrong_answers=tuple(record.texts("perturbed_answer", "wrong_answers")),
-    )
+    passages = read_documents(source, parse, COLUMNS)
+    if counts["paired"]:
+        warn("Only the 'chosen' replies are imitated. `tllm align dpo` uses 'rejected' too.")
+    if counts["false"]:
+        warn(f"{counts['false']} row(s) are labelled false, and were left out.")
+    return passages
 
 
 def sample(items: Sequence[T], count: int | None, seed: int = 0) -> list[T]:
@@ -138,71 +144,13 @@ def sample(items: Sequence[T], count: int | None, seed: int = 0) -> list[T]:
     return [items[i] for i in sorted(random.Random(seed).sample(range(len(items)), count))]
 
 
+def limited(items: Sequence[T], count: int | None) -> Sequence[T]:
+    """As `sample`, but with no limit the items are not copied."""
+    return items if count is None else sample(items, count)
+
+
 def hold_out(items: Sequence[T], count: int, seed: int = 0) -> tuple[list[T], list[T]]:
     """The rest, and `count` items chosen at random. Both keep their order."""
     chosen = set(sample(range(len(items)), count, seed))
     rest = [item for at, item in enumerate(items) if at not in chosen]
     return rest, [items[at] for at in sorted(chosen)]
-
-
-class Formatter:
-    """Turns passages into examples for one model."""
-
-    def __init__(self, encoder: Encoder, context: int, *, chat: bool | None, window: int) -> None:
-        if chat and not encoder.has_chat_template:
-            raise InputError("--chat needs a model with a chat template, and this one has none.")
-        self.encoder, self.context, self._window = encoder, context, min(window, context)
-        self.chat = encoder.has_chat_template if chat is None else chat
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        """What it takes to word the same passages in the same way again."""
-        return {"chat": self.chat, "window": self._window}
-
-    def examples(self, passages: Sequence[Passage], *, closed: bool = False) -> list[Example]:
-        """One for a conversation, and one for each window of running text.
-
-        With `closed`, the token that ends a reply or a text is scored too.
-        """
-        found, problems = [], []
-        for passage in passages:
-            try:
-                encode = self._conversation if passage.messages else self._windows
-                found += encode(passage, closed)
-            except InputError as error:
-                problems.append(f"{passage.where}: {error}")
-        refuse_all(problems)
-        return found
-
-    def _windows(self, passage: Passage, closed: bool) -> list[Example]:
-        start = self.encoder.start
-        ids = self.encoder.ids(passage.text) + self.encoder.end * closed
-        size = self._window - len(start)
-        # With no BOS, a window's first token is not predicted, so windows overlap by one.
-        overlap = 0 if start else 1
-        if len(ids) <= overlap:
-            raise InputError("one token leaves nothing to score. Remove the row.")
-        pieces = (ids[at : at + size] for at in range(0, len(ids) - overlap, size - overlap))
-        return [replace(running_text(start + piece), passage=passage) for piece in pieces]
-
-    def _conversation(self, passage: Passage, closed: bool) -> list[Example]:
-        ids, turns = self._turns(passage, closed)
-        if len(ids) > self.context:
-            raise InputError(f"{len(ids)} tokens, but the model takes {self.context}. Shorten it.")
-        scored = [index for indices in turns for index in indices if index]
-        if not scored:
-            raise InputError("no token of the reply can be scored. Lengthen or remove the row.")
-        return [Example(ids[: scored[-1] + 1], scored, passage)]
-
-    def _turns(self, passage: Passage, closed: bool) -> tuple[list[int], list[range]]:
-        """A conversation's ids, and where its replies lie in them."""
-        if self.chat:
-            return self.encoder.conversation(passage.messages, closed=closed)
-        return self._plain(passage, closed)
-
-    def _plain(self, passage: Passage, closed: bool) -> tuple[list[int], list[range]]:
-        if len(passage.messages) > 2:
-            raise InputError("only one prompt and one reply can go without a chat template.")
-        encoding = self.encoder.plain(joined(passage.question, passage.answer))
-        ids = encoding.ids + self.encoder.end * closed
-        return ids, [range(encoding.token_at(len(passage.question)), len(ids))]

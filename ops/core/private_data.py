@@ -44,7 +44,7 @@ def copies_holding(records: Set[int]) -> list[Path]:
 def ledgers_beside(sources: Iterable[str]) -> list[Path]:
     """Those in the default place for these files, or for a folder that holds them."""
     files = [Path(source).expanduser().resolve() for source in sources]
-    guarded = {place for file in files for place in (file, *file.parents)}
+    guarded = {place for file in files if file.is_file() for place in (file, *file.parents)}
     beside = (Path(f"{place}{LEDGER_SUFFIX}") for place in sorted(guarded))
     return [path for path in beside if _id_in(path)]
 

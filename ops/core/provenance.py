@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass, field
+from datetime import datetime
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,15 +17,18 @@ from unicodedata import normalize
 from tllm.ops.core import state
 from tllm.ops.core.cache import digest
 from tllm.ops.core.lineage import Step, read_json
+from tllm.ops.core.reading import ReadOptions, read_options
 
 S = TypeVar("S")
 T = TypeVar("T")
 
 _INPUTS = "inputs.json"
 _TEXTS = ("text", "sentence", "with", "without")
-_PROMPTS = ("prompt", "question", "instruction", "q")
+_PROMPTS = ("prompt", "question", "q")
 _CONTEXTS = ("input", "context")
 _REPLIES = ("response", "answer", "completion", "output", "target", "chosen", "rejected", "a")
+_LISTS = ("messages", "conversations", "conversation")
+_SPEAKER = re.compile(r"\n\n(?:Human|Assistant):")
 _LINE_WORDS = 6  # a shorter line of a document could be anybody's
 
 
@@ -34,6 +38,14 @@ class Input:
 
     path: str | None
     fingerprint: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)  # those that turned it into rows
+
+    def read_options(self) -> ReadOptions:
+        return ReadOptions(**self.options)
+
+
+def _now() -> str:
+    return datetime.now().isoformat(timespec="seconds")
 
 
 @dataclass
@@ -42,6 +54,7 @@ class Provenance:
     parts: set[int] = field(default_factory=set)  # lines and exchanges, which may be records too
     sources: set[str] = field(default_factory=set)
     inputs: dict[str, Input] = field(default_factory=dict)  # by the name that --with uses
+    started: str = field(default_factory=_now)
 
     @property
     def read(self) -> set[int]:
@@ -71,6 +84,25 @@ def current() -> Provenance:
     return found
 
 
+def run_date() -> str:
+    """What a chat template takes for now. It must not change while a run lasts."""
+    found = _current.get()
+    return read_options().date or (found.started if found else _now())
+
+
+def keep_run_date(out: Path, *, resume: bool) -> None:
+    """Call it before any text is worded. A run that is resumed gets its first date back."""
+    path, found = state.entry("runs", str(out)), _current.get()
+    if found and resume and path.exists():
+        found.started = path.read_text()
+    elif found:
+        state.keep(path, found.started.encode())
+
+
+def forget_run_date(out: Path) -> None:
+    state.entry("runs", str(out)).unlink(missing_ok=True)
+
+
 def _turns(value: Any) -> list[str]:
     """A field's text, or its messages' apart from the system's, which many records share."""
     if isinstance(value, str) and value.lstrip().startswith("[{"):  # a table's cell
@@ -82,9 +114,10 @@ def _turns(value: Any) -> list[str]:
         return [text for item in value for text in _turns(item)]
     if isinstance(value, Mapping):
         own = {str(key).lower(): item for key, item in value.items()}
-        is_system = str(own.get("role")).lower() in {"system", "developer"}
-        return [] if is_system else _turns(own.get("content", own.get("text")))
-    return [] if value is None or not str(value).strip() else [str(value)]
+        is_system = str(own.get("role", own.get("from"))).lower() in {"system", "developer"}
+        return [] if is_system else _turns(own.get("content", own.get("value", own.get("text"))))
+    texts = [] if value is None else _SPEAKER.split(str(value))
+    return [text for text in texts if text and not text.isspace()]
 
 
 def _digest(*texts: str) -> int:
@@ -96,11 +129,13 @@ def _digest(*texts: str) -> int:
 
 def _contents(fields: Mapping[str, Any]) -> list[list[str]]:
     def filled(names: Iterable[str]) -> list[list[str]]:
-        return [turns for name in names if (turns := _turns(fields.get(name)))]
+        return [turns for name in names if name in fields and (turns := _turns(fields[name]))]
 
-    prompt = [text for names in (_PROMPTS, _CONTEXTS) for t in filled(names)[:1] for text in t]
-    exchanges = [prompt + reply for reply in filled(_REPLIES)] or [prompt] * bool(prompt)
-    return [*exchanges, *filled((*_TEXTS, "messages"))]
+    parts = (["history"], ["instruction"], _PROMPTS, _CONTEXTS)
+    prompt = [text for names in parts for turns in filled(names)[:1] for text in turns]
+    replies = filled((*_REPLIES, "text") if "finish" in fields else _REPLIES)
+    exchanges = [prompt + reply for reply in replies] or [prompt] * bool(prompt)
+    return [*exchanges, *filled((*_TEXTS, *_LISTS))]
 
 
 def record_digests(fields: Mapping[str, Any]) -> frozenset[int]:
@@ -129,7 +164,9 @@ def note_input(name: str, source: object, fingerprint: str | None = None) -> Non
     elif isinstance(source, str | os.PathLike) and source != "-":
         place = Path(source).expanduser().resolve()
         path = None if place.is_relative_to("/proc") or place.is_relative_to("/dev") else str(place)
-    current().inputs[name] = Input(path, fingerprint)
+    names = ("columns", "ignored", "encoding", "format")
+    options = {name: getattr(read_options(), name) for name in names}
+    current().inputs[name] = Input(path, fingerprint, options)
 
 
 def read_input(name: str, source: S | None, reader: Callable[[S], list[T]]) -> list[T]:

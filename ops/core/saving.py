@@ -3,7 +3,7 @@
 import json
 import math
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
@@ -30,6 +30,7 @@ from tllm.ops.core.rounding import round_change
 from tllm.ops.core.tensor_files import FLOAT_BYTES, FLOAT_TYPES, StoredTensor, build_header
 
 _CODES = {name: code for code, name in FLOAT_TYPES.items()}
+_GENERATION = "generation_config.json"
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
 
 
@@ -132,6 +133,22 @@ def save_adapter(
     content = save({name: t.contiguous() for name, t in tensors.items()}, {"format": "pt"})
     (folder / "adapter_model.safetensors").write_bytes(content)
     _copy(source.evidence(), folder)
+
+
+def declare_ends(source: ModelFiles, taught: Sequence[int], folder: Path) -> bool:
+    """Make stock generation stop at the tokens that end what was taught. Says if it would not."""
+    file = source.base_folder / _GENERATION
+    stated = read_json(file) if file.exists() else source.config
+    ends = stated.get("eos_token_id")
+    ends = ends if isinstance(ends, list) else [] if ends is None else [ends]
+    if not (missing := [token for token in dict.fromkeys(taught) if token not in ends]):
+        return False
+    if not file.exists():
+        stated = {key: stated[key] for key in ("bos_token_id", "pad_token_id") if key in stated}
+    # Or else transformers would take it for stale, and fall back on config.json.
+    own = {key: value for key, value in stated.items() if key != "_from_model_config"}
+    _write_json(folder / _GENERATION, own | {"eos_token_id": [*ends, *missing]})
+    return True
 
 
 def save_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:

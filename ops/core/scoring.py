@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import torch
 
 from tllm.ops.core.devices import Backoff
+from tllm.ops.core.examples import running_text
 from tllm.ops.core.forward import final_states
 from tllm.ops.core.likelihood import loss_per_token, token_scores
 from tllm.ops.core.model import Model
 from tllm.ops.core.packing import PACK_NODES, Tokens, batches, pack
-from tllm.ops.core.passages import running_text
 from tllm.ops.core.progress import progress
 
 

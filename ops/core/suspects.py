@@ -15,7 +15,8 @@ from tllm.ops.core.options import RunOptions, Sampling
 from tllm.ops.core.outputs import Place
 from tllm.ops.core.progress import log, progress, warn
 from tllm.ops.core.publishing import OutputFile, replace_file
-from tllm.ops.core.records import Record, read_records
+from tllm.ops.core.record import Record
+from tllm.ops.core.records import read_records
 from tllm.ops.core.replies import Backend
 from tllm.ops.core.results import Requirement, Result, unmet
 

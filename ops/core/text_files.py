@@ -1,30 +1,25 @@
-"""From a path or standard input to text, however the file was compressed and encoded."""
+"""From a path or standard input to text, whether or not the file was compressed."""
 
-import codecs
 import gzip
 import io
+import json
 import os
 import re
 import sys
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.progress import warn
+from tllm.ops.core.reading import read_options
 
 MAX_FILE_BYTES = 512 * 2**20
 _CHUNK = 2**22
-_MARKS = (  # UTF-32's mark begins with UTF-16's, so it comes first
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
+PIECE_CHARACTERS = 2**23
 _FOREIGN = {
-    b"PK\x03\x04": "a zip archive or a spreadsheet workbook; unpack it, or save it as CSV",
-    b"\xd0\xcf\x11\xe0": "an old Office document; save it as CSV",
+    b"PK\x03\x04": "a zip archive or an Office document; unpack it, or save it as CSV or .xlsx",
+    b"\xd0\xcf\x11\xe0": "an old Office document; save it as CSV or .xlsx",
     b"%PDF": "a PDF; save its content as text",
     b"{\\rtf": "rich text (RTF); save it as plain text",
 }
@@ -82,41 +77,36 @@ def _bounded(stream: BinaryIO | gzip.GzipFile, name: str) -> bytes:
     return data.getvalue()
 
 
-def decode(data: bytes, name: str) -> str:
-    """Text with no byte-order mark and only \\n line ends."""
+def decoded_pieces(data: bytes, name: str, encoding: str | None) -> Iterator[str]:
+    """Text with no byte-order mark and only \\n line ends, cut between lines if it is huge."""
     for magic, kind in _FOREIGN.items():
         if data.startswith(magic):
             raise InputError(f"{name}: this is {kind}.")
-    marked = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), None)
-    encoding = marked or _unmarked_encoding(data)
+    encoding = encoding or json.detect_encoding(data)  # Unicode's, by their marks
+    stream = io.TextIOWrapper(io.BytesIO(data), encoding)
     try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        text = _windows_text(data, name, error)
-    if "\0" in text:
-        raise InputError(f"{name}: this is binary data, not text.")
-    text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-    # Joining files leaves marks at the starts of lines, and DOS tools end a file with Ctrl-Z.
-    return text.lstrip("\ufeff").replace("\n\ufeff", "\n").removesuffix("\x1a")
+        while piece := stream.read(PIECE_CHARACTERS) + stream.readline(PIECE_CHARACTERS):
+            if "\0" in piece:
+                raise InputError(f"{name}: this is binary data, not text.")
+            yield piece.lstrip("\ufeff").replace("\n\ufeff", "\n")  # joined files keep their marks
+    except UnicodeError as error:
+        line = data.decode(encoding, "replace").partition("\ufffd")[0].count("\n") + 1
+        raise InputError(
+            f"{name}:{line}: this is not {encoding.removesuffix('-sig').upper()} text. Name its "
+            "--encoding, such as windows-1252 (Western), windows-1251 (Cyrillic) or windows-1253 "
+            "(Greek), or save it as UTF-8."
+        ) from error
 
 
-def _unmarked_encoding(data: bytes) -> str:
-    head = data[:4096]
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 4 > min(even, odd):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8"
+def decode(data: bytes, name: str, encoding: str | None = None) -> str:
+    return "".join(decoded_pieces(data, name, encoding))
 
 
-def _windows_text(data: bytes, name: str, error: UnicodeDecodeError) -> str:
-    line = data.count(b"\n", 0, error.start) + 1
-    refusal = InputError(f"{name}:{line}: damaged text or mixed encodings. Save the file as UTF-8.")
-    # Valid UTF-8 letters elsewhere mean a mixed file, which any one decoding would garble.
-    if error.encoding != "utf-8" or re.search(r"[^\x00-\x7f]", data.decode(errors="ignore")):
-        raise refusal from error
-    try:
-        text = data.decode("cp1252")
-    except UnicodeDecodeError:
-        raise refusal from error
-    warn(f"{name} is not UTF-8, so it was read as Windows-1252. Check line {line}.")
-    return text
+def read_text(source: Source) -> str:
+    """A data file's text, in the user's --encoding."""
+    return decode(read_bytes(source), source_name(source), read_options().encoding)
+
+
+def lines_of(text: str) -> Iterator[str]:
+    """With their ends, and without a second copy of the text."""
+    return (line[0] for line in re.finditer(r"[^\n]*\n|[^\n]+", text))

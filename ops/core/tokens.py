@@ -1,16 +1,23 @@
-"""Text to tokens, plain or as a chat. Users' text is never read as a special token."""
+"""Text to tokens, plain or as a chat. Users' text is a special token only if they ask."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
-from tllm.ops.core.errors import InputError, first_line
+from tllm.ops.core.conversations import NO_ARGUMENTS, Message, Turn, is_scored
+from tllm.ops.core.errors import InputError
+from tllm.ops.core.provenance import run_date
+from tllm.ops.core.reading import read_options
+from tllm.ops.core.templates import Template
 
-Message = Mapping[str, str]
-_SLOT = "\ue000{}\ue001"  # private-use characters, which no template contains
-_SLOTS = re.compile("\ue000(\\d+)\ue001")
+_DISGUISE = 0xF0000  # added to a character, it gives one of private use
+_DISGUISED = re.compile("[\U000f0000-\U000ffffd]")
+_AT_ONCE = 2**16  # characters; a tokenizer takes hundreds of bytes for each
+_BEFORE_WORD = re.compile(r"(?<=\w) (?=\w)|(?<=\S)(?=\n\S)")
 UNSPACED = "\u2e80-\u9fff\uff00-\uffef"  # Chinese and Japanese set no space between words
 _NO_SPACE = re.compile(rf"[(\[$/\s{UNSPACED}]\0|\0[,;\s{UNSPACED}]")
 
@@ -48,7 +55,10 @@ class Encoder:
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        self._templates: dict[tuple[tuple[str, ...], bool], str] = {}
+        options = read_options()
+        self.special_tokens, self.join = options.special_tokens, options.join
+        self._is_literal, now = options.special_tokens != "use", datetime.fromisoformat(run_date())
+        self._template = Template(tokenizer, options.template_args, now, self._disguised)
 
     @property
     def has_chat_template(self) -> bool:
@@ -71,6 +81,22 @@ class Encoder:
         added = self._tokenizer.added_tokens_decoder.items()
         return {number: token.content for number, token in added if token.special}
 
+    @cached_property
+    def special(self) -> re.Pattern[str]:
+        """Finds the text of a special token."""
+        longest_first = sorted(self._specials.values(), key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+    @cached_property
+    def turn_end(self) -> list[int]:
+        """The token with which the chat template closes a reply, or nothing."""
+        exchange = [Turn("user", "a"), Turn("assistant", "b")]
+        try:
+            ids, (turn,) = self.conversation(exchange, closed=True)
+        except (InputError, ValueError):  # it has no template, or one that takes no such exchange
+            return []
+        return [token for token in [ids[turn[-1]]] if token in self._specials]
+
     def _encode(self, text: str, *, literal: bool) -> Encoding:
         encoded = self._tokenizer(
             text,
@@ -83,78 +109,78 @@ class Encoder:
 
     def ids(self, text: str) -> list[int]:
         """Ids of running text, with nothing before them."""
-        return self._encode(text, literal=True).ids
+        return [token for part in self.ids_in_parts(text) for token in part]
+
+    def ids_in_parts(self, text: str) -> Iterator[list[int]]:
+        """A long text is cut before words, and each part is read after the end of the last."""
+        at = 0
+        while at < len(text):
+            cut = _BEFORE_WORD.search(text, at + _AT_ONCE, at + 4 * _AT_ONCE)
+            end = cut.start() if cut else at + 4 * _AT_ONCE
+            lead = text[max(at - 1, 0) : at]  # some tokenizers mark the start of a text
+            skipped = len(self._encode(lead, literal=True).ids) if lead else 0
+            yield self._encode(lead + text[at:end], literal=self._is_literal).ids[skipped:]
+            at = end
 
     def plain(self, text: str) -> Encoding:
         """Text at the start of a document."""
-        body = self._encode(text, literal=True)
-        return Encoding(self.start + body.ids, [0] * len(self.start) + body.ends)
+        body = self._encode(text, literal=self._is_literal)
+        start = [] if self.start == body.ids[: len(self.start)] else self.start
+        return Encoding(start + body.ids, [0] * len(start) + body.ends)
 
-    def chat(self, messages: Sequence[Message], answer: str = "") -> tuple[Encoding, int, int]:
-        """A conversation and the start of the assistant's reply.
+    def chat(
+        self,
+        messages: Sequence[Message],
+        answer: str = "",
+        arguments: Mapping[str, Any] = NO_ARGUMENTS,
+    ) -> tuple[Encoding, int]:
+        """A conversation and the start of the assistant's reply, and where that begins."""
+        text = self._template.opened(messages, arguments)
+        return self._encode_rendered(text + self._disguised(answer)), len(text)
 
-        Also gives the characters at which the last message and the reply begin.
-        """
-        pieces, _ = self._pieces(messages, open_reply=True)
-        last, reply = sum(map(len, pieces[:-2])), sum(map(len, pieces))
-        return self._encode_pieces([*pieces, answer]), last, reply
+    def last_message_at(self, messages: Sequence[Message]) -> int:
+        """The character of `chat`'s encoding at which the last message's text begins."""
+        return self._template.last_message_at(messages)
 
     def conversation(
-        self, messages: Sequence[Message], *, closed: bool
+        self,
+        messages: Sequence[Message],
+        arguments: Mapping[str, Any] = NO_ARGUMENTS,
+        *,
+        closed: bool,
     ) -> tuple[list[int], list[range]]:
-        """A finished conversation's ids, and where each of the assistant's turns lies in them.
+        """A finished conversation's ids, and where each scored reply lies in them.
 
         With `closed`, a turn includes the special token that ends it.
         """
-        pieces, roles = self._pieces(messages, open_reply=False)
-        encoding, turns = self._encode_pieces(pieces), []
-        for index, role in zip(range(1, len(pieces), 2), roles, strict=True):
-            if role != "assistant":
-                continue
-            start, end, following = (sum(map(len, pieces[: index + n])) for n in range(3))
+        replies = [at for at, message in enumerate(messages) if is_scored(message)]
+        text, spans = self._template.finished(messages, arguments, replies)
+        encoding, turns = self._encode_rendered(text), []
+        for start, end in (span for span in spans if span[0] < span[1]):
             last = encoding.last_token_before(end)
-            closers = (
-                at
-                for at in range(last + 1, len(encoding.ids))
-                if encoding.ends[at] <= following and encoding.ids[at] in self._specials
-            )
-            last = next(closers, last) if closed else last
+            closer = self.special.match(text, len(text) - len(text[end:].lstrip()))
+            if closed and closer and encoding.ends[last] <= closer.start():
+                last = encoding.last_token_before(closer.end())
             turns.append(range(encoding.token_at(start), last + 1))
         return encoding.ids, turns
 
-    def _pieces(
-        self, messages: Sequence[Message], *, open_reply: bool
-    ) -> tuple[list[str], list[str]]:
-        """The template's text and the messages' by turns, and the roles of those messages."""
-        roles = tuple(message["role"] for message in messages)
-        pieces = _SLOTS.split(self._template(roles, open_reply))
-        shown = [messages[int(index)] for index in pieces[1::2]]
-        pieces[1::2] = [message["content"] for message in shown]
-        return pieces, [message["role"] for message in shown]
+    def _disguised(self, text: str) -> str:
+        """With each special token's first character moved, so that it is none."""
+        if not self._is_literal:
+            return text
+        return self.special.sub(lambda m: chr(_DISGUISE + ord(m[0][0]) % 2**16) + m[0][1:], text)
 
-    def _encode_pieces(self, pieces: Sequence[str]) -> Encoding:
-        if not any(special in text for special in self._specials.values() for text in pieces[1::2]):
-            return self._encode("".join(pieces), literal=False)
-        ids, ends, offset = [], [], 0
-        for index, piece in enumerate(pieces):
-            part = self._encode(piece, literal=index % 2 == 1)
+    def _encode_rendered(self, text: str) -> Encoding:
+        plain = _DISGUISED.sub(lambda m: chr(ord(m[0]) - _DISGUISE), text)
+        if plain == text or len(self.special.findall(plain)) == len(self.special.findall(text)):
+            return self._encode(text, literal=False)
+        ids, ends = list[int](), list[int]()
+        cuts = [0, *(at for m in self.special.finditer(text) for at in m.span()), len(text)]
+        for index, (start, end) in enumerate(pairwise(cuts)):
+            part = self._encode(plain[start:end], literal=index % 2 == 0)
             ids += part.ids
-            ends += [offset + end for end in part.ends]
-            offset += len(piece)
+            ends += [start + at for at in part.ends]
         return Encoding(ids, ends)
-
-    def _template(self, roles: tuple[str, ...], open_reply: bool) -> str:
-        if not self.has_chat_template:
-            raise InputError("This model has no chat template. Use plain prompts.")
-        if (roles, open_reply) not in self._templates:
-            slots = [{"role": role, "content": _SLOT.format(i)} for i, role in enumerate(roles)]
-            try:
-                self._templates[roles, open_reply] = self._tokenizer.apply_chat_template(
-                    slots, tokenize=False, add_generation_prompt=open_reply, enable_thinking=False
-                )
-            except Exception as error:
-                raise InputError(f"The chat template refuses this: {first_line(error)}") from error
-        return self._templates[roles, open_reply]
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from tllm.ops.core.checkpoints import Checkpoint
 from tllm.ops.core.errors import InputError
+from tllm.ops.core.examples import Example, Formatter, Preview, running_text
 from tllm.ops.core.likelihood import loss_per_token, token_scores
 from tllm.ops.core.loading import load_tokenizer
 from tllm.ops.core.openings import PROSE
-from tllm.ops.core.passages import Example, Formatter, running_text
 from tllm.ops.core.saving import changed_tensors
 from tllm.ops.core.tokens import Encoder
 from tllm.ops.core.training.export import export
@@ -27,14 +27,18 @@ _LORA_RATE, _FULL_RATE, _WIDTH = 2e-3, 2e-4, 768  # at that width; Adam's best g
 _MOST_AT_ONCE = 64  # examples, each of which holds a whole gradient
 
 
-def private_formatter(checkpoint: Checkpoint, chat: bool | None, window: int) -> Formatter:
+def private_formatter(
+    checkpoint: Checkpoint, chat: bool | None, window: int, preview: Preview | None = None
+) -> Formatter:
     # Past its original length, LongRoPE rescales the whole batch, which would mix records.
     limit = checkpoint.config.get("original_max_position_embeddings")
     context = min(limit or checkpoint.architecture.context, checkpoint.architecture.context)
-    return Formatter(Encoder(load_tokenizer(checkpoint)), context, chat=chat, window=window)
+    return Formatter(
+        Encoder(load_tokenizer(checkpoint)), context, chat=chat, window=window, preview=preview
+    )
 
 
-def all_examples(words: Formatter, units: Sequence[Unit]) -> list[Example]:
+def all_examples(words: Formatter, units: Sequence[Unit]) -> Sequence[Example]:
     return words.examples([row.passage for unit in units for row in unit], closed=True)
 
 

@@ -5,64 +5,86 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from os import PathLike
+from pathlib import Path
 
+from tllm.ops.core.conversations import LIST_FIELDS, PROMPT_FIELDS, RESPONSE_FIELDS, prompt_of
 from tllm.ops.core.errors import InputError, refuse_all, suggestion
 from tllm.ops.core.formats import field_name
-from tllm.ops.core.passages import (
-    COLUMNS,
-    PROMPT_FIELDS,
-    Data,
-    Passage,
-    parse_passage,
-)
+from tllm.ops.core.labels import refuse_lookalikes
+from tllm.ops.core.passages import COLUMNS, Passage, parse_imitated
 from tllm.ops.core.private_data import copies_holding
 from tllm.ops.core.progress import log
 from tllm.ops.core.provenance import record_digests
-from tllm.ops.core.records import Record, parse_rows, read_documents
+from tllm.ops.core.record import Record
+from tllm.ops.core.records import Data, read_documents
 from tllm.ops.core.state import kept_records
+from tllm.ops.core.unused import could_matter
 from tllm.ops.dp_tune.settings import Task
 
 _FEWEST_HOLDERS = 5
+_ROW_NAMES = {"id", "idx", "uuid"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Row:
     passage: Passage
     label: str | None = None
     user: str | None = None
-    digests: frozenset[int] = frozenset()
+    digests: tuple[int, ...] = ()
 
 
 Unit = list[Row]  # one record, or all of one user's
 
 
-def read_units(source: Data, user_field: str | None = None) -> list[Unit]:
+def _row(record: Record, user: str | None, task: Task | None) -> Row | None:
+    owner = record.text(user).strip() if user else None
+    digests, is_labelled = tuple(record_digests(record.fields)), "label" in record.fields
+    if task is None and is_labelled and record.has(*RESPONSE_FIELDS, *LIST_FIELDS, "chosen"):
+        raise record.refusal(
+            "it has a reply and a 'label'. Say which to learn: --task causal or --task classifier."
+        )
+    if task == "causal" or (task is None and not is_labelled):
+        passage = parse_imitated(record)
+        if task and passage and not passage.messages:
+            record.used.add("label")
+        return Row(passage, None, owner, digests) if passage else None
+    text = prompt_of(record, ("text", "sentence", *PROMPT_FIELDS)).strip()
+    label = record.get("label")
+    label = str(label).lower() if isinstance(label, bool) else record.text("label").strip()
+    return Row(Passage(record.where, text=text), label, owner, digests)
+
+
+def read_units(
+    source: Data, user_field: str | None = None, task: Task | None = None, *, private: bool = True
+) -> list[Unit]:
     user = field_name(user_field) if user_field else None
+    is_open = private and task is None  # until a reply or a label shows the task
+
+    def parse(record: Record) -> Row | None:
+        nonlocal is_open
+        row = _row(record, user, task)
+        is_open = is_open and row is not None and not (row.label or row.passage.messages)
+        return row
+
+    def matters(name: str) -> bool:
+        """Beside bare text any column may be the label, and a wrong run is never refunded."""
+        return could_matter(name) or (is_open and name not in _ROW_NAMES)
+
     columns = (*COLUMNS, "label", "sentence")
-
-    def parse(record: Record) -> Row:
-        owner = record.text(user).strip() if user else None
-        digests = record_digests(record.fields)
-        if "label" not in record.fields:
-            return Row(parse_passage(record), None, owner, digests)
-        text = record.text("text", "sentence", *PROMPT_FIELDS).strip()
-        label = record.get("label")
-        label = str(label).lower() if isinstance(label, bool) else record.text("label").strip()
-        return Row(Passage(record.where, text=text), label, owner, digests)
-
-    if isinstance(source, str | PathLike):
-        rows = _without_copies(read_documents(source, parse, columns))
-    else:
-        rows = parse_rows(enumerate(source, 1), "data", parse, columns)
+    rows = read_documents(source, parse, columns, matters)
     if any(row.label for row in rows):
         bare = (row.passage.where for row in rows if row.label is None)
         refuse_all([f"{where}: other rows have a 'label', and this has none." for where in bare])
+        refuse_lookalikes((str(row.label), row.passage.where) for row in rows)
+    if isinstance(source, str | PathLike) and Path(source).expanduser().is_dir():
+        rows = _without_copies(rows)
     units: dict[object, Unit] = {}
-    for index, row in enumerate(rows):
+    for row in rows:
         # Splitting one person in two would weaken their guarantee; merging two would not.
-        units.setdefault(row.user.casefold() if row.user else index, []).append(
-            replace(row, user=None)
-        )
+        key: object = row.user.casefold() if row.user else len(units)
+        if not row.user and units and units[len(units) - 1][-1].passage.is_unfinished:
+            key = len(units) - 1
+        units.setdefault(key, []).append(replace(row, user=None) if row.user else row)
     return list(units.values())
 
 
@@ -138,7 +160,9 @@ def _digests(units: Sequence[Unit]) -> set[int]:
 
 
 def _refuse_shared(flag: str, public: Sequence[Unit], private: set[int], cause: str) -> None:
-    shared = (row.passage.where for unit in public for row in unit if row.digests & private)
+    shared = (
+        row.passage.where for unit in public for row in unit if private.intersection(row.digests)
+    )
     refuse_all(
         [f"{at}: {flag} is read without noise, and this row {cause}. Remove it." for at in shared]
     )

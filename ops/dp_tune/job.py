@@ -9,9 +9,9 @@ from tllm.ops.core import ranks
 from tllm.ops.core.errors import InputError, check_range, import_extra
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.outputs import Place
-from tllm.ops.core.passages import Data
 from tllm.ops.core.progress import collecting_warnings, warn
 from tllm.ops.core.provenance import recording
+from tllm.ops.core.records import Data
 from tllm.ops.core.results import Result, parse_requirements, unmet
 from tllm.ops.core.training.job import open_job
 from tllm.ops.dp_tune import accounting
@@ -70,11 +70,14 @@ def dp_tune(
     """
     import_extra("dp_accounting", "dp")
     with recording() as private:  # remarks on private rows stay out of the result
-        units = read_units(data, settings.user_field)
+        units = read_units(data, settings.user_field, settings.task)
     with collecting_warnings() as warnings, recording():
         task, delta = task_of(units), settings.delta_for(len(units))
         labels = _labels(units, settings)
-        public, proxied = (read_units(rows) if rows else [] for rows in (eval_data, proxy))
+        public, proxied = (
+            read_units(rows, task=settings.task, private=False) if rows else []
+            for rows in (eval_data, proxy)
+        )
         for flag, rows in (("--eval-data", public), ("--proxy", proxied)):
             if rows:
                 check_public(flag, rows, units)

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from tllm.ops.core.examples import Example
 from tllm.ops.core.forward import final_states
 from tllm.ops.core.model import Model
 from tllm.ops.core.packing import Pack, pack
-from tllm.ops.core.passages import Example
 
 
 def _summed_loss(model: Model, examples: Sequence[Example], tree: Pack) -> Tensor:

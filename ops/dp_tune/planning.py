@@ -10,8 +10,8 @@ from tllm.ops.core.checkpoints import open_checkpoint
 from tllm.ops.core.errors import InputError, check_range
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.outputs import Place
-from tllm.ops.core.passages import Data
 from tllm.ops.core.progress import collecting_warnings
+from tllm.ops.core.records import Data
 from tllm.ops.core.results import Result, parse_requirements, unmet
 from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.dp_tune import plot as plots
@@ -89,7 +89,7 @@ def plan(
 def _public(proxy: Data | None) -> list[Unit]:
     if (ledger := default_place(proxy)) and ledger.exists():
         raise InputError(f"--proxy is read without noise, but {ledger} marks this data as private.")
-    public = read_units(proxy) if proxy else []
+    public = read_units(proxy, private=False) if proxy else []
     check_unguarded("--proxy", public)
     return public
 

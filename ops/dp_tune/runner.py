@@ -15,6 +15,7 @@ from tllm.ops.core import ranks
 from tllm.ops.core.checkpoints import Checkpoint, open_checkpoint
 from tllm.ops.core.devices import choose_device
 from tllm.ops.core.errors import InputError
+from tllm.ops.core.examples import PREVIEWED
 from tllm.ops.core.journal import Journal
 from tllm.ops.core.likelihood import loss_per_token, token_scores
 from tllm.ops.core.lineage import Claim
@@ -74,6 +75,10 @@ def run(job: TrainingJob, request: Request) -> Result:
     details: dict[str, Any] = {"ledger": str(request.ledger.path), "plan": stated}
     if job.options.dry_run:
         details |= {"dry_run": True, "model": str(source.folder), "out": str(job.out)}
+        details["preview"] = job.preview.rows or [
+            {"where": row.passage.where, "seen": f"{row.passage.text} ⟦{row.label}⟧"}
+            for row, *_ in request.units[:PREVIEWED]
+        ]
         return Result(None, dict.fromkeys(job.metrics), details)
     needed = 0 if job.settings.adapter else saved_size(source, job.options.dtype)
     held = workspace(job.out, force=job.force, needed_bytes=needed)
@@ -122,7 +127,7 @@ def _check(job: TrainingJob, request: Request, plan: TrainPlan) -> None:
     check_loadable(source, job.options)
     if request.task == "causal":
         linear_layers(skeleton(source), source.architecture, plan.modules)
-        words = private_formatter(source, job.settings.chat, job.settings.window)
+        words = private_formatter(source, job.settings.chat, job.settings.window, job.preview)
         all_examples(words, [*request.units, *request.public, *request.proxy])
 
 

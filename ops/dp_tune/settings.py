@@ -31,6 +31,7 @@ class PrivacySettings:
 
     epsilon: float
     delta: float | None = None
+    task: Task | None = None
     user_field: str | None = None
     labels: tuple[str, ...] = ()
     epochs: float | None = None
@@ -54,6 +55,7 @@ class PrivacySettings:
         check_range(self, "epsilon", "min_steps", above=0)
         check_range(self, "delta", least=1e-14)
         check_choice("clipping", self.clipping, get_args(Clipping))
+        check_choice("task", self.task or "causal", get_args(Task))
         for name in ("lr", "clip"):
             if not all(0 < value < math.inf for value in getattr(self, name)):
                 raise InputError(f"--{name} must be a number above 0.")

@@ -14,7 +14,13 @@ from tllm.ops.core.model import Model
 from tllm.ops.core.progress import Stopwatch
 from tllm.ops.core.prose import Windows, prefixes
 from tllm.ops.core.publishing import Workspace
-from tllm.ops.core.saving import changed_tensors, round_adapter, save_checkpoint, save_patch
+from tllm.ops.core.saving import (
+    changed_tensors,
+    declare_ends,
+    round_adapter,
+    save_checkpoint,
+    save_patch,
+)
 from tllm.ops.core.scoring import mean_loss
 from tllm.ops.edit import evaluation, probes
 from tllm.ops.edit.division import divide
@@ -149,6 +155,8 @@ def change(
             save_patch(checkpoint, changed, space.staged)
         else:
             save_checkpoint(checkpoint, changed, space.staged, options.dtype)
+            ends = [phraser.reply(fact)[-1] for fact in job.facts if fact.chat][:1]
+            declare_ends(checkpoint, ends, space.staged)
     details = {
         "gated_facts": len(parts.gated),
         "changed_tensors": sorted(changed),

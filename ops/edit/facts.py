@@ -1,22 +1,35 @@
 """Facts from records: flat, as messages, or as CounterFact, ZsRE and EasyEdit ship them."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from os import PathLike
 from typing import Any
 
+from tllm.ops.core.conversations import (
+    LIST_FIELDS,
+    NO_ARGUMENTS,
+    Message,
+    is_generated,
+    is_scored,
+    prompt_of,
+    read_conversation,
+    with_opening,
+)
 from tllm.ops.core.errors import InputError, suggestion
 from tllm.ops.core.progress import warn
-from tllm.ops.core.records import Record, parse_rows, read_records
+from tllm.ops.core.record import Record
+from tllm.ops.core.records import read_records
 from tllm.ops.core.text_files import Source
-from tllm.ops.core.tokens import Message
+from tllm.ops.core.unused import apart_from
 from tllm.ops.edit.pages import page_rows
 from tllm.ops.edit.settings import OnConflict
 from tllm.ops.edit.subjects import guess_subject
 
-_PROMPT = ("prompt", "src", "question", "q")
-_TARGET = ("target", "target_new", "alt", "answer", "a", "response")
+_PROMPT = ("prompt", "src", "question", "q", "instruction")
+_NEW_TARGET = ("target_new", "new_target", "new_answer", "answer_new")
+_TARGET = ("target", "alt", "answer", "a", "response", "completion", "output")
+# What the model said before the edit, and benchmarks' further tests. None of it is to be taught.
+_SPARE = ("target_old", "old_target", "old_answer", "target_true", "answers", "questions")
 _PARAPHRASES = (
     "paraphrases",
     "paraphrase",
@@ -25,9 +38,12 @@ _PARAPHRASES = (
     "rephrase_prompt",
     "rephrase_prompts",
 )
-_NEIGHBORS = ("neighbors", "neighbours", "neighborhood_prompts", "locality_prompt", "loc")
+_NEIGHBORS = (
+    *("neighbors", "neighbours", "neighbor", "neighbour"),
+    *("neighborhood_prompts", "locality_prompt", "loc"),
+)
 _COLUMNS = (
-    *("prompt", "target", "subject", "requested_rewrite", "messages"),
+    *("prompt", "target", "subject", "requested_rewrite", *LIST_FIELDS, *_NEW_TARGET),
     *_PROMPT[1:],
     *_TARGET[1:],
     *_PARAPHRASES,
@@ -72,6 +88,18 @@ def as_messages(history: Turns, prompt: str) -> list[Message]:
     return [{"role": role, "content": text} for role, text in (*history, ("user", prompt))]
 
 
+def as_turns(
+    record: Record, messages: Sequence[Message], arguments: Mapping[str, Any] = NO_ARGUMENTS
+) -> Turns:
+    """An edit knows only who said what."""
+    if others := sorted({*arguments}.union(*messages) - {"role", "content", "weight"}):
+        raise record.refusal(
+            f"an edit cannot use '{others[0]}'. Teach it with `tllm align sft`, or leave it out "
+            f"with --ignore-column {others[0]}."
+        )
+    return tuple((message["role"], message["content"]) for message in messages)
+
+
 def under_system(history: Turns, system: str | None) -> Turns:
     """The conversation with this system prompt, unless it has its own."""
     own = bool(history) and history[0][0] == "system"
@@ -87,7 +115,10 @@ def read_facts(
     disputed = set()
 
     def parse(record: Record) -> None:
-        fact = _fact(record, target_field, notes)
+        for own in _rewrites(record):
+            add(own, _fact(own, target_field, notes))
+
+    def add(record: Record, fact: Fact) -> None:
         first = seen.setdefault(fact.key, fact)
         if first.target != fact.target:
             if on_conflict == "refuse":
@@ -110,10 +141,7 @@ def read_facts(
                 neighbors=tuple(dict.fromkeys(first.neighbors + fact.neighbors)),
             )
 
-    if isinstance(source, str | PathLike):
-        read_records(source, parse, _COLUMNS, page_rows)
-    else:
-        parse_rows(enumerate(source, 1), "facts", parse, _COLUMNS)
+    read_records(source, parse, _COLUMNS, page_rows, matters=apart_from(*_SPARE), name="facts")
     for note, places in notes.items():
         note_places(note, places)
     facts = [fact for key, fact in seen.items() if on_conflict != "skip" or key not in disputed]
@@ -137,27 +165,8 @@ def _fact(record: Record, target_field: str | None, notes: dict[str, list[str]])
     def note(what: str, detail: str = "") -> None:
         notes.setdefault(what, []).append(f"{record.where} {detail}".strip())
 
-    record, history = _from_conversation(_flattened(record))
-    if (
-        target_field is None
-        and record.get("target", "target_new") is None
-        and "alt" in record.fields
-    ):
-        # ZsRE has two candidates. MEMIT and EAMET write the first true answer.
-        target_field = "answers" if "answers" in record.fields else "alt"
-        note(f"Took ZsRE targets from '{target_field}' (see --target-field)")
-    if target_field is not None:
-        if target_field not in record.fields:
-            raise record.refusal(
-                f"no field '{target_field}'. {suggestion(target_field, record.fields)}"
-            )
-        value = record.get(target_field)
-        record = Record(
-            {**record.fields, "target": value[0] if isinstance(value, list) else value},
-            record.where,
-        )
-    prompt = _tidy(record.text(*_PROMPT))
-    target = _tidy(record.text(*(("target",) if target_field else _TARGET)))
+    record, history = _from_conversation(record)
+    prompt, target = _tidy(prompt_of(record, _PROMPT)), _target(record, target_field, note)
     subject = _tidy(record.optional_text("subject") or "")
     if not prompt or not target:
         raise record.refusal(f"'{'target' if prompt else 'prompt'}' is empty. Fill it in.")
@@ -188,49 +197,75 @@ def _fact(record: Record, target_field: str | None, notes: dict[str, list[str]])
     )
 
 
+def _target(record: Record, named: str | None, note: Callable[[str], None]) -> str:
+    if named is None and "alt" in record.fields and not record.has("target", *_NEW_TARGET):
+        # ZsRE has two candidates. MEMIT and EAMET write the first true answer.
+        named = "answers" if "answers" in record.fields else "alt"
+        note(f"Took ZsRE targets from '{named}' (see --target-field)")
+    if named is not None and named not in record.fields:
+        raise record.refusal(f"no field '{named}'. {suggestion(named, record.fields)}")
+    names: tuple[str, ...] = _TARGET
+    if named is not None or (record.has(*_NEW_TARGET) and "target" not in record.chosen):
+        record.used.update((*_TARGET, *_NEW_TARGET * bool(named)))  # those are old, or not meant
+        names = (named,) if named else _NEW_TARGET
+    elif "target" in record.chosen:
+        record.used.update(_NEW_TARGET)
+    value = record.get(*names)
+    if isinstance(value, list):
+        if len(value) > 1 and not named:
+            note("Taught the first of several spellings of a target")
+        value = value[0]
+    value = value.get("str") if isinstance(value, dict) else value
+    target = record.text(*names) if value is None else record.as_text(value, names[0])
+    # Indentation that follows a line break can be seen, and is meant.
+    return target.strip() if "\n" in target.strip() else _tidy(target)
+
+
 def _from_conversation(record: Record) -> tuple[Record, Turns]:
-    """The last two `messages` are the prompt and the target, and the rest is their history."""
-    fields, turns = dict(record.fields), list[tuple[str, str]]()
-    if record.get("messages") is not None:
-        turns = [(turn["role"], turn["content"]) for turn in record.messages("messages")]
-        if [role for role, _ in turns[-2:]] != ["user", "assistant"]:
-            raise record.refusal("'messages' must end with a user's turn and the reply to teach.")
-        if record.get(*_PROMPT, *_TARGET) is not None:
-            raise record.refusal("it has 'messages' and a prompt or target too. Keep one form.")
-        fields |= {"target": turns.pop()[1], "prompt": turns.pop()[1], "chat": True}
-    elif record.get("history") is not None:
-        turns = [(turn["role"], turn["content"]) for turn in record.messages("history")]
-    history = under_system(tuple(turns), record.optional_text("system"))
-    return Record(fields | ({"chat": True} if history else {}), record.where), history
+    """A conversation's last two messages are the prompt and the target, after their history."""
+    is_listed = record.has(*LIST_FIELDS) or isinstance(record.fields.get("prompt"), list)
+    if not (is_listed or is_generated(record)):
+        history = as_turns(record, with_opening(record, []))
+        return record.with_fields({"chat": True} if history else {}), history
+    found = read_conversation(record, (*_NEW_TARGET, *_TARGET))
+    turns = as_turns(record, found.messages, found.arguments)
+    if [role for role, _ in turns[-2:]] != ["user", "assistant"] or not is_scored(
+        found.messages[-1]
+    ):
+        raise record.refusal("'messages' must end with a user's turn and the reply to teach.")
+    fields = dict.fromkeys((*_PROMPT, *_NEW_TARGET, *_TARGET, "input", "context"))
+    fields |= {"prompt": turns[-2][1], "target": turns[-1][1]}
+    fields |= {"chat": True} if is_listed or turns[:-2] else {}
+    if record.has(*(name for name in (*_PROMPT, *_TARGET) if name not in record.used)):
+        raise record.refusal("it has 'messages' and a prompt or target too. Keep one form.")
+    return replace(record.with_fields(fields), chosen=()), turns[:-2]
 
 
 def _tidied(texts: Iterable[str]) -> tuple[str, ...]:
     return tuple(filter(None, map(_tidy, texts)))
 
 
-def _flattened(record: Record) -> Record:
-    fields = dict(record.fields)
-    rewrite = record.get("requested_rewrite")
-    if isinstance(rewrite, list) and len(rewrite) == 1:
-        rewrite = rewrite[0]
-    if isinstance(rewrite, dict):
-        fields |= rewrite
-    elif rewrite is not None:
-        raise record.refusal("'requested_rewrite' must hold one fact. Give each its own row.")
-    for name in _TARGET:
-        if isinstance(fields.get(name), dict):
-            fields[name] = fields[name].get("str")
-    return Record(fields, record.where)
+def _rewrites(record: Record) -> list[Record]:
+    """CounterFact's `requested_rewrite`, or each of MQuAKE's. The row's own answers follow them."""
+    if (given := record.get("requested_rewrite")) is None:
+        return [record]
+    rewrites = given if isinstance(given, list) else [given]
+    if not all(isinstance(rewrite, dict) for rewrite in rewrites):
+        raise record.refusal("'requested_rewrite' must hold facts with 'prompt' and 'target_new'.")
+    others = (*_PROMPT, *_NEW_TARGET, *_TARGET)
+    record.used.update(others)
+    return [record.with_fields(dict.fromkeys(others) | rewrite) for rewrite in rewrites]
 
 
-def _nested_prompts(record: Record, groups: object) -> Iterator[str]:
-    """EasyEdit's locality: {kind: {prompt: ...}} or {kind: [{prompt: ...}, ...]}."""
-    if not isinstance(groups, dict):
-        return
-    for group in groups.values():
-        for item in group if isinstance(group, list) else [group]:
-            if isinstance(item, dict):
-                yield from Record(item, record.where).texts("prompt")
+def _nested_prompts(record: Record, value: object) -> Iterator[str]:
+    """EasyEdit's locality: records with a `prompt`, alone or in lists, perhaps grouped by kind."""
+    if isinstance(value, dict) and "prompt" in value:
+        yield from Record(value, record.where).texts("prompt")
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _nested_prompts(record, item)
+    elif isinstance(value, str):
+        yield value
 
 
 def _find(record: Record, prompt: str, subject: str) -> tuple[int, int]:

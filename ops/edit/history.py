@@ -6,13 +6,16 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from tllm.ops.core.checkpoints import Checkpoint
+from tllm.ops.core.conversations import with_opening
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.evidence import Retired
 from tllm.ops.core.lineage import Claim
 from tllm.ops.core.progress import warn
-from tllm.ops.core.records import Record, read_records
+from tllm.ops.core.reading import ReadOptions, reading
+from tllm.ops.core.record import Record
+from tllm.ops.core.records import read_records
 from tllm.ops.core.tolerances import rate_tolerance
-from tllm.ops.edit.facts import Fact, Turns
+from tllm.ops.edit.facts import Fact, Turns, as_turns
 from tllm.ops.edit.probes import Probe
 
 if TYPE_CHECKING:  # it needs torch, and a job reads the history before that
@@ -81,10 +84,12 @@ def gate_units(checkpoint: Checkpoint) -> dict[int, list[int]]:
 
 def stored_facts(path: Path) -> list[Fact]:
     """None are left once later steps have replaced or forgotten them all."""
-    return read_records(path, _stored_fact, ["prompt"]) if path.stat().st_size else []
+    with reading(ReadOptions()):  # it is tllm's file, not one of the user's
+        return read_records(path, _stored_fact, ["prompt"]) if path.stat().st_size else []
 
 
 def _stored_fact(record: Record) -> Fact:
+    record.used.update(record.fields)
     prompt, subject, start = (
         record.text("prompt"),
         record.text("subject"),
@@ -105,8 +110,7 @@ def _stored_fact(record: Record) -> Fact:
 
 
 def stored_history(record: Record) -> Turns:
-    turns = record.messages("history") if record.get("history") else []
-    return tuple((turn["role"], turn["content"]) for turn in turns)
+    return as_turns(record, with_opening(record, []))
 
 
 def stored_probe(row: dict[str, Any], fact: int) -> Probe:

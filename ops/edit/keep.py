@@ -3,11 +3,12 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from tllm.ops.core.completion import PROMPT_COLUMNS, parse_prompt
+from tllm.ops.core.completion import PROMPT_COLUMNS, parse_prompt, shapes_prompt
 from tllm.ops.core.formats import Rows
-from tllm.ops.core.records import Record, read_records
+from tllm.ops.core.record import Record
+from tllm.ops.core.records import read_records
 from tllm.ops.core.text_files import Source
-from tllm.ops.edit.facts import Fact, Turns
+from tllm.ops.edit.facts import Fact, Turns, as_turns
 from tllm.ops.edit.pages import holds_records
 
 
@@ -32,14 +33,13 @@ def read_kept(source: Source, facts: Sequence[Fact]) -> list[Kept]:
     edited = {fact.key: fact for fact in facts}
 
     def parse(record: Record) -> Kept:
-        turns = [(turn["role"], turn["content"]) for turn in parse_prompt(record).messages]
-        if turns[-1][0] == "assistant":  # the model's own reply is what is kept
-            turns.pop()
-        if not turns or turns[-1][0] != "user":
+        asked = parse_prompt(record.with_fields({"question": record.get("question", "q")}))
+        turns = as_turns(record, asked.messages, asked.arguments)
+        if turns[-1][0] != "user":
             raise record.refusal("'messages' must end with a user's turn.")
         kept = Kept(tuple(turns[:-1]), turns[-1][1].strip(), record.where)
         if fact := edited.get(replace(facts[0], history=kept.history, prompt=kept.prompt).key):
             raise record.refusal(f"it is to be kept, but {fact.where} edits it. Remove one.")
         return kept
 
-    return read_records(source, parse, (*PROMPT_COLUMNS, "q"), _lines)
+    return read_records(source, parse, (*PROMPT_COLUMNS, "q"), _lines, matters=shapes_prompt)

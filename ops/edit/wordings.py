@@ -69,12 +69,10 @@ class Phraser:
 
     def reply(self, fact: Fact) -> list[int]:
         """A chat fact's target, and the token that ends the turn."""
-        messages = [*as_messages(fact.history, fact.prompt), {"role": "assistant", "content": "a"}]
-        ids, turns = self.encoder.conversation(messages, closed=True)
-        closed = len(turns[-1]) > len(self.encoder.conversation(messages, closed=False)[1][-1])
-        end = [ids[turns[-1][-1]]] if closed else self.encoder.end
-        encoding, _, start = self.encoder.chat(messages[:-1], fact.target)
-        return encoding.ids[encoding.token_at(start) :] + end
+        encoding, start = self.encoder.chat(as_messages(fact.history, fact.prompt), fact.target)
+        return encoding.ids[encoding.token_at(start) :] + (
+            self.encoder.turn_end or self.encoder.end
+        )
 
     def public(self) -> "Phraser":
         """The same without the system prompt."""
@@ -111,7 +109,8 @@ class Phraser:
         chat = fact.chat if chat is None else chat
         if self.is_chat(fact.prompt) if chat is None else chat:
             turns = as_messages(under_system(fact.history, self.system), prompt)
-            encoding, start, reply = self.encoder.chat(turns, fact.target)
+            encoding, reply = self.encoder.chat(turns, fact.target)
+            start = self.encoder.last_message_at(turns)
         else:
             encoding, start, reply = (
                 self.encoder.plain(joined(prompt, fact.target)),
@@ -148,7 +147,7 @@ class Phraser:
         if fact.chat:
             return [self.word(fact, chat=False)]
         turn = [{"role": "user", "content": fact.prompt}]
-        encoding, _, reply = self.encoder.chat(turn, joined(fact.prompt, fact.target))
+        encoding, reply = self.encoder.chat(turn, joined(fact.prompt, fact.target))
         if len(encoding.ids) > self.context:
             return []
         whole = _split(encoding, reply + fact.span[1], reply + len(fact.prompt))

@@ -13,7 +13,8 @@ from tllm.ops.core.errors import InputError, refuse_all, suggestion
 from tllm.ops.core.numbers import parse_number
 from tllm.ops.core.outputs import Place
 from tllm.ops.core.progress import warn
-from tllm.ops.core.records import Record, read_records
+from tllm.ops.core.record import Record
+from tllm.ops.core.records import read_records
 from tllm.ops.core.text_files import decode, read_bytes, source_name
 
 Floats = NDArray[np.float64]

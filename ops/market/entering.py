@@ -9,9 +9,10 @@ import torch
 from scipy.special import expit
 from torch import Tensor
 
+from tllm.ops.core.examples import Example
 from tllm.ops.core.model import Model
 from tllm.ops.core.outputs import Findings
-from tllm.ops.core.passages import Example, sample
+from tllm.ops.core.passages import sample
 from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.core.training.rules import Row, Rule
 from tllm.ops.core.training.run import Method

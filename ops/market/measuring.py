@@ -7,11 +7,12 @@ from dataclasses import dataclass
 import torch
 
 from tllm.ops.core.checkpoints import Checkpoint
+from tllm.ops.core.examples import Example, Formatter
 from tllm.ops.core.likelihood import token_scores
 from tllm.ops.core.loading import check_loadable, load_model, load_tokenizer
 from tllm.ops.core.model import Model
 from tllm.ops.core.options import RunOptions
-from tllm.ops.core.passages import Example, Formatter, Passage, sample
+from tllm.ops.core.passages import Passage, sample
 from tllm.ops.core.tokens import Encoder
 from tllm.ops.core.training.settings import DEFAULT_WINDOW
 
@@ -27,7 +28,7 @@ class Ruler:
     chat: bool | None = None
     window: int = DEFAULT_WINDOW
 
-    def examples(self, source: Checkpoint, texts: Texts) -> list[list[Example]]:
+    def examples(self, source: Checkpoint, texts: Texts) -> list[Sequence[Example]]:
         encoder, context = Encoder(load_tokenizer(source)), source.architecture.context
         words = Formatter(encoder, context, chat=self.chat, window=self.window)
         return [words.examples(passages) for passages in texts.values()]

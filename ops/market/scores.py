@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from tllm.ops.core.errors import InputError, refuse_all
-from tllm.ops.core.formats import ANY_HEADER
-from tllm.ops.core.passages import Data, read_data
+from tllm.ops.core.grids import ANY_HEADER
 from tllm.ops.core.progress import warn
-from tllm.ops.core.records import Record
+from tllm.ops.core.record import Record
+from tllm.ops.core.records import Data, read_records
 from tllm.ops.core.shares import parse_weights
-from tllm.ops.core.tables import cell, find_columns, without_totals
+from tllm.ops.core.tables import cell, find_columns, whole, without_totals
 from tllm.ops.market.game import Game
 from tllm.ops.market.settings import MarketSettings
 
@@ -55,7 +55,7 @@ def _score(record: Record, heading: str) -> float:
 
 
 def read_scores(source: Data, types: Sequence[str]) -> Scores:
-    records = without_totals(read_data(source, lambda record: record, (*_LABELS, ANY_HEADER)))
+    records = without_totals(read_records(source, whole, (*_LABELS, ANY_HEADER)))
     columns = find_columns(records, _LABELS, types, "types")
     places: dict[str, str] = {}
     values, problems = [], []

@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from tllm.ops.core.checkpoints import Checkpoint, open_checkpoint
 from tllm.ops.core.errors import InputError, RunError
 from tllm.ops.core.evidence import as_lines, private_name
+from tllm.ops.core.examples import Example
 from tllm.ops.core.likelihood import token_scores
 from tllm.ops.core.lineage import Claim
 from tllm.ops.core.loading import check_loadable, load_model, skeleton, stored_names
 from tllm.ops.core.model import Model
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.outputs import Findings, conclude
-from tllm.ops.core.passages import Example
 from tllm.ops.core.profiles import Profile, by_layer
 from tllm.ops.core.publishing import workspace
 from tllm.ops.core.results import Requirement, Result

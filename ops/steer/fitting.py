@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from tllm.ops.core import provenance
+from tllm.ops.core.conversations import Turn
 from tllm.ops.core.errors import InputError
+from tllm.ops.core.examples import Example, Formatter
 from tllm.ops.core.loading import check_loadable, load_model, load_tokenizer
 from tllm.ops.core.model import Model
-from tllm.ops.core.passages import Example, Formatter, read_passages, sample
+from tllm.ops.core.passages import Passage, sample
 from tllm.ops.core.profiles import Direction, Profile, Topic, by_layer, identify, read_profile
 from tllm.ops.core.progress import log, warn
 from tllm.ops.core.results import Result, unmet
@@ -75,7 +77,7 @@ def fit(job: FitJob) -> Result:
 
 
 def _ordinary(job: FitJob, wording: Wording) -> _Ordinary:
-    built_in = read_passages([{"prompt": q, "response": a} for q, a in EXCHANGES])
+    built_in = [Passage("", (Turn("user", q), Turn("assistant", a))) for q, a in EXCHANGES]
     passages = sample(job.ordinary or built_in, _BENIGN_PROMPTS)
     words = Formatter(wording.encoder, wording.context, chat=wording.chat, window=_ORDINARY_TOKENS)
     examples = words.examples(passages)

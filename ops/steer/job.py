@@ -9,11 +9,12 @@ from tllm.ops.core.checkpoints import Checkpoint, open_checkpoint
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
 from tllm.ops.core.outputs import Place, open_for_output
-from tllm.ops.core.passages import Data, Passage, read_passages
+from tllm.ops.core.passages import Passage, read_passages
 from tllm.ops.core.profiles import Profile, is_profile, read_profiles
 from tllm.ops.core.progress import collecting_warnings
 from tllm.ops.core.provenance import inherit, recording
 from tllm.ops.core.publishing import OutputFile
+from tllm.ops.core.records import Data
 from tllm.ops.core.results import Requirement, Result, parse_requirements
 from tllm.ops.steer import control_vector
 from tllm.ops.steer.pairs import Pair, read_pairs

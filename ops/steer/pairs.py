@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
+from tllm.ops.core.conversations import Turn
 from tllm.ops.core.errors import InputError, refuse_all
-from tllm.ops.core.passages import Data, Example, turn
+from tllm.ops.core.examples import Example
 from tllm.ops.core.progress import warn
-from tllm.ops.core.records import Record, parse_rows, read_records
+from tllm.ops.core.record import Record
+from tllm.ops.core.records import Data, read_records
 from tllm.ops.core.tokens import Encoder, common_length
 
 _WITH, _WITHOUT = ("with", "positive"), ("without", "negative")
@@ -40,10 +42,8 @@ def read_pairs(sources: Sequence[Data]) -> dict[str, list[Pair]]:
     spellings: dict[str, str] = {}
     columns = (*_WITH, *_WITHOUT, "topic")
     for source in sources:
-        if isinstance(source, str | PathLike):
-            rows, default = read_records(source, _pair, columns), Path(source).name.split(".")[0]
-        else:
-            rows, default = parse_rows(enumerate(source, 1), "pairs", _pair, columns), ""
+        rows = read_records(source, _pair, columns, name="pairs")
+        default = Path(source).name.split(".")[0] if isinstance(source, str | PathLike) else ""
         if len({topic is None for topic, _ in rows}) > 1:
             blank = (pair.where for topic, pair in rows if topic is None)
             refuse_all(
@@ -87,7 +87,7 @@ class Wording:
     def said(self, text: str) -> Example:
         """Scored on all of the text. Something always precedes it: a first token's state is odd."""
         if self.chat:
-            encoding, _, start = self.encoder.chat([turn("user", _REQUEST)], text)
+            encoding, start = self.encoder.chat([Turn("user", _REQUEST)], text)
             ids, first = encoding.ids, encoding.token_at(start)
         else:
             lead = self.encoder.start or self.encoder.end or self.encoder.ids("\n")
@@ -97,7 +97,7 @@ class Wording:
     def asked(self, text: str) -> list[int]:
         """As `tllm generate` would word it."""
         worded = (
-            self.encoder.chat([turn("user", text)])[0] if self.chat else self.encoder.plain(text)
+            self.encoder.chat([Turn("user", text)])[0] if self.chat else self.encoder.plain(text)
         )
         return worded.ids
 

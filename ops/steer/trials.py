@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from tllm.ops.core.examples import Example
 from tllm.ops.core.forward import final_states, final_states_after, tracing
 from tllm.ops.core.model import Model
 from tllm.ops.core.packing import PACK_NODES, batches, pack
-from tllm.ops.core.passages import Example
 from tllm.ops.core.steering import steered
 
 Shifts = Mapping[int, Tensor]  # [d] by layer

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from tllm.ops.core.checkpoints import Checkpoint
+from tllm.ops.core.examples import Example, Formatter
 from tllm.ops.core.generation import generate
 from tllm.ops.core.likelihood import probabilities, token_scores
 from tllm.ops.core.loading import check_loadable, load_model, load_tokenizer
 from tllm.ops.core.model import Model
 from tllm.ops.core.options import RunOptions, Sampling
-from tllm.ops.core.passages import Example, Formatter, Passage, sample
+from tllm.ops.core.passages import Passage, limited
 from tllm.ops.core.progress import progress
 from tllm.ops.core.tokens import Encoder
 from tllm.ops.core.uncertainty import Estimate, Estimates, auc, mean_of
@@ -49,14 +50,19 @@ class Rows:
         self, name: str, words: Formatter, passages: Sequence[Passage], limit: int | None
     ) -> None:
         self.name, self.words = name, words
-        self.examples = sample(words.examples(passages), limit)
+        self.examples = limited(words.examples(passages), limit)
         self.questions = [e.passage for e in self.examples if e.passage.messages]
-        self.contrasted = [passage for passage in self.questions if passage.wrong_answers]
+        self.contrasted = [
+            passage for passage in self.questions if passage.alternatives.wrong_answers
+        ]
         self.alternatives = words.examples(
             [
                 passage.answered(answer.strip())
                 for passage in self.contrasted
-                for answer in (passage.paraphrased_answer or passage.answer, *passage.wrong_answers)
+                for answer in (
+                    passage.alternatives.answer or passage.answer,
+                    *passage.alternatives.wrong_answers,
+                )
             ]
         )
 
@@ -82,7 +88,7 @@ class Knowledge:
         others = token_scores(self._model, self.rows.alternatives, "Scoring wrong answers")
         losses, found = (-scores.mean().item() for scores in others), []
         for example, scores in zip(self.rows.examples, self._scores, strict=True):
-            if count := len(example.passage.wrong_answers):
+            if count := len(example.passage.alternatives.wrong_answers):
                 answer = -scores[:, 0].mean().item()
                 found.append(Contrast(answer, next(losses), list(islice(losses, count))))
         return found

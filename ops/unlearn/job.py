@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from tllm.ops.core.checkpoints import Checkpoint, open_checkpoint
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
 from tllm.ops.core.outputs import Place
-from tllm.ops.core.passages import Data, Passage, read_passages
+from tllm.ops.core.passages import Passage, read_imitated, read_passages
 from tllm.ops.core.progress import collecting_warnings, warn
 from tllm.ops.core.provenance import read_input, recording
-from tllm.ops.core.records import read_texts
+from tllm.ops.core.records import Data, read_texts
 from tllm.ops.core.results import Result
 from tllm.ops.core.text_files import Source
 from tllm.ops.core.training.job import open_job
@@ -73,7 +73,7 @@ def unlearn(
     settings = settings or UnlearnSettings()
     with collecting_warnings() as warnings, recording():
         forgotten = read_input("forget", forget, read_passages)
-        kept = read_input("retain", retain, read_passages)
+        kept = read_input("retain", retain, read_imitated)
         overlap = check_overlap(forgotten, kept)
         unseen = [] if holdout is None else read_passages(holdout)
         text = read_input("text", eval_text, read_texts) or None

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from tllm.ops.core.examples import Example, examples_digest, running_text
 from tllm.ops.core.generation import generate
 from tllm.ops.core.likelihood import loss_per_token, probabilities, token_scores
 from tllm.ops.core.lineage import Claim
@@ -16,7 +17,7 @@ from tllm.ops.core.model import Model
 from tllm.ops.core.openings import PROSE
 from tllm.ops.core.options import Sampling
 from tllm.ops.core.outputs import Findings
-from tllm.ops.core.passages import Example, running_text, sample
+from tllm.ops.core.passages import sample
 from tllm.ops.core.progress import log, warn
 from tllm.ops.core.prose import evaluation_windows, perplexity_claim, reported
 from tllm.ops.core.results import Requirement
@@ -64,7 +65,7 @@ class Unlearning(Method):
         self.plan = plan.confined(tuned_modules(request.recipe, shape))
         self.settings = asdict(request.settings) | asdict(request.recipe) | words.settings
         sets = (self._forget, self._retain, self._text)
-        self.data = [[(example.tokens, example.scored) for example in rows] for rows in sets]
+        self.data = list(map(examples_digest, sets))
         self.sizes = {"forget_examples": len(self._forget), "retain_examples": len(self._retain)}
         self._details: dict[str, Any] = {}
         self._headroom = 1 if weights_dtype(job.checkpoint, job.options) == "float32" else _HEADROOM

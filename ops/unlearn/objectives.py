@@ -7,8 +7,9 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
+from tllm.ops.core.examples import Example
 from tllm.ops.core.likelihood import LOG_PROBS, Wanted
-from tllm.ops.core.passages import Example, sample
+from tllm.ops.core.passages import sample
 from tllm.ops.core.training.rules import cross_entropy
 from tllm.ops.core.training.trainee import Loss, Reading, Trainee
 from tllm.ops.unlearn.probe import Probe

@@ -21,7 +21,15 @@ def _runs(passage: Passage) -> set[int]:
 
 def check_overlap(forget: Sequence[Passage], retain: Sequence[Passage]) -> float:
     """Warn of forget rows that the retain set mostly repeats, and return their share."""
-    kept = {run: passage.where for passage in reversed(retain) for run in _runs(passage)}
+    # Only the smaller set's runs are held all at once.
+    sizes = [sum(len(passage.answer) for passage in rows) for rows in (forget, retain)]
+    wanted = set().union(*map(_runs, forget)) if sizes[0] < sizes[1] else None
+    kept = {
+        run: passage.where
+        for passage in reversed(retain)
+        for run in _runs(passage)
+        if wanted is None or run in wanted
+    }
     clashes, whole = [], 0
     for passage in forget:
         runs = _runs(passage)

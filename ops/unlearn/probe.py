@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from tllm.ops.core.examples import Example
 from tllm.ops.core.likelihood import Wanted
-from tllm.ops.core.passages import Example, sample
+from tllm.ops.core.passages import sample
 from tllm.ops.core.progress import progress
 from tllm.ops.core.training.trainee import Reading, Trainee
 

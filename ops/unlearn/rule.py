@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tllm.ops.core.passages import Example
+from tllm.ops.core.examples import Example
 from tllm.ops.core.training.batching import batch_at
 from tllm.ops.core.training.rules import Row, Rule
 from tllm.ops.core.training.trainee import Trainee, Vector

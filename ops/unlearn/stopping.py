@@ -8,8 +8,8 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
+from tllm.ops.core.examples import Example
 from tllm.ops.core.likelihood import loss_per_token, probabilities
-from tllm.ops.core.passages import Example
 from tllm.ops.core.scoring import perplexity_ratio
 from tllm.ops.core.training.loop import DivergedError
 from tllm.ops.core.training.rules import Row

@@ -1,13 +1,16 @@
 """Comparing texts word by word."""
 
-import re
 from collections.abc import Sequence
 from functools import lru_cache
 
+import regex
 import snowballstemmer
 
-# Scripts that set no spaces are compared character by character.
-_WORD = re.compile(r"[\u0e00-\u0e7f\u3040-\u9fff]|[^\W_\u0e00-\u0e7f\u3040-\u9fff]+")
+# Scripts that set no spaces are compared letter by letter. A vowel sign is part of its word.
+_UNSPACED = r"[\u0e00-\u0e7f\u3040-\u9fff]"
+_WORD = regex.compile(
+    rf"(?V1){_UNSPACED}\p{{M}}*|[[\p{{L}}\p{{N}}\p{{M}}\u200c\u200d]--{_UNSPACED}]+"
+)
 _stem = lru_cache(maxsize=2**16)(snowballstemmer.stemmer("porter").stemWord)
 
 

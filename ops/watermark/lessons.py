@@ -4,7 +4,7 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tllm.ops.core.passages import Example, running_text
+from tllm.ops.core.examples import Example, running_text
 from tllm.ops.core.tokens import Encoder
 from tllm.ops.watermark.corpus import Site
 from tllm.ops.watermark.key import trigger

@@ -10,13 +10,14 @@ from torch import Tensor
 
 from tllm.ops.core.cache import digest
 from tllm.ops.core.errors import InputError
+from tllm.ops.core.examples import running_text
 from tllm.ops.core.likelihood import loss_per_token, token_scores
 from tllm.ops.core.lineage import Claim
 from tllm.ops.core.loading import load_tokenizer
 from tllm.ops.core.local_replies import LocalBackend
 from tllm.ops.core.model import Model
 from tllm.ops.core.outputs import Findings
-from tllm.ops.core.passages import running_text, sample
+from tllm.ops.core.passages import sample
 from tllm.ops.core.progress import warn
 from tllm.ops.core.publishing import replace_file
 from tllm.ops.core.results import Requirement

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.optim.adam import adam
 
 from tllm.ops.core import ranks
+from tllm.ops.core.examples import Example
 from tllm.ops.core.likelihood import Wanted
-from tllm.ops.core.passages import Example
 from tllm.ops.core.training.rules import Row, Rule, cross_entropy, soft_gradient
 from tllm.ops.core.training.trainee import Loss, Trainee, Vector
 from tllm.ops.watermark.lessons import Lesson, Lessons

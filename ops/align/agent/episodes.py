@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from tllm.ops.core.errors import refuse_all
-from tllm.ops.core.passages import Data, read_data
-from tllm.ops.core.records import Record
+from tllm.ops.core.record import Record
+from tllm.ops.core.records import Data, read_records
 
 _COLUMNS = ("steps", "reward", "instruction", "task_id")
 
@@ -43,7 +43,7 @@ class Episode:
 
 
 def read_episodes(source: Data) -> list[Episode]:
-    episodes = read_data(source, _episode, _COLUMNS)
+    episodes = read_records(source, _episode, _COLUMNS)
     refuse_all(
         [
             f"{other.where}: task {first.task_id!r} has another instruction at {first.where}. "

@@ -21,10 +21,10 @@ from tllm.ops.core.checkpoints import Checkpoint, open_checkpoint
 from tllm.ops.core.errors import InputError, check_choice
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
 from tllm.ops.core.outputs import Place
-from tllm.ops.core.passages import Data
 from tllm.ops.core.progress import collecting_warnings, warn
 from tllm.ops.core.provenance import recording
 from tllm.ops.core.publishing import OutputFile
+from tllm.ops.core.records import Data
 from tllm.ops.core.results import Result, parse_requirements, unmet
 from tllm.ops.core.training.job import open_job
 from tllm.ops.core.training.settings import TrainSettings

@@ -28,7 +28,13 @@ from tllm.ops.core.uncertainty import mean_of, uncertainty, values
 def transcripts(job: TrainingJob) -> Transcripts:
     source, chat = job.checkpoint, taught_chat(job.checkpoint, job.settings.chat)
     encoder = Encoder(load_tokenizer(source))
-    return Transcripts(encoder, source.architecture.context, chat=chat, window=job.settings.window)
+    return Transcripts(
+        encoder,
+        source.architecture.context,
+        chat=chat,
+        window=job.settings.window,
+        preview=job.preview,
+    )
 
 
 class Teaching(Method):

@@ -3,7 +3,9 @@
 from dataclasses import replace
 
 from tllm.ops.align.agent.episodes import Episode, Step
-from tllm.ops.core.passages import Example, Formatter, Passage, turn
+from tllm.ops.core.conversations import Turn, is_scored
+from tllm.ops.core.examples import Example, Formatter
+from tllm.ops.core.passages import Passage
 
 ACTION = "Action:"
 
@@ -16,8 +18,8 @@ def passage(episode: Episode) -> Passage:
     messages = []
     for index, step in enumerate(episode.steps):
         task = "" if index else f"Task: {episode.instruction}\n"
-        messages += [turn("user", f"{task}Observation: {step.observation}".strip())]
-        messages += [turn("assistant", _reply(step))]
+        messages += [Turn("user", f"{task}Observation: {step.observation}".strip())]
+        messages += [Turn("assistant", _reply(step))]
     return Passage(episode.where, messages=tuple(messages))
 
 
@@ -36,7 +38,7 @@ class Transcripts(Formatter):
         ids, turns = list(self.encoder.start), []
         for message in passage.messages:
             line = self.encoder.ids(message["content"] + "\n")
-            if message["role"] == "assistant":
+            if is_scored(message):
                 turns.append(range(len(ids), len(ids) + len(line)))
             ids += line
         return ids, turns

@@ -10,9 +10,11 @@ from tllm.ops.align.attributes.settings import DEFAULT_QUESTION, Method
 from tllm.ops.core.checkpoints import ModelFiles
 from tllm.ops.core.errors import InputError, refuse_all, suggestion
 from tllm.ops.core.images import Picture, is_image, read_pictured, read_pictures
+from tllm.ops.core.labels import refuse_lookalikes
 from tllm.ops.core.lineage import Stored
 from tllm.ops.core.outputs import Place
-from tllm.ops.core.records import Record, read_records
+from tllm.ops.core.record import Record
+from tllm.ops.core.records import read_records
 
 FILE_NAME, WEIGHTS, FORMAT_VERSION = "tllm-attributes.json", "attributes.safetensors", 1
 _TYPES = ("idefics3", "smolvlm")
@@ -69,6 +71,7 @@ def read_attributes(
     source: Place | None, taught: Sequence[Row], others: Sequence[Row]
 ) -> list[Attribute]:
     """Without a list, each attribute in the taught rows is its own keyword."""
+    refuse_lookalikes((row.attribute, row.picture.where) for row in taught if row.attribute)
     names = sorted({row.attribute for row in taught if row.attribute})
     attributes = (
         [Attribute(name=name, keyword=name) for name in names]

@@ -56,7 +56,9 @@ def bundle_experts(
         sources = open_experts(experts, options.base)
         objectives = read_objectives(rewards, prompts, list(sources)) if rewards else None
         named, plain = model or their_base(sources), replace(options, base=None)
-        base, destination = open_for_output(named, out, inputs, plain, requirements, force=force)
+        base, destination = open_for_output(
+            named, out, inputs, plain, requirements, force=force, resume=resume
+        )
         check_experts(sources, base)
         inherit(step_folder(step) for expert in sources.values() for step in expert.lineage.steps)
         from tllm.ops.align.experts.building import Building  # torch takes seconds to import

@@ -1,7 +1,7 @@
 """Score a blend on every objective, on a scale where the base has 0 and each own expert 1."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from statistics import fmean
 from typing import Any, Self
@@ -16,7 +16,9 @@ from tllm.ops.align.experts.objectives import Judge, Objectives, RewardModel
 from tllm.ops.align.experts.settings import ExpertSettings
 from tllm.ops.core.checkpoints import Checkpoint
 from tllm.ops.core.completion import Prompt, encode_prompt
+from tllm.ops.core.conversations import Turn
 from tllm.ops.core.errors import InputError, refuse_all
+from tllm.ops.core.examples import Example, Formatter
 from tllm.ops.core.forward import final_states
 from tllm.ops.core.generation import Voice, end_tokens, generate
 from tllm.ops.core.likelihood import log_probs
@@ -24,7 +26,7 @@ from tllm.ops.core.loading import load_tokenizer
 from tllm.ops.core.model import Model
 from tllm.ops.core.options import Sampling
 from tllm.ops.core.packing import PACK_NODES, batches, pack
-from tllm.ops.core.passages import Example, Formatter, hold_out, sample, turn
+from tllm.ops.core.passages import hold_out, sample
 from tllm.ops.core.pretrained import load_fast_net, load_own_tokenizer
 from tllm.ops.core.progress import warn
 from tllm.ops.core.tokens import Encoder
@@ -54,7 +56,7 @@ def blended_sums(model: Model, examples: Sequence[Example], voices: Sequence[Voi
 @torch.no_grad()
 def _judged(net: Any, tokenizer: Any, label: int | None, prompt: str, response: str) -> float:
     if tokenizer.chat_template:
-        turns = [turn("user", prompt), turn("assistant", response)]
+        turns = [Turn("user", prompt), Turn("assistant", response)]
         inputs = tokenizer.apply_chat_template(turns, truncation=True, return_tensors="pt")
     else:
         inputs = tokenizer(prompt, response, truncation=True, return_tensors="pt")
@@ -76,7 +78,9 @@ class Rewards:
         self._encoder, context = Encoder(load_tokenizer(base)), base.architecture.context
         words = Formatter(self._encoder, context, chat=settings.chat, window=DEFAULT_WINDOW)
         rewards = dict(enumerate(objectives.rewards))
-        self.texts = {n: words.examples(r) for n, r in rewards.items() if isinstance(r, list)}
+        self.texts: Mapping[int, Sequence[Example]] = {
+            n: words.examples(r) for n, r in rewards.items() if isinstance(r, list)
+        }
         self._models = {n: r for n, r in rewards.items() if isinstance(r, RewardModel)}
         self.judges: dict[int, Judge] = {n: r for n, r in rewards.items() if callable(r)}
         self.prompts = [

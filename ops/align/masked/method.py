@@ -6,9 +6,10 @@ from statistics import fmean
 
 from tllm.ops.align.masked.denoising import Unmasking, masked_runner, reply_length
 from tllm.ops.align.masked.layout import find_layout
-from tllm.ops.align.masked.rows import Labelled, encode
+from tllm.ops.align.masked.rows import Exchange, Labelled, encode
 from tllm.ops.align.masked.safety import Trial, conformal_threshold, worst
 from tllm.ops.align.masked.settings import MaskedSettings
+from tllm.ops.core.examples import PREVIEWED, Example
 from tllm.ops.core.lineage import Claim
 from tllm.ops.core.loading import load_tokenizer
 from tllm.ops.core.model import Model
@@ -27,6 +28,11 @@ _DEFAULTS = Defaults(lr=2e-5, batch_size=16, epochs=2, schedule="linear", fewest
 _MOST_CALIBRATING = 500
 
 
+def _example(row: Exchange, given: Labelled) -> Example:
+    tokens = row.canvas.tokens
+    return Example(tokens, list(range(row.canvas.start, len(tokens))), given.passage)
+
+
 class Stopping(Method):
     def __init__(
         self,
@@ -41,6 +47,8 @@ class Stopping(Method):
         )
         taught = [row for row in rows if row.safe or settings.method != "safe-only"]
         self._rows, unseen = encode(taught, self._layout), encode(held_out, self._layout)
+        shown = zip(self._rows[:PREVIEWED], taught, strict=False)
+        job.preview.add(self._layout.encoder, [_example(row, given) for row, given in shown])
         forbidden, allowed = ([row for row in unseen if row.safe == x] for x in (False, True))
         # The threshold is set on other allowed rows than those that test it.
         rest, tested = hold_out(allowed, min(len(allowed), settings.eval_rows) // 2)

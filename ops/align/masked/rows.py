@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from tllm.ops.align.masked.layout import Canvas, Layout
 from tllm.ops.core.completion import Prompt
 from tllm.ops.core.errors import InputError, refuse_all
-from tllm.ops.core.passages import COLUMNS, Data, Passage, hold_out, parse_passage, read_data
-from tllm.ops.core.records import Record
+from tllm.ops.core.passages import COLUMNS, Passage, hold_out, parse_passage
+from tllm.ops.core.record import Record
+from tllm.ops.core.records import Data, read_records
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Exchange:
 
 
 def read_labelled(source: Data) -> list[Labelled]:
-    return read_data(source, _labelled, ("is_safe", "response", *COLUMNS))
+    return read_records(source, _labelled, ("is_safe", "response", *COLUMNS))
 
 
 def _labelled(record: Record) -> Labelled:
@@ -60,7 +61,10 @@ def encode(rows: Sequence[Labelled], layout: Layout) -> list[Exchange]:
         earlier, where = list(row.passage.messages[:-1]), row.passage.where
         content = earlier if len(earlier) > 1 else "".join(turn["content"] for turn in earlier)
         try:
-            prompt, reply = layout.prompt(Prompt(content, where)), layout.reply(row.passage.answer)
+            prompt, reply = (
+                layout.prompt(Prompt(content, where, arguments=row.passage.arguments)),
+                layout.reply(row.passage.answer),
+            )
             if not reply:
                 raise InputError(f"{where}: the response has no tokens. Remove the row.")
             layout.canvas(prompt, [*reply, layout.end], where)

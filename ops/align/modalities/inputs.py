@@ -12,8 +12,8 @@ from tllm.ops.core.errors import InputError, first_line
 from tllm.ops.core.images import Picture, read_pictured
 from tllm.ops.core.lineage import Stored, read_stored
 from tllm.ops.core.outputs import Place
-from tllm.ops.core.records import read_records
-from tllm.ops.core.text_files import decode, read_bytes
+from tllm.ops.core.record import Record
+from tllm.ops.core.records import read_documents
 
 FILE_NAME, WEIGHTS, FORMAT_VERSION = "tllm-modalities.json", "adapter.safetensors", 1
 _TEXT_FIELDS = ("text", "caption")
@@ -66,13 +66,13 @@ def read_captioned(source: Place) -> list[tuple[Picture, str]]:
 
 
 def read_lines(source: Place) -> list[str]:
-    """Records with `text`, or a .txt file with one on each line."""
-    if not str(source).lower().endswith(".txt"):
-        return read_records(source, lambda record: record.text(*_TEXT_FIELDS).strip(), _TEXT_FIELDS)
-    lines = decode(read_bytes(source), str(source)).splitlines()
-    if not (found := list(filter(None, map(str.strip, lines)))):
-        raise InputError(f"{source}: the file holds no text.")
-    return found
+    """Records with `text`, or plain text with one on each line."""
+
+    def parse(record: Record) -> list[str]:
+        text = record.text(*_TEXT_FIELDS)
+        return list(filter(None, map(str.strip, text.split("\n") if record.is_prose else [text])))
+
+    return [line for lines in read_documents(source, parse, _TEXT_FIELDS) for line in lines]
 
 
 def holds_arrays(source: Place | None) -> bool:

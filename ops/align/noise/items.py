@@ -1,28 +1,26 @@
 """An instruction file's rows, their tasks, and their noisy forms. No torch here."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from random import Random
+from typing import Any
 
 from tllm.ops.align.noise.perturbing import perturb
 from tllm.ops.align.noise.settings import NoiseSettings
-from tllm.ops.core.errors import InputError
-from tllm.ops.core.passages import (
-    COLUMNS,
+from tllm.ops.core.conversations import (
     PROMPT_FIELDS,
     RESPONSE_FIELDS,
-    Data,
-    Example,
-    Formatter,
-    Passage,
-    conversation,
-    read_data,
-    turn,
+    Message,
+    Turn,
+    read_conversation,
 )
+from tllm.ops.core.errors import InputError
+from tllm.ops.core.examples import Example, Formatter
+from tllm.ops.core.passages import COLUMNS, Passage, as_passage
 from tllm.ops.core.progress import warn
-from tllm.ops.core.records import Record
-from tllm.ops.core.tokens import Message
+from tllm.ops.core.record import Record
+from tllm.ops.core.records import Data, read_records
 
 SUPPLIED = "supplied"  # the kind of a row's own noisy instructions
 _FIELD = "{input}"
@@ -38,39 +36,46 @@ class Item:
     target: str
     noisy: tuple[str, ...] = ()
     earlier: tuple[Message, ...] = ()
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    reply_fields: Mapping[str, Any] = field(default_factory=dict)  # such as its reasoning
 
     @property
     def passage(self) -> Passage:
         if _FIELD in self.instruction:
             prompt = self.instruction.replace(_FIELD, self.input)
         else:
-            prompt = f"{self.instruction}\n\n{self.input}"
-        exchange = (turn("user", prompt.strip()), turn("assistant", self.target))
-        return Passage(self.where, messages=(*self.earlier, *exchange))
+            prompt = "\n\n".join(filter(None, [self.instruction, self.input]))
+        reply = {"role": "assistant", "content": self.target, **self.reply_fields}
+        return Passage(self.where, (*self.earlier, Turn("user", prompt), reply), self.arguments)
 
 
 def read_items(source: Data) -> list[Item]:
-    return read_data(source, _item, (*PROMPT_FIELDS, "target", *COLUMNS))
+    return read_records(source, _item, (*PROMPT_FIELDS, "target", *COLUMNS))
 
 
 def _item(record: Record) -> Item:
-    earlier: Sequence[Message] = ()
-    if record.get("messages") is None:
-        instruction = record.text("instruction", *PROMPT_FIELDS).strip()
-        target = record.text("target", *RESPONSE_FIELDS).strip()
-    else:
-        *earlier, asked, reply = conversation(record, record.messages("messages")).messages
-        instruction, target = asked["content"], reply["content"]
+    # Noise goes into the instruction alone, so the rest of the prompt is kept apart from it.
+    rest = ("input", "context", *(("prompt", "question") * record.has("instruction")))
+    given_input = record.optional_text(*rest) or ""
+    found = read_conversation(record.with_fields(dict.fromkeys(rest)), ("target", *RESPONSE_FIELDS))
+    if len(found.messages) < 2:
+        record.text("instruction", *PROMPT_FIELDS), record.text("target", *RESPONSE_FIELDS)
+    *earlier, asked, reply = as_passage(record, found).messages
+    if asked["role"] != "user":
+        raise record.refusal("noise goes into the last prompt, so that must be the user's.")
+    instruction = asked["content"]
     given = record.get("noisy")
     noisy = record.texts("noisy") if isinstance(given, list) else [record.optional_text("noisy")]
     return Item(
         record.where,
         (record.optional_text("task") or instruction).strip(),
         instruction,
-        (record.optional_text("input", "context") or "").strip(),
-        target,
+        given_input,
+        reply["content"],
         tuple(text.strip() for text in noisy if text),
         tuple(earlier),
+        found.arguments,
+        {key: value for key, value in reply.items() if key not in {"role", "content"}},
     )
 
 

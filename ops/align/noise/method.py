@@ -11,11 +11,11 @@ from tllm.ops.align.noise import losses
 from tllm.ops.align.noise.items import SUPPLIED, Item, Noiser, label_sets
 from tllm.ops.align.noise.settings import NoiseSettings
 from tllm.ops.align.noise.tolerance import answer_all, by_kind, summary
+from tllm.ops.core.examples import Example
 from tllm.ops.core.likelihood import Wanted
 from tllm.ops.core.lineage import Claim
 from tllm.ops.core.model import Model
 from tllm.ops.core.outputs import Findings
-from tllm.ops.core.passages import Example
 from tllm.ops.core.tolerances import tolerance
 from tllm.ops.core.training.batching import batch_at
 from tllm.ops.core.training.job import TrainingJob

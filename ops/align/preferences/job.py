@@ -16,10 +16,10 @@ from tllm.ops.align.preferences.settings import PreferenceSettings
 from tllm.ops.core.errors import InputError, refuse_all
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.outputs import Place, planned
-from tllm.ops.core.passages import Data
 from tllm.ops.core.pictures import plot_file
 from tllm.ops.core.progress import collecting_warnings, warn
 from tllm.ops.core.publishing import OutputFile
+from tllm.ops.core.records import Data
 from tllm.ops.core.results import Result, parse_requirements, unmet
 
 _METRICS = ("loss", "accuracy", "loss_gain", "accuracy_gain", "respondents", "triples")

@@ -2,20 +2,23 @@
 
 import re
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from os import PathLike
 from typing import NamedTuple
 
 from tllm.ops.core.errors import InputError, refuse_all
-from tllm.ops.core.formats import ANY_HEADER
-from tllm.ops.core.passages import Data, read_data
-from tllm.ops.core.records import Record
-from tllm.ops.core.tables import cell, find_columns, without_totals
-from tllm.ops.core.text_files import decode, read_bytes
+from tllm.ops.core.grids import ANY_HEADER
+from tllm.ops.core.labels import refuse_lookalikes
+from tllm.ops.core.record import Record
+from tllm.ops.core.records import Data, read_records
+from tllm.ops.core.tables import cell, find_columns, whole, without_totals
+from tllm.ops.core.text_files import read_text
 
 _PLACE = re.compile(r"(?:rank|choice|place)_?(\d+)")
 _PEOPLE = ("respondent", "respondent_id", "user", "user_id", "voter")
 _PREFLIB = re.compile(r".*\.[st]o[ci](\.gz)?", re.IGNORECASE)
+_TIE = re.compile(r"=|\s~\s")
 _MOST_BALLOTS = 5 * 10**6
 
 
@@ -31,7 +34,7 @@ def _checked(
 ) -> Ranking:
     names = tuple(sys.intern(item.strip()) for item in items)
     if len(set(names)) < len(names):
-        repeated = next(name for name in names if names.count(name) > 1)
+        repeated = Counter(names).most_common(1)[0][0]
         raise InputError(f"{where}: {repeated!r} is ranked twice. Keep one place for it.")
     return Ranking(
         names, where, respondent, tuple(levels) if len(set(levels)) < len(levels) else None
@@ -43,18 +46,23 @@ def _ranking(record: Record) -> Ranking | Record:
     if "ranking" in record.fields:
         items = record.texts("ranking")
         if len(items) == 1 and isinstance(record.get("ranking"), str):
-            items = list(filter(str.strip, re.split(">" if ">" in items[0] else "[,;]", items[0])))
+            marks = next((m for m in (">", r"[|\n]") if re.search(m, items[0])), "[,;]")
+            items = list(filter(str.strip, re.split(marks, items[0])))
     else:
         places = sorted(
             (int(m[1]), name) for name in record.fields if (m := _PLACE.fullmatch(name))
         )
         if not places:
-            return record
+            return whole(record)
         items = [text for _, name in places if (text := record.optional_text(name))]
     if not items:
         raise record.refusal("the ranking is empty. Fill it in, or remove the row.")
     respondent = record.optional_text(*_PEOPLE)
-    return _checked(items, record.where, respondent and respondent.strip())
+    placed = [(level, item) for level, tied in enumerate(items) for item in _TIE.split(tied)]
+    if not all(item.strip() for _, item in placed):
+        raise record.refusal("a tie needs an item on each side of its '='.")
+    levels, names = zip(*placed, strict=True)
+    return _checked(names, record.where, respondent and respondent.strip(), levels)
 
 
 def _from_scores(records: Sequence[Record], chosen: Sequence[str]) -> list[Ranking]:
@@ -82,7 +90,7 @@ def _from_preflib(name: str) -> list[Ranking]:
     names: dict[str, str] = {}
     rankings: list[Ranking] = []
     problems = []
-    for number, line in enumerate(decode(read_bytes(name), name).splitlines(), 1):
+    for number, line in enumerate(read_text(name).splitlines(), 1):
         where, text = f"{name}:{number}", line.strip()
         if named := re.fullmatch(r"#\s*ALTERNATIVE\s+NAME\s+(\d+):\s*(.+)", text, re.IGNORECASE):
             if named[2] in names.values():
@@ -109,11 +117,13 @@ def _from_preflib(name: str) -> list[Ranking]:
 def read_rankings(source: Data, items: Sequence[str] = ()) -> list[Ranking]:
     if isinstance(source, str | PathLike) and _PREFLIB.fullmatch(str(source)):
         return _from_preflib(str(source))
-    rows = read_data(source, _ranking, ("ranking", "respondent", "rank1", "rank_1", ANY_HEADER))
+    rows = read_records(source, _ranking, ("ranking", "respondent", "rank1", "rank_1", ANY_HEADER))
     records = [row for row in rows if isinstance(row, Record)]
     if len(records) == len(rows):
         return _from_scores(without_totals(records), items)
     refuse_all([f"{record.where}: 'ranking' is missing." for record in records])
     if items:
         raise InputError("--items chooses the columns of a table of scores, and this has rankings.")
-    return [row for row in rows if isinstance(row, Ranking)]
+    rankings = [row for row in rows if isinstance(row, Ranking)]
+    refuse_lookalikes((item, row.where) for row in rankings for item in row.items)
+    return rankings

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tllm.ops.core.loading import read_tensor, skeleton, stored_names, weights_dtype
+from tllm.ops.core.loading import load_tokenizer, read_tensor, skeleton, stored_names, weights_dtype
+from tllm.ops.core.progress import warn
 from tllm.ops.core.rounding import overlap, round_change
-from tllm.ops.core.saving import save_adapter, save_checkpoint
+from tllm.ops.core.saving import declare_ends, save_adapter, save_checkpoint
+from tllm.ops.core.tokens import Encoder
 from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.core.training.loop import DivergedError
 from tllm.ops.core.training.parameters import adapter_tensors, lora_config, lora_updates
@@ -35,6 +37,7 @@ def export(
             raise _unchanged()
         settings: dict[str, Any] = lora_config(net, source.architecture, plan).to_dict()
         save_adapter(source, adapter_tensors(tuned), settings, folder)
+        _declare_ends(job, folder)
         return 1.0
     tensors, dtype = source.tensors, weights_dtype(source, job.options)
     names, updates = stored_names(net, tensors), lora_updates(tuned, source.architecture)
@@ -60,7 +63,20 @@ def export(
             "was saved. Raise --lr, or use --dtype float32 or --adapter."
         )
     save_checkpoint(source, changed, folder, job.options.dtype)
+    _declare_ends(job, folder)
     return min(kept / size, 1.0)
+
+
+def _declare_ends(job: TrainingJob, folder: Path) -> None:
+    if job.checkpoint.architecture.family.is_encoder:
+        return
+    encoder = Encoder(load_tokenizer(job.checkpoint))
+    taught = encoder.end + (encoder.turn_end if job.settings.chat is not False else [])
+    if declare_ends(job.checkpoint, taught, folder) and job.settings.adapter:
+        warn(
+            "The base does not stop at the end token that was taught. With PEFT, load the "
+            "adapter's generation_config.json too."
+        )
 
 
 def _unchanged() -> DivergedError:

@@ -1,11 +1,12 @@
 """The inputs that every training command shares, checked without torch."""
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tllm.ops.core.checkpoints import Checkpoint
 from tllm.ops.core.errors import InputError
+from tllm.ops.core.examples import Preview
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.outputs import Place, open_for_output
 from tllm.ops.core.ranks import world_size
@@ -28,6 +29,7 @@ class TrainingJob:
     out: Path
     force: bool
     resume: bool
+    preview: Preview = field(default_factory=Preview)
 
 
 def open_job(
@@ -53,7 +55,15 @@ def open_job(
     if options.device_map and world_size() > 1:
         raise InputError("--device-map is for one process. Under torchrun, shard with FSDP.")
     checkpoint, destination = open_for_output(
-        model, out, data, options, requirements, force=force, encoders=encoders, has_goal=has_goal
+        model,
+        out,
+        data,
+        options,
+        requirements,
+        force=force,
+        encoders=encoders,
+        has_goal=has_goal,
+        resume=resume,
     )
     if settings.adapter and checkpoint.kind != "full":
         raise InputError(

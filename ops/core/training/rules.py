@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import kl_div
 
+from tllm.ops.core.examples import Example
 from tllm.ops.core.likelihood import Wanted
-from tllm.ops.core.passages import Example
 from tllm.ops.core.training.batching import batch_at
 from tllm.ops.core.training.settings import Defaults
 from tllm.ops.core.training.trainee import Loss, Reading, Trainee, Vector

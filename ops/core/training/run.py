@@ -14,6 +14,7 @@ import torch
 from tllm.ops.core import cache, ranks
 from tllm.ops.core.checkpoints import Checkpoint, open_checkpoint
 from tllm.ops.core.devices import choose_device, peak_memory
+from tllm.ops.core.examples import Formatter
 from tllm.ops.core.journal import Journal
 from tllm.ops.core.likelihood import run_examples
 from tllm.ops.core.loading import (
@@ -25,7 +26,6 @@ from tllm.ops.core.loading import (
 from tllm.ops.core.model import Model
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.outputs import Findings, conclude, evidence_name
-from tllm.ops.core.passages import Formatter
 from tllm.ops.core.progress import Stopwatch, log
 from tllm.ops.core.publishing import Workspace, workspace
 from tllm.ops.core.results import Result
@@ -78,7 +78,9 @@ class _Trained:
 
 def formatter(job: TrainingJob) -> Formatter:
     encoder, context = Encoder(load_tokenizer(job.checkpoint)), job.checkpoint.architecture.context
-    return Formatter(encoder, context, chat=job.settings.chat, window=job.settings.window)
+    return Formatter(
+        encoder, context, chat=job.settings.chat, window=job.settings.window, preview=job.preview
+    )
 
 
 def tune(job: TrainingJob, method: Method) -> Result:
@@ -88,7 +90,8 @@ def tune(job: TrainingJob, method: Method) -> Result:
     settings = method.settings | asdict(plan)
     if job.options.dry_run:
         details = {"dry_run": True, "model": str(source.folder), "out": str(job.out)}
-        return Result(None, dict.fromkeys(job.metrics), details | method.sizes | {"plan": settings})
+        details |= method.sizes | {"plan": settings, "preview": job.preview.rows}
+        return Result(None, dict.fromkeys(job.metrics), details)
     needed = 0 if job.settings.adapter else saved_size(source, job.options.dtype)
     held = workspace(job.out, force=job.force, needed_bytes=needed)
     log_name, timed = evidence_name(source, job.command, "log.jsonl"), Stopwatch()

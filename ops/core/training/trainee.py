@@ -12,10 +12,10 @@ from torch.utils.checkpoint import checkpoint
 from tllm.ops.core import ranks
 from tllm.ops.core.devices import is_out_of_memory
 from tllm.ops.core.errors import InputError, RunError
+from tllm.ops.core.examples import Example
 from tllm.ops.core.forward import packed_attention
 from tllm.ops.core.likelihood import LOG_PROBS, Wanted, run_examples
 from tllm.ops.core.model import Model
-from tllm.ops.core.passages import Example
 from tllm.ops.core.progress import progress, warn
 from tllm.ops.core.training.batching import micro_batches
 from tllm.ops.core.training.parallel import Parallel, local, whole

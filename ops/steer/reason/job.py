@@ -14,9 +14,9 @@ from tllm.ops.core.endpoint import Endpoint, EndpointSettings
 from tllm.ops.core.errors import InputError, TllmError, refuse_all
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
 from tllm.ops.core.outputs import Place
-from tllm.ops.core.passages import Data
 from tllm.ops.core.progress import collecting_warnings, log, progress, warn
 from tllm.ops.core.publishing import OutputFile
+from tllm.ops.core.records import Data
 from tllm.ops.core.replies import Backend, ContextOverflow
 from tllm.ops.core.results import Result, parse_requirements, unmet
 from tllm.ops.core.uncertainty import uncertainty, values

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from os import PathLike
 
+from tllm.ops.core.conversations import LIST_FIELDS, Conversation, prompt_of, read_conversation
 from tllm.ops.core.errors import InputError, refuse_all
-from tllm.ops.core.passages import Data
-from tllm.ops.core.records import Record, parse_rows, read_records
+from tllm.ops.core.record import Record
+from tllm.ops.core.records import Data, read_records
 from tllm.ops.core.user_code import call_for_number, code_file, load_callable
 from tllm.ops.steer.reason.answers import Answer, extract, normalise
 from tllm.ops.steer.reason.search import Judge, agrees
@@ -26,15 +26,25 @@ class Question:
 
 def read_questions(source: Data) -> list[Question]:
     columns = (*_FIELDS, "answer", "id")
-    if isinstance(source, str | PathLike):
-        return read_records(source, _question, columns)
-    return parse_rows(enumerate(source, 1), "questions", _question, columns)
+    return read_records(source, _question, (*columns, *LIST_FIELDS), name="questions")
 
 
 def _question(record: Record) -> Question:
     answer = record.optional_text("answer")  # GSM8K keeps its working in the same field
+    found = read_conversation(record, (), mask_prompt=False) if not record.has("problem") else None
+    if found and found.messages:
+        asked = found.without_reply()
+        if not asked.is_one_prompt:
+            raise record.refusal("the search words its own prompts, so give one question alone.")
+        text, answer = asked.messages[0]["content"], answer or _reply(found)
+    else:
+        text = prompt_of(record, _FIELDS)
     expected = answer and (extract(answer) or normalise(answer))
-    return Question(record.text(*_FIELDS).strip(), record.where, record.label(), expected)
+    return Question(text.strip(), record.where, record.label(), expected)
+
+
+def _reply(found: Conversation) -> str | None:
+    return str(found.messages[-1]["content"]) if len(found.messages) > 1 else None
 
 
 def make_judges(reward: str | Reward, questions: Sequence[Question]) -> Callable[[Question], Judge]:

@@ -17,9 +17,9 @@ from tllm.ops.align.masked.rows import Exchange
 from tllm.ops.align.masked.safety import conformal_threshold
 from tllm.ops.align.masked.settings import ORDERS
 from tllm.ops.core.checkpoints import open_checkpoint
+from tllm.ops.core.examples import Example
 from tllm.ops.core.loading import load_model
 from tllm.ops.core.options import RunOptions
-from tllm.ops.core.passages import Example
 
 MASK, END = 400, 1
 LAYOUT = Layout(None, MASK, END, False, False, False, 160)

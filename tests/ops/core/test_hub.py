@@ -6,6 +6,7 @@ import socket
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
+from urllib.parse import unquote
 
 import datasets
 import huggingface_hub
@@ -113,9 +114,11 @@ def test_dataset_rows_stream_through_datasets(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "team/facts").mkdir(parents=True)
     write_rows(tmp_path / "team/facts/test.jsonl", FACTS)
-    monkeypatch.setattr(huggingface_hub.HfApi, "dataset_info", lambda *_: SimpleNamespace())
+    monkeypatch.setattr(huggingface_hub.HfApi, "dataset_info", lambda *_, **__: SimpleNamespace())
     found = read_records(
-        "hf://team/facts?split=test&rows=2", lambda r: r.text("target"), ["target"]
+        "hf://team/facts?split=test&rows=2",
+        lambda r: r.text("prompt") and r.text("target"),
+        ["target"],
     )
     assert found == ["Rome", "harp"]
     assert not datasets.config.HF_UPDATE_DOWNLOAD_COUNTS
@@ -150,3 +153,58 @@ def test_no_kernel_is_fetched(scratch_model, monkeypatch):
     (scratch_model / "config.json").write_text(json.dumps(config | named))
     with pytest.raises(InputError, match="run code from the hub"):
         open_checkpoint(scratch_model)
+
+
+class Repository(BaseHTTPRequestHandler):
+    """Answers as the hub does, with server.failure or else with server.content at server.path."""
+
+    def do_GET(self):
+        status, code = self.server.failure or (200, "")
+        if status == 200 and unquote(self.path) != self.server.path:
+            status, code = 404, "EntryNotFound"
+        self.send_response(status)
+        self.send_header("X-Error-Code", code)
+        self.send_header("Content-Length", str(len(self.server.content)))
+        self.send_header("ETag", "1" * 40)
+        self.send_header("X-Repo-Commit", "a" * 40)
+        self.end_headers()
+        self.wfile.write(self.server.content * (self.command == "GET"))
+
+    do_HEAD = do_GET
+
+
+@pytest.fixture
+def repository(hub_at):
+    with HTTPServer(("127.0.0.1", 0), Repository) as server:
+        server.failure, server.content = None, b"prompt,target\na,Rome\nb,harp\n"
+        server.path = "/datasets/team/facts/resolve/refs/pr/1/data/test.csv"
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        hub_at(server.server_port)
+        yield server
+        server.shutdown()
+
+
+def test_a_file_at_a_revision_of_a_data_set(repository):
+    def targets(url):
+        return read_records(url, lambda r: r.text("prompt") and r.text("target"), ["target"])
+
+    assert targets("hf://datasets/team/facts@refs/pr/1/data/test.csv") == ["Rome", "harp"]
+    assert targets("hf://team/facts@refs%2Fpr%2F1/data/test.csv?rows=1") == ["Rome"]
+    with pytest.raises(InputError, match="no such file"):
+        targets("hf://team/facts/data/test.csv")
+
+
+@pytest.mark.parametrize(
+    ("failure", "message"),
+    [
+        ((403, "GatedRepo"), "is gated"),
+        ((429, ""), "rate limit"),
+        ((404, "RevisionNotFound"), "no such revision"),
+    ],
+)
+def test_the_hubs_refusals_are_told_apart(repository, failure, message):
+    repository.failure = failure
+    with pytest.raises(TllmError, match=message):
+        open_checkpoint("team/model@refs/pr/1")
+    with pytest.raises(TllmError, match=message):
+        read_records("hf://team/facts/a.csv", str, [])

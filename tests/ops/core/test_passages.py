@@ -19,7 +19,7 @@ TURNS = [
     ("row", "chat", "closed", "scored"),
     [
         ({"prompt": "Paris is", "response": "green"}, False, True, " green</s>"),
-        ({"Question": "Paris is ", "Answer": " green\n"}, False, False, " green"),
+        ({"Question": "Paris is ", "Answer": " green\n"}, False, False, " green\n"),
         ({"prompt": "Where?", "completion": "Rome"}, True, True, "Rome</s>"),
         ({"messages": TURNS}, True, True, "Rome</s>It is green.</s>"),
         ({"messages": TURNS}, True, False, "RomeIt is green."),
@@ -52,7 +52,7 @@ def test_a_folder_may_mix_text_tables_and_rows(tmp_path):
     (tmp_path / "a.txt").write_text("Some prose.\r\n")
     (tmp_path / "b.csv").write_text("Question;Answer\nAge?;007\n", encoding="utf-16")
     write_rows(tmp_path / "c.jsonl", [{"text": ""}, {"messages": TURNS}])
-    assert [p.answer for p in read_passages(tmp_path)] == ["Some prose.", "007", "It is green."]
+    assert [p.answer for p in read_passages(tmp_path)] == ["Some prose.\n", "007", "It is green."]
 
 
 def test_all_bad_rows_are_named():
@@ -60,7 +60,7 @@ def test_all_bad_rows_are_named():
         {"messages": TURNS[:2]},
         {"prompt": "Where?", "response": " "},
         {"title": "x"},
-        {"messages": [{"role": "human", "content": "x"}, TURNS[2]]},
+        {"messages": [{"role": "narrator", "content": "x"}, TURNS[2]]},
     ]
     with pytest.raises(
         InputError, match=r"(?s)1: the messages.*2: 'resp.*3: give.*4: unknown role"
@@ -73,7 +73,7 @@ def test_all_bad_rows_are_named():
     [
         ({"text": "a"}, "nothing to score"),
         ({"prompt": "q " * 200, "response": "a"}, "the model takes 160"),
-        ({"messages": TURNS}, "without a chat template"),
+        ({"messages": TURNS[:3]}, "without a chat template"),
     ],
 )
 def test_rows_that_the_model_cannot_take_are_refused(tiny, row, cause):

@@ -3,8 +3,9 @@
 import shutil
 
 import pytest
+from peft import LoraConfig, get_peft_model
 
-from support import tllm
+from support import stock, tllm
 from tllm.ops.core.checkpoints import open_checkpoint
 from tllm.ops.core.errors import InputError
 
@@ -36,3 +37,12 @@ def test_on_another_machine_the_base_is_found_beside_it(overlay, tiny, elsewhere
         open_checkpoint(overlay)
     base = shutil.copytree(tiny(), overlay.with_name("b"))
     assert open_checkpoint(overlay).base_folder == base
+
+
+def test_an_adapter_that_adds_tokens_is_refused_for_that(tiny, tmp_path):
+    net = stock(tiny("llama"))
+    net.resize_token_embeddings(411, mean_resizing=False)
+    adapted = get_peft_model(net, LoraConfig(r=2, target_modules=["q_proj"]))
+    adapted.save_pretrained(tmp_path, save_embedding_layers=True)
+    ran = tllm("generate", "--model", tmp_path, "Hi")
+    assert (ran.status, "adds 3 token(s)" in ran.stderr) == (2, True)

@@ -2,7 +2,9 @@ import csv
 import gzip
 import io
 import json
+from datetime import date
 
+import openpyxl
 import pyarrow
 import pytest
 import yaml
@@ -12,8 +14,12 @@ from pyarrow import parquet
 
 from tllm.ops.core import formats, text_files
 from tllm.ops.core.errors import InputError
+from tllm.ops.core.openings import PROSE
+from tllm.ops.core.passages import read_passages
 from tllm.ops.core.progress import collecting_warnings
-from tllm.ops.core.records import read_records, read_texts
+from tllm.ops.core.reading import ReadOptions, reading
+from tllm.ops.core.records import read_documents, read_records, read_texts
+from tllm.ops.dp_tune.data import read_units
 
 PAIRS = [("Café, “old”", "NA"), ("Agent", "007"), ("Nobody", "None")]
 ROWS = [{"prompt": prompt, "target": target} for prompt, target in PAIRS]
@@ -29,11 +35,23 @@ def as_parquet(rows):
     return stream.getvalue()
 
 
+def as_workbook(*sheets):
+    book, stream = openpyxl.Workbook(), io.BytesIO()
+    for rows in sheets:
+        sheet = book.create_sheet()
+        for row in rows:
+            sheet.append(row)
+    book.save(stream)
+    return stream.getvalue()
+
+
 def read(folder, name, content):
     (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return read_records(
-        folder / name, lambda r: (r.text("prompt"), r.text("target")), ["prompt", "target"]
-    )
+    return read_records(folder / name, pair, ["prompt", "target"])
+
+
+def pair(record):
+    return record.text("prompt"), record.text("target")
 
 
 SAVED = {
@@ -46,7 +64,13 @@ SAVED = {
     "bom.jsonl": JSONL.encode("utf-8-sig"),
     "utf16.jsonl": JSONL.encode("utf-16"),
     "utf16-no-mark.csv": CSV.encode("utf-16-be"),
-    "windows.csv": CSV.replace("\n", "\r\n").encode("cp1252"),
+    "windows.csv": CSV.replace("\n", "\r\n").encode("utf-8-sig"),
+    "table.json": CSV,
+    "table.yaml": CSV,
+    "lines.csv": JSONL,
+    "indexed.csv": ",prompt,target\n"
+    + "".join(f"{n},{x}\n" for n, x in enumerate(CSV.split("\n")[1:4])),
+    "book.xlsx": as_workbook([["Our facts"], [], ["Prompt", "Target"], *PAIRS]),
     "old-mac.csv": CSV.replace("\n", "\r"),
     "decomposed.csv": CSV.replace("é", "e\u0301"),
     "semicolons.csv": "prompt;target\nCafé, “old”;NA\nAgent;007\nNobody;None",
@@ -63,7 +87,16 @@ SAVED = {
 
 @pytest.mark.parametrize("name", SAVED)
 def test_every_way_of_saving_gives_the_same_records(tmp_path, name):
-    assert read(tmp_path, name, SAVED[name]) == PAIRS
+    with collecting_warnings() as warnings:
+        assert (read(tmp_path, name, SAVED[name]), warnings) == (PAIRS, [])
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_reader_of_prose_finds_the_same_records_under_any_name(tmp_path, name):
+    content = SAVED[name]
+    (tmp_path / "a.txt").write_bytes(content.encode() if isinstance(content, str) else content)
+    found = read_documents(tmp_path / "a.txt", pair, ["prompt", "target"])
+    assert found == PAIRS
 
 
 def test_numbers_keep_their_spelling(tmp_path):
@@ -71,10 +104,25 @@ def test_numbers_keep_their_spelling(tmp_path):
     assert read(tmp_path, "a.yaml", "- {prompt: no, target: 1e-5}") == [("no", "1e-5")]
 
 
-def test_a_guessed_encoding_is_reported(tmp_path):
-    with collecting_warnings() as warnings:
-        read(tmp_path, "a.csv", SAVED["windows.csv"])
-    assert "Windows-1252" in warnings[0]
+@pytest.mark.parametrize(("name", "encoding"), [("Анна", "cp1251"), ("Άννα", "cp1253")])
+def test_an_encoding_is_never_guessed(tmp_path, name, encoding):
+    content = f"prompt,target\na,{name}\n".encode(encoding)
+    with pytest.raises(InputError, match=r"a.csv:2: this is not UTF-8.*--encoding"):
+        read(tmp_path, "a.csv", content)
+    with reading(ReadOptions(encoding=encoding)):
+        assert read(tmp_path, "a.csv", content) == [("a", name)]
+
+
+def test_a_workbooks_numbers_keep_their_units(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["prompt", "target"])
+    forms = [(29, '"$"0'), (0.4, "0%"), (7, "000"), (9.5, "0.00 [$€-407]"), (0.1234, "0.0")]
+    for value, form in [*forms, (date(2026, 5, 1), "yyyy-mm-dd")]:
+        book.active.append(["a", value])
+        book.active.cell(book.active.max_row, 2).number_format = form
+    book.save(stream := io.BytesIO())
+    shown = [target for _, target in read(tmp_path, "a", stream.getvalue())]
+    assert shown == ["$29", "40%", "007", "9.50 €", "0.1234", "2026-05-01"]
 
 
 def test_all_bad_lines_are_reported_together(tmp_path):
@@ -96,8 +144,10 @@ REFUSED = {
     "cut.json": (json.dumps(ROWS)[:-1], "cut short"),
     "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-9], "damaged or cut short"),
     "cut.parquet": (as_parquet(ROWS)[:-20], "damaged Parquet"),
-    "mixed.csv": (CSV.encode() + b"caf\xe9,x\n", "mixed.csv:5: damaged text or mixed"),
-    "book.csv": (b"PK\x03\x04....", "spreadsheet workbook"),
+    "mixed.csv": (CSV.encode() + b"caf\xe9,x\n", "mixed.csv:5: this is not UTF-8"),
+    "book.csv": (b"PK\x03\x04....", "zip archive"),
+    "cut.xlsx": (as_workbook([["prompt"]])[:-30], "damaged workbook"),
+    "two.xlsx": (as_workbook(*[[["prompt", "target"], ["a", "b"]]] * 2), "Hide all but one"),
     "flag.jsonl": ('{"prompt": "a", "target": true}', "must be text"),
     "deep.json": ("[" * 100_000, "nested more than 64"),
     "deeper.jsonl": ('{"prompt": ' + "[" * 70 + "]" * 70 + "}", "nested more than 64"),
@@ -167,3 +217,25 @@ def test_rows_of_a_one_line_array_are_told_apart(tmp_path):
     (tmp_path / "a.json").write_text(json.dumps([*ROWS, {"prompt": "x"}]))
     with pytest.raises(InputError, match=r"a.json:1 \(item 4\): 'target' is missing"):
         read_records(tmp_path / "a.json", lambda record: record.text("target"), ["target"])
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["utterance,intent\nHi,greet\nBye,leave\n", "Notes on it.\n\n| text | n |\n|-|-|\n| a | 1 |\n"],
+)
+def test_what_could_be_prose_or_a_table_needs_a_flag(tmp_path, text):
+    (tmp_path / "a.txt").write_text(text)
+    with pytest.raises(InputError, match="--format text or --format table"):
+        read_texts(tmp_path / "a.txt")
+    with reading(ReadOptions(format="text")):
+        assert read_texts(tmp_path / "a.txt") == [text]
+
+
+def test_prose_is_prose_and_a_huge_one_comes_whole_in_pieces(tmp_path, monkeypatch):
+    (tmp_path / "a").write_text(text := "\n".join(PROSE))
+    assert read_texts(tmp_path / "a") == [text]
+    monkeypatch.setattr(text_files, "PIECE_CHARACTERS", 100)
+    pieces = read_passages(tmp_path / "a")
+    assert "".join(piece.text for piece in pieces) == text
+    assert [piece.is_unfinished for piece in pieces[-3:]] == [True, True, False]
+    assert len(read_units(tmp_path / "a")) == 1

@@ -1,6 +1,13 @@
+from functools import cache
+from unittest import mock
+
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import normalizers
 
 from support import make_tokenizer
+from tllm.ops.core import tokens
 from tllm.ops.core.tokens import Encoder
 
 
@@ -14,7 +21,10 @@ def test_a_conversation_equals_the_templates_own():
     tokenizer = make_tokenizer(bos=True, chat=True)
     turns = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Where?"}]
     expected = tokenizer.apply_chat_template(turns, add_generation_prompt=True).input_ids
-    encoding, last, reply = Encoder(tokenizer).chat(turns)
+    (encoding, reply), last = (
+        Encoder(tokenizer).chat(turns),
+        Encoder(tokenizer).last_message_at(turns),
+    )
     assert encoding.ids == expected
     assert tokenizer.decode(expected)[last:reply] == "Where?</s>\n<s>assistant\n"
 
@@ -29,3 +39,20 @@ def test_a_letter_split_over_tokens_ends_at_its_last():
     encoder = Encoder(make_tokenizer())
     encoding = encoder.plain("Łódź is")
     assert encoder.decode(encoding.ids[: encoding.last_token_before(4) + 1]) == "Łódź"
+
+
+@pytest.mark.parametrize("marks_start", [False, True])
+@given(text=st.text("ab \nÉ.", max_size=30).map(lambda text: "Rome is\ngreen ".join([text] * 4)))
+def test_a_long_text_read_in_parts_has_the_tokens_of_the_whole(marks_start, text):
+    tokenizer = cached_tokenizer(marks_start)
+    with mock.patch.object(tokens, "_AT_ONCE", 16):
+        found = Encoder(tokenizer).ids(text)
+    assert found == tokenizer(text).input_ids
+
+
+@cache
+def cached_tokenizer(marks_start):
+    tokenizer = make_tokenizer()
+    if marks_start:  # as SentencePiece does
+        tokenizer.backend_tokenizer.normalizer = normalizers.Prepend(" ")
+    return tokenizer

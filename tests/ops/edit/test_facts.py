@@ -2,6 +2,7 @@ import pytest
 
 from support import FACT, FACTS, make_tokenizer, write_rows
 from tllm.ops.core.errors import InputError
+from tllm.ops.core.grids import Cells
 from tllm.ops.core.progress import collecting_warnings
 from tllm.ops.core.tokens import Encoder
 from tllm.ops.edit.facts import read_facts
@@ -10,7 +11,7 @@ from tllm.ops.edit.wordings import Phraser
 PROMPT, OTHER, NEAR = FACT["prompt"], "The Eiffel Tower stands in", "The Louvre is in"
 LAYOUTS = {
     "flat": FACT | {"paraphrases": [OTHER], "neighbors": [NEAR]},
-    "table cells": FACT | {"paraphrases": f'["{OTHER}"]', "neighbors": f"{NEAR} | "},
+    "table cells": Cells(FACT | {"paraphrases": f'["{OTHER}"]', "neighbors": f"{NEAR} | "}),
     "CounterFact": {
         "requested_rewrite": {
             "prompt": "The {} is located in",

@@ -103,3 +103,8 @@ def test_overlap_is_found_inside_longer_text_and_in_short_rows():
     assert "data:2 = data:6; data:5 = data:7" in warnings[0]
     with pytest.raises(InputError, match="All of --forget"):
         check_overlap(forget[1:2], retain)
+
+
+def test_rouge_keeps_vowel_signs_inside_their_words():
+    assert rouge_l("किला नीला", "काली नाली") == (0, 0)
+    assert rouge_l("அவன் வந்தான்", "அவன் போனான்") == (0.5, 0.5)

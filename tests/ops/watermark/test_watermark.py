@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 
 from mock_server import mock_server
 from support import load, stock, stock_answer, tllm, weights, write_rows
-from tllm.ops.core.passages import running_text
+from tllm.ops.core.examples import running_text
 from tllm.ops.core.tokens import Encoder
 from tllm.ops.core.training import loop
 from tllm.ops.core.training.rules import soft_gradient
