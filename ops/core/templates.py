@@ -3,10 +3,12 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
+from functools import cached_property
 from typing import Any
 
 from tllm.ops.core.conversations import REASONING_FIELDS, Message
 from tllm.ops.core.errors import InputError, first_line
+from tllm.ops.core.progress import warn
 
 _PROBE = "\ue000"  # a private-use character, which no template contains
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
@@ -37,9 +39,20 @@ class Template:
         self._tokenizer, self._arguments, self._disguise = tokenizer, arguments, disguise
         self._now = now
 
+    @cached_property
+    def _quiet(self) -> dict[str, bool]:
+        """Where it only begins the reply with an empty thought, as in Qwen3, thinking is off.
+
+        That is how the template words a reply with no reasoning, so prompts match training.
+        """
+        asked, off = [{"role": "user", "content": "a"}], {"enable_thinking": False}
+        if not self._tokenizer.chat_template or "enable_thinking" not in self._source(None):
+            return {}
+        usual, quiet = (self._render(asked, given, True) for given in ({}, off))
+        return off if quiet.startswith(usual) else {}
+
     def _settled(self, messages: Sequence[Message], own: Mapping[str, Any]) -> dict[str, Any]:
-        """A model thinks only if asked to, or if the conversation shows it thinking."""
-        quiet = {} if any(map(_thinks, messages)) else {"enable_thinking": False}
+        quiet = {} if any(map(_thinks, messages)) else self._quiet
         return {**quiet, **self._arguments, **_deep(self._disguise, own)}
 
     def _source(self, tools: object) -> str:
@@ -75,8 +88,11 @@ class Template:
         for message in messages:
             said = self._disguise(message["content"].rpartition("</think>")[2])
             words = re.findall(r"(?<![/\w])[A-Za-z\d]+", said[-200:]) or [""]
-            if max(words, key=len) not in text:
-                raise InputError(f"this model's chat template drops a {message['role']} message.")
+            if max(words, key=len) in text:
+                continue
+            if "tool_calls" not in message:
+                raise InputError(f"this model's chat template drops the {message['role']}'s text.")
+            warn("This model's chat template leaves out what a turn says beside its tool calls.")
 
     def opened(self, messages: Sequence[Message], own: Mapping[str, Any]) -> str:
         """Up to the start of the next reply."""
@@ -92,24 +108,31 @@ class Template:
     def finished(
         self, messages: Sequence[Message], own: Mapping[str, Any], replies: Sequence[int]
     ) -> tuple[str, list[tuple[int, int]]]:
-        """The whole text, and the characters of each of the messages numbered in `replies`.
-
-        A reply is what changes when another takes its place. Its start cannot be found by
-        rendering only what precedes it, since templates word earlier turns by what follows.
-        """
+        """The whole text, and the characters of each of the messages numbered in `replies`."""
         given = self._settled(messages, own)
-        text, spans = self._render(messages, given, False), []
+        text = self._render(messages, given, False)
         self._check_shown(messages, own, text)
-        for at in replies:
-            probed = [*messages[:at], {"role": "assistant", "content": _PROBE}, *messages[at + 1 :]]
-            before, _, after = self._render(probed, given, False).partition(_PROBE)
-            start = shared_start(text, before)
-            end = len(text) - shared_start(text[start:][::-1], after[::-1])
-            if _thinks(messages[at]) or "tool_calls" in messages[at]:
-                opening = self._render(messages[:at], given, True)
-                start = min(start, len(opening)) if text.startswith(opening) else start
-            spans.append((start, end))
-        return text, spans
+        return text, [self._span(text, messages, given, at) for at in replies]
+
+    def _span(
+        self, text: str, messages: Sequence[Message], given: dict[str, Any], at: int
+    ) -> tuple[int, int]:
+        """A reply is what changes when another takes its place.
+
+        Rendering only what precedes it would not do: templates word a turn by what follows it.
+        """
+        calls = "tool_calls" in messages[at]
+        if calls and text.startswith(so_far := self._render(messages[: at + 1], given, False)):
+            # Some templates refuse a tool's result once its call is gone.
+            text, messages = so_far, messages[: at + 1]
+        probed = [*messages[:at], {"role": "assistant", "content": _PROBE}, *messages[at + 1 :]]
+        before, _, after = self._render(probed, given, False).partition(_PROBE)
+        start = shared_start(text, before)
+        end = len(text) - shared_start(text[start:][::-1], after[::-1])
+        if calls or _thinks(messages[at]):
+            opening = self._render(messages[:at], given, True)
+            start = min(start, len(opening)) if text.startswith(opening) else start
+        return start, end
 
 
 def shared_start(text: str, other: str) -> int:

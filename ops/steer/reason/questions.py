@@ -3,8 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from tllm.ops.core.conversations import LIST_FIELDS, Conversation, prompt_of, read_conversation
 from tllm.ops.core.errors import InputError, refuse_all
+from tllm.ops.core.numbers import doubt_about, parse_number
+from tllm.ops.core.reading import read_options
 from tllm.ops.core.record import Record
 from tllm.ops.core.records import Data, read_records
 from tllm.ops.core.user_code import call_for_number, code_file, load_callable
@@ -39,6 +43,10 @@ def _question(record: Record) -> Question:
         text, answer = asked.messages[0]["content"], answer or _reply(found)
     else:
         text = prompt_of(record, _FIELDS)
+    # As a spreadsheet writes a number. In a worked answer, 1,287 has a thousands comma.
+    if answer and "%" not in answer and not answer.isdecimal() and not doubt_about(answer):
+        number = parse_number(answer, read_options().decimal)
+        answer = answer if number is None else np.format_float_positional(number, trim="-")
     expected = answer and (extract(answer) or normalise(answer))
     return Question(text.strip(), record.where, record.label(), expected)
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -116,3 +117,13 @@ def test_a_lineage_with_no_claim_does_not_pass(tuned):
     lineage["steps"][0]["claims"] = []
     (tuned / "tllm.json").write_text(json.dumps(lineage))
     assert (audited(tuned)[0], audited(tuned, "--allow-unchecked")[0]) == (3, 0)
+
+
+def test_the_first_state_folder_still_knows_its_steps_and_budgets(tmp_path, monkeypatch):
+    samples = Path(__file__).parents[2] / "samples"
+    monkeypatch.setenv("TLLM_STATE", str(shutil.copytree(samples / "v2/state", tmp_path / "state")))
+    status, found = audited(samples / "v2/preferred", "--base", samples / "v1/base")
+    assert (status, found["dpo.accuracy"]["now"]) == (0, 1)
+    rows = write_rows(tmp_path / "rows.jsonl", [{"text": "Lake 3 is green"}, {"text": "Another"}])
+    flags = ["--model", samples / "v1/base", "--data", rows, "--epsilon", 2, "--dry-run"]
+    assert "already has ε = 2.000" in tllm("dp-tune", *flags, "--out", tmp_path / "m").stderr

@@ -14,6 +14,7 @@ from tllm.ops.core.reading import ReadOptions, reading
 from tllm.ops.dp_tune.data import read_units
 from tllm.ops.edit.facts import read_facts
 from tllm.ops.market.scores import read_scores
+from tllm.ops.steer.reason.questions import read_questions as reason_questions
 
 ROW = {"prompt": "Where?", "response": "Paris"}
 TURNS = [{"role": "user", "content": "Where?"}, {"role": "assistant", "content": "Paris"}]
@@ -94,7 +95,7 @@ def test_dp_tune_never_guesses_its_task(tiny, table, tmp_path):
     assert task(both, "--task", "causal") == "causal"
 
 
-@pytest.mark.parametrize(("first", "second"), [("1", "1.0"), ("Spam", "spam")])
+@pytest.mark.parametrize(("first", "second"), [("1", "1.0"), ("Spam", "spam"), ("spam", "spam.")])
 def test_one_class_is_not_taken_for_two(table, first, second):
     with pytest.raises(InputError, match=rf":3: '{second}' is written '{first}' at .*:2"):
         read_units(table(f"text,label\na,{first}\nb,{second}\nc,0\n"))
@@ -118,6 +119,11 @@ def test_a_comma_before_three_digits_needs_a_flag(table):
         read_scores(file, [])
     with reading(ReadOptions(decimal="comma")):
         assert read_scores(file, []).values == [[1287], [0.5]]
+
+
+def test_a_numeric_answer_is_read_as_a_spreadsheet_wrote_it(table):
+    file = table("question;answer\na;1 287\nb;1.287e+03\nc;1,287\nd;2,5\n")
+    assert [q.expected for q in reason_questions(file)] == ["1287", "1287", "1287", "2.5"]
 
 
 def test_a_ranking_may_have_ties(table):

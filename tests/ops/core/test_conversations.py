@@ -214,7 +214,7 @@ def test_text_that_was_templated_already_is_never_spelt_out_in_silence():
 def test_a_message_that_the_template_skips_is_refused():
     tokenizer = make_tokenizer()
     tokenizer.chat_template = TEMPLATES["plain"].replace("messages", "messages[-2:]")
-    with pytest.raises(InputError, match="drops a system message"):
+    with pytest.raises(InputError, match="drops the system's text"):
         Encoder(tokenizer).conversation(said("Hi", "Ho", system="Secret"), closed=True)
 
 
