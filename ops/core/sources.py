@@ -82,9 +82,12 @@ def _is_even(rows: list[list[str]]) -> bool:
 
 
 def _is_prose(text: str, name: str, columns: Collection[str]) -> bool:
-    if stated := read_options().format or _FORMATS.get(_suffix(name)):
+    start, stated = _start(text), read_options().format
+    # --format may be meant for another of the command's files, so plain signs of records win.
+    if _suffix(name) in _FORMATS or (_JSON.match(start) and _suffix(name) not in _OTHER_SUFFIXES):
+        return False
+    if stated:
         return stated == "text"
-    start = _start(text)
     key = re.match(r"(?:---\s*)?- +\{?(\w+):", start)
     if _JSON.match(start) or (key and field_name(key[1]) in columns):
         return False
@@ -103,7 +106,9 @@ def _is_prose(text: str, name: str, columns: Collection[str]) -> bool:
 def _text_rows(text: str, name: str, columns: Collection[str], page: Page | None) -> Rows:
     if not text or text.isspace():
         return iter(())
-    stated = read_options().format
+    stated = (
+        None if _suffix(name) in _FORMATS or _JSON.match(_start(text)) else read_options().format
+    )
     is_free = stated == "text" or not (stated or _suffix(name) in _FORMATS)
     if is_free and page and (rows := page(text, columns)):
         return rows

@@ -17,7 +17,7 @@ from tllm.ops.core.templates import Template
 _DISGUISE = 0xF0000  # added to a character, it gives one of private use
 _DISGUISED = re.compile("[\U000f0000-\U000ffffd]")
 _AT_ONCE = 2**16  # characters; a tokenizer takes hundreds of bytes for each
-_BEFORE_WORD = re.compile(r"(?<=\w) (?=\w)|(?<=\S)(?=\n\S)")
+_BEFORE_WORD = re.compile(r"(?<=\w) (?=\w)|(?<=\w)(?=\n\S)")
 UNSPACED = "\u2e80-\u9fff\uff00-\uffef"  # Chinese and Japanese set no space between words
 _NO_SPACE = re.compile(rf"[(\[$/\s{UNSPACED}]\0|\0[,;\s{UNSPACED}]")
 
@@ -118,8 +118,11 @@ class Encoder:
             cut = _BEFORE_WORD.search(text, at + _AT_ONCE, at + 4 * _AT_ONCE)
             end = cut.start() if cut else at + 4 * _AT_ONCE
             lead = text[max(at - 1, 0) : at]  # some tokenizers mark the start of a text
-            skipped = len(self._encode(lead, literal=True).ids) if lead else 0
-            yield self._encode(lead + text[at:end], literal=self._is_literal).ids[skipped:]
+            skipped = self._encode(lead, literal=True).ids if lead else []
+            found = self._encode(lead + text[at:end], literal=self._is_literal).ids
+            if found[: len(skipped)] != skipped:  # the cut fell within a token
+                found, skipped = self._encode(text[at:end], literal=self._is_literal).ids, []
+            yield found[len(skipped) :]
             at = end
 
     def plain(self, text: str) -> Encoding:

@@ -229,6 +229,8 @@ def test_what_could_be_prose_or_a_table_needs_a_flag(tmp_path, text):
         read_texts(tmp_path / "a.txt")
     with reading(ReadOptions(format="text")):
         assert read_texts(tmp_path / "a.txt") == [text]
+        (tmp_path / "b.csv").write_text("text\nOne.\n")
+        assert read_texts(tmp_path / "b.csv") == ["One."]
 
 
 def test_prose_is_prose_and_a_huge_one_comes_whole_in_pieces(tmp_path, monkeypatch):

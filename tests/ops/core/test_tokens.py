@@ -50,6 +50,12 @@ def test_a_long_text_read_in_parts_has_the_tokens_of_the_whole(marks_start, text
     assert found == tokenizer(text).input_ids
 
 
+def test_a_text_with_nowhere_to_cut_loses_nothing(monkeypatch):
+    monkeypatch.setattr(tokens, "_AT_ONCE", 2)
+    encoder = Encoder(make_tokenizer())
+    assert encoder.decode(encoder.ids("greenharpParis" * 5)) == "greenharpParis" * 5
+
+
 @cache
 def cached_tokenizer(marks_start):
     tokenizer = make_tokenizer()
