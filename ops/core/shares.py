@@ -9,7 +9,8 @@ Weights = str | Mapping[str, float] | Sequence[float] | None
 
 
 def normalised(weights: Sequence[float]) -> tuple[float, ...]:
-    return tuple(weight / sum(weights) for weight in weights)
+    total = sum(weights)
+    return tuple(weight / total for weight in weights)
 
 
 def _pairs(flag: str, given: Weights, names: Sequence[str]) -> list[tuple[str, str]]:
@@ -29,8 +30,9 @@ def parse_weights(flag: str, given: Weights, names: Sequence[str]) -> tuple[floa
     if given is None:
         return normalised([1.0] * len(names))
     weights: dict[str, float] = {}
+    known = set(names)
     for name, text in _pairs(flag, given, names):
-        if name not in names:
+        if name not in known:
             raise InputError(f"--{flag}: unknown name {name!r}. {suggestion(name, names)}")
         if name in weights:
             raise InputError(f"--{flag}: {name!r} is given twice.")
