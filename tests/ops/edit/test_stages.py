@@ -13,7 +13,8 @@ from tllm.ops.edit.head import Head, TextLoss
 from tllm.ops.edit.settings import make_plan
 from tllm.ops.edit.statistics import Statistics, covariances, whiteners, with_ridge
 from tllm.ops.edit.targets import TargetFinder
-from tllm.ops.edit.wordings import Phraser
+from tllm.ops.edit.word_ends import with_word_ends
+from tllm.ops.edit.wordings import Phraser, Wording
 
 TEXT = torch.randint(2, 400, (30, 24), generator=torch.Generator().manual_seed(0)).tolist()
 # One subject has two facts, and another is the start of it.
@@ -98,3 +99,19 @@ def test_the_text_loss_shortcut_equals_the_stock_loss(tiny):
     model.matrix(3).add_(update)
     assert found == pytest.approx((model.net(text, labels=text).loss - before).item(), abs=1e-4)
     assert abs(found) > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("target", "ended"), [(" Rome", " Rome, the"), (" 42", " 42 the"), (" Rome!", " Rome!")]
+)
+def test_a_target_neither_runs_on_nor_repeats_itself(tiny, target, ended):
+    model = load(tiny())
+    encoder, norm = Encoder(model.tokenizer), model.net.transformer.ln_f
+    tokens = encoder.ids(target)
+    # Whatever the text, this model would rather repeat, then run on, then go on with ", the".
+    liked = [tokens[0], *(encoder.ids(text)[0] for text in ("o", ",", " the"))]
+    norm.weight.zero_()
+    norm.bias.copy_(torch.eye(32)[0])
+    model.net.lm_head.weight[liked, 0] = torch.tensor([9.0, 8, 7, 6])
+    (found,) = with_word_ends(model, [Wording(TEXT[0], tokens, 0)])
+    assert encoder.decode(found.target) == ended
