@@ -211,6 +211,7 @@ def test_a_run_states_its_guarantee_and_shows_nothing_else_of_the_data(tune, tin
         remarks = [line for line in ran.stderr.splitlines() if "Loading weights" not in line]
         lineage = json.loads((out / "tllm.json").read_text())
         lineage["steps"][0] |= {"id": None, "created": None, "weights_after": None}
+        lineage["steps"][0]["wording"]["date"] = None
         lineage["checksums"] = list(lineage["checksums"])  # of files that are compared here
         result = ran.result | {"seconds": None, "metrics": ran.result["metrics"] | {"eval_loss": 0}}
         text = json.dumps([lineage, result, remarks, [p.read_text() for p in out.glob("tllm/*/*")]])
@@ -218,7 +219,8 @@ def test_a_run_states_its_guarantee_and_shows_nothing_else_of_the_data(tune, tin
 
     first, before = shown(ran), weights(out)
     (tmp_path / "private.jsonl.ledger").unlink()
-    write_rows(tmp_path / "private.jsonl", [{"text": text * 3} for text in PROSE[9:19]])
+    others = [{"prompt": text, "response": text * 2, "Owner": "d"} for text in PROSE[9:19]]
+    write_rows(tmp_path / "private.jsonl", others)
     assert shown(tune("--eval-data", tmp_path / "public.jsonl", "--force")) == first
     assert before.keys() == weights(tiny()).keys()
 
