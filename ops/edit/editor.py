@@ -30,6 +30,7 @@ from tllm.ops.edit.wordings import Phraser, Wording
 from tllm.ops.edit.writing import write_shifts
 
 _DECOY_SHARE = 0.25  # of the covariance
+_DECOY_WEIGHT = 0.15  # in finishing, of the other subjects together
 _DECOYS = (600, 6000)  # at least and at most; two for each fact in between
 # Finishing pays this much drift, shared between the facts, for a nat of odds on each.
 _PRICE = 0.005
@@ -135,11 +136,12 @@ class Editor:
         layer, decoys = self.plan.finish_layer, None
         if layer is not None:
             with self._timed("decoys"):
-                prompts = self._decoy_prompts
+                prompts = self._decoy_prompts + self._sequels()
                 before = Head(self._model).features(
                     prompts, [1] * len(prompts), "Reading other subjects"
                 )
-                decoys = Decoys(prompts, replace(before, keys=torch.empty(0)))
+                weight = _DECOY_WEIGHT / len(self._decoy_prompts)
+                decoys = Decoys(prompts, replace(before, keys=torch.empty(0)), weight)
         if max_ratio is None:
             self._write_shifts(weights, journal)
             room = math.log(_FINISHING_RATIO)
@@ -164,6 +166,15 @@ class Editor:
             for layer in layers:
                 piece = journal.once(f"finish-{layer}-{max_ratio}", partial(finish, layer))
                 weights.add(layer, piece["update"])
+
+    def _sequels(self) -> list[list[int]]:
+        """Statements with their targets. Left alone, many go on to say the target again."""
+        facts = [*self._facts, *self._guarded.earlier]
+        if len(facts) < MANY_FACTS:  # these get word ends, which are surer but cost perplexity
+            return []
+        comma, context = self._phraser.encoder.ids("a,")[-1:], self._model.architecture.context
+        said = [self._phraser.word(fact) for fact in facts if not fact.chat]
+        return [(w.prompt + w.target + end)[-context:] for w in said for end in ([], comma)]
 
     def _write_shifts(self, weights: Weights, journal: Journal) -> None:
         model, plan, measured = self._model, self.plan, self._statistics

@@ -73,7 +73,7 @@ def costs(job: Job, parts: Division, phraser: Phraser, store: Store) -> dict[str
         if plan.finish_layer is not None:
             passes = 1 + len(plan.drafting_layers)
             found["Finishing: reading"] = passes * 5 * tokens * body
-            rows = max(3 * scored + decoys, 4000)
+            rows = max(3 * scored + decoys + 2 * len(wordings), 4000)
             found["Finishing: fitting"] = (
                 passes * rows * 160 * shape.width * (shape.mlp_width + 3000)
             )

@@ -22,7 +22,6 @@ from tllm.ops.edit.statistics import Statistics
 from tllm.ops.edit.wordings import Wording
 
 _MARGIN = 1.0  # log odds
-_DECOY_WEIGHT = 0.15
 _OWN_KEYS_SHARE = 0.1  # of the covariance; keeps directions that the facts share well scaled
 _RIVALS = 5  # a row's likeliest tokens; the search scores only these and the targets
 _ROUNDS = (2, 5)  # at least and at most; the rivals are chosen afresh for each
@@ -36,10 +35,11 @@ _HALVINGS = 5
 
 @dataclass(frozen=True)
 class Decoys:
-    """The facts' wordings about other subjects, and the unedited model's state at their ends."""
+    """Texts that should go on as they did, and the unedited model's state at their ends."""
 
     prompts: list[list[int]]
     before: Features
+    weight: float  # of each one's divergence
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ def finishing_update(
             return True
         return text_loss.rise(update_of(variable)) <= allowance.nats
 
-    problem = _Problem(head, features, labels, weights, decoys.before, whitener)
+    problem = _Problem(head, features, labels, weights, decoys, whitener)
     variable, cut_short = problem.solve(insisted & last, affordable)
     if cut_short and last:
         warn(
@@ -124,10 +124,11 @@ class _Problem:
         features: Features,
         labels: Tensor,
         weights: Tensor,
-        before: Features,
+        decoys: Decoys,
         whitener: Tensor,
     ) -> None:
-        self._head, self._features, self._before = head, features, before
+        self._head, self._features = head, features
+        self._before, self._decoy_weight = decoys.before, decoys.weight
         self._labels, self._weights, self._whitener = labels, weights, whitener
         self._variable = torch.zeros(len(whitener), features.keys.shape[1])
         self._fact_rows = chunks(0, len(labels), _CHUNK)
@@ -177,7 +178,7 @@ class _Problem:
                 return nn.functional.softplus(short, beta=2) @ self._weights[rows]
             now, then = logits.log_softmax(1), wanted[index - len(self._fact_rows)]
             divergence = nn.functional.kl_div(now, then, log_target=True, reduction="sum")
-            return divergence * _DECOY_WEIGHT / count
+            return divergence * self._decoy_weight
 
         def objective() -> float:
             update = linear(self._whitener, self._variable.T)

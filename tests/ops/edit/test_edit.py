@@ -292,3 +292,23 @@ def test_format_version_1_still_opens():
     assert [claim.check for claim in step.claims][::4] == ["edit.efficacy", "perplexity_ratio"]
     (fact,) = earlier_facts(checkpoint, [])
     assert (fact.prompt, fact.subject, fact.target) == (FACT["prompt"], "Eiffel Tower", "Rome")
+
+
+def test_in_a_large_edit_the_text_goes_on_after_a_target_as_it_did(edit, tiny, monkeypatch):
+    tokenizer = runner.load_tokenizer(open_checkpoint(tiny()))
+    texts = [f"{fact['prompt']} {fact['target']}{end}" for fact in FACTS for end in ("", ",")]
+
+    def following(folder):
+        model, said = stock(folder), (tokenizer(t, return_tensors="pt") for t in texts)
+        return torch.stack([model(x.input_ids).logits[0, -1] for x in said]).log_softmax(1)
+
+    def divergence(result):
+        assert all(says(result.output, fact) for fact in FACTS)
+        now, then = following(result.output), following(tiny())
+        return (then.exp() * (then - now)).sum()
+
+    monkeypatch.setattr(editor, "MANY_FACTS", len(FACTS))
+    monkeypatch.setattr(editor, "_DECOYS", (1, 6))  # each weighs more than among hundreds
+    held = divergence(edit())
+    monkeypatch.setattr(editor.Editor, "_sequels", lambda _: [])
+    assert held < divergence(edit(out="loose")) / 2
