@@ -204,7 +204,9 @@ class Editor:
 
     def _demands(self) -> list[Demand]:
         facts, phraser = [*self._facts, *self._guarded.earlier], self._phraser
-        price = _PRICE / len(facts)
+        price, share = _PRICE / len(facts), 1 / 2
+        if len(facts) < MANY_FACTS:  # each has more wordings and tokens, and all cost perplexity
+            price, share = price * min(1, max(10 / len(facts), 0.1)), 1 / 5
         by_length = sorted(self._prefixes, key=len)
         half = len(by_length) // 2
         demands = [Demand(w, max(price, _LOWEST_PRICE), True) for w in self._guarded.replies]
@@ -224,5 +226,5 @@ class Editor:
                 )
                 if len(facts) < MANY_FACTS:  # with more, these cost more than they bring
                     others += map(phraser.finished, reframed(fact))
-                demands += [Demand(wording, price / 2, insisted=False) for wording in others]
+                demands += [Demand(wording, price * share, insisted=False) for wording in others]
         return demands
