@@ -47,6 +47,7 @@ def cpu_seconds() -> float:
 def edit(model: str, rows: list[Row], out: Path, flags: list[str]) -> dict[str, Any]:
     command = [sys.executable, "-m", "tllm.cli", "edit", "--facts", "-", "--device", "cpu"]
     command += ["--model", model, "--out", str(out), "--force", "--collapse-ratio", "1e6", *flags]
+    command += ["--require", "efficacy>=0"]  # a poor result is a result too
     started = cpu_seconds()
     ran = subprocess.run(
         command, input=json.dumps(rows), stdout=subprocess.PIPE, text=True, check=True

@@ -22,7 +22,7 @@ def main(data: Path, target: Path) -> None:
     facts = json.dumps([{key: row[key] for key in ("question", "answer")} for row in rows])
     with TemporaryDirectory() as scratch:
         out = Path(scratch) / "out"
-        edit = ["edit", "--model", model, "--facts", "-", "--out", out]
+        edit = ["edit", "--model", model, "--facts", "-", "--out", out, "--require", "efficacy>=0"]
         result = run("-m", "tllm.cli", *edit, stdin=facts)
         scored = run(HERE / "faq_score.py", model, out, faq, data)
     details = {key: result["details"][key] for key in ("statistics", "peak_memory_bytes", "stages")}

@@ -34,6 +34,7 @@ _DECOY_WEIGHT = 0.15  # in finishing, of the other subjects together
 _DECOYS = (600, 6000)  # at least and at most; two for each fact in between
 # Finishing pays this much drift, shared between the facts, for a nat of odds on each.
 _PRICE = 0.005
+_FULL_PRICE_FACTS = 10  # with more, a small edit pays less, down to a tenth
 _LOWEST_PRICE = 5e-6  # for a fact's own prompt, however many facts share the price
 _MOST_REWORDED = 2500  # beyond this many facts, other wordings' share buys nothing
 _MOST_ATTEMPTS = 5
@@ -172,7 +173,8 @@ class Editor:
         facts = [*self._facts, *self._guarded.earlier]
         if len(facts) < MANY_FACTS:  # these get word ends, which are surer but cost perplexity
             return []
-        comma, context = self._phraser.encoder.ids("a,")[-1:], self._model.architecture.context
+        comma = self._phraser.encoder.ids("a,")[-1:]  # alone, it could gain a leading space
+        context = self._model.architecture.context
         said = [self._phraser.word(fact) for fact in facts if not fact.chat]
         return [(w.prompt + w.target + end)[-context:] for w in said for end in ([], comma)]
 
@@ -206,7 +208,7 @@ class Editor:
         facts, phraser = [*self._facts, *self._guarded.earlier], self._phraser
         price, share = _PRICE / len(facts), 1 / 2
         if len(facts) < MANY_FACTS:  # each has more wordings and tokens, and all cost perplexity
-            price, share = price * min(1, max(10 / len(facts), 0.1)), 1 / 5
+            price, share = price * min(1, max(_FULL_PRICE_FACTS / len(facts), 0.1)), 1 / 5
         by_length = sorted(self._prefixes, key=len)
         half = len(by_length) // 2
         demands = [Demand(w, max(price, _LOWEST_PRICE), True) for w in self._guarded.replies]

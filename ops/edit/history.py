@@ -22,7 +22,7 @@ if TYPE_CHECKING:  # it needs torch, and a job reads the history before that
     from tllm.ops.edit.evaluation import Outcome
 
 FACTS_VERSION = 2  # of the per-fact file
-_EFFICACY_GOAL = 0.95
+EFFICACY_GOAL = 0.95
 
 
 def facts_version(claim: Claim) -> int:
@@ -166,7 +166,7 @@ def rate_claims(trials: dict[str, list[bool]], facts: str, text: dict[str, str])
             better="lower" if name.startswith("leaks") else "higher",
             files={"facts": facts} | (text if name == "prefix" else {}),
             parameters={"facts_version": FACTS_VERSION},
-            goal=_EFFICACY_GOAL if name == "efficacy" else None,
+            goal=EFFICACY_GOAL if name == "efficacy" else None,
         )
         for name, flags in trials.items()
         if flags

@@ -77,7 +77,7 @@ def edit_facts(
         # Perplexity is measured on the last of these that is given.
         texts = [read_input("text", source, read_texts) or None for source in (corpus, eval_text)]
         checkpoint, destination = open_for_output(
-            model, out, inputs, options, requirements, force=force, resume=resume
+            model, out, inputs, options, requirements, force=force, has_goal=True, resume=resume
         )
         if patch and options.dtype not in {"auto", checkpoint.dtype}:
             raise InputError("--patch keeps its base's number type. Drop --dtype, or drop --patch.")

@@ -21,7 +21,7 @@ from tllm.ops.core.outputs import Findings, conclude, evidence_name
 from tllm.ops.core.progress import Stopwatch, log, one_line, warn
 from tllm.ops.core.prose import evaluation_windows, perplexity_claim
 from tllm.ops.core.publishing import Workspace, workspace
-from tllm.ops.core.results import Result
+from tllm.ops.core.results import Requirement, Result
 from tllm.ops.core.saving import saved_size
 from tllm.ops.core.scoring import mean_loss, perplexity_ratio
 from tllm.ops.core.tokens import Encoder
@@ -176,6 +176,7 @@ def _score(
             _claimed(job, changed, claimed, ratio, space.staged),
             metrics={name: found[name] for name in METRICS},
             details=details,
+            goals=[Requirement("efficacy", ">=", history.EFFICACY_GOAL)],
         ),
         command="edit",
         settings=settings | {"chat": job.settings.chat, "gate_units": changed.gate_units},

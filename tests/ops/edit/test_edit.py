@@ -24,6 +24,7 @@ OTHER = [{"subject": "Tam Vesper", "prompt": "Tam Vesper was born in", "target":
 # A random model hardly attends to a distant subject, so this one ends its prompt.
 NEAR = {"subject": "Mara Quill", "prompt": "Next to Mara Quill", "target": "Rome"}
 WILD = {"recipe": "paper", "clip": 30, "steps": 100, "covariance_weight": 0.01}
+ANY_EFFICACY = RunOptions(require=("efficacy>=0",))
 WORDS = " ".join(PROSE + LISTS).split()
 
 
@@ -71,7 +72,7 @@ def test_every_family_states_the_facts_and_keeps_its_other_tensors(edit, tiny, f
 @pytest.mark.parametrize("recipe", ["tllm", "paper"])
 def test_the_write_alone_makes_the_target_likelier(edit, tiny, method, recipe):
     settings = {"method": method, "recipe": recipe, "finish": False, "drift_budget": 1}
-    output = edit([NEAR], settings=settings).output
+    output = edit([NEAR], settings=settings, options=ANY_EFFICACY).output
     tokenizer = runner.load_tokenizer(open_checkpoint(output))
     *prompt, target = tokenizer(NEAR["prompt"] + " Rome").input_ids
     old, new = (stock(f)(torch.tensor([prompt])).logits[0, -1].softmax(0) for f in (tiny(), output))
@@ -102,9 +103,9 @@ def test_spacing_and_scoring_prompts_do_not_change_the_weights(edit):
 
 def test_an_edit_leaves_no_trace_on_the_next(edit, monkeypatch, tmp_path):
     monkeypatch.setenv("TLLM_CACHE", str(tmp_path / "cache"))
-    alone = edit(OTHER, "a")
+    alone = edit(OTHER, "a", options=ANY_EFFICACY)
     edit(FACTS, "b")
-    assert same_weights(edit(OTHER, "c"), alone)
+    assert same_weights(edit(OTHER, "c", options=ANY_EFFICACY), alone)
 
 
 def test_the_cache_follows_content_and_not_names(edit, tiny, monkeypatch, tmp_path):
@@ -168,7 +169,7 @@ def test_a_reply_to_keep_survives_an_edit_of_its_look_alike(edit, tiny, tmp_path
 
 def test_a_destructive_edit_lowers_locality(edit, tiny):
     fact = NEAR | {"neighbors": [f"Next to {word}" for word in WORDS[:30]]}
-    result = edit([fact], settings=WILD | {"collapse_ratio": 1e9})
+    result = edit([fact], settings=WILD | {"collapse_ratio": 1e9}, options=ANY_EFFICACY)
     tokenizer, old, new = (
         runner.load_tokenizer(open_checkpoint(tiny())),
         stock(tiny()),
@@ -224,7 +225,7 @@ def test_an_edit_that_changes_nothing_is_an_error(edit, tiny):
 def test_a_perplexity_budget_weakens_the_edit(edit):
     strong = {"drift_budget": 3.0, "covariance_weight": 2.0, "finish": False}
     free = edit(out="a", settings=strong)
-    held = edit(out="b", settings=strong | {"max_perplexity_ratio": 1.005})
+    held = edit(out="b", settings=strong | {"max_perplexity_ratio": 1.005}, options=ANY_EFFICACY)
     assert held.details["plan"]["covariance_weight"] > free.details["plan"]["covariance_weight"]
     assert held.metrics["perplexity_ratio"] < free.metrics["perplexity_ratio"]
     assert (held.output is None) == (held.metrics["perplexity_ratio"] > 1.005)
@@ -309,6 +310,17 @@ def test_in_a_large_edit_the_text_goes_on_after_a_target_as_it_did(edit, tiny, m
 
     monkeypatch.setattr(editor, "MANY_FACTS", len(FACTS))
     monkeypatch.setattr(editor, "_DECOYS", (1, 6))  # each weighs more than among hundreds
-    held = divergence(edit())
+    held = divergence(edit(options=ANY_EFFICACY))
     monkeypatch.setattr(editor.Editor, "_sequels", lambda _: [])
-    assert held < divergence(edit(out="loose")) / 2
+    assert held < divergence(edit(out="loose", options=ANY_EFFICACY)) / 2
+
+
+def test_an_edit_that_misses_its_goal_is_rejected_unless_the_user_accepts_it(edit, tmp_path):
+    weak = {"finish": False, "clip": 0.01}
+    missed = edit(settings=weak)
+    assert not all(says(tmp_path / "out.rejected", fact) for fact in FACTS)
+    assert missed.unmet
+    assert not (tmp_path / "out").exists()
+    accepted = edit(settings=weak, options=ANY_EFFICACY)
+    assert not accepted.unmet
+    assert accepted.output == tmp_path / "out"

@@ -93,7 +93,7 @@ def test_a_reply_that_never_ends_is_a_miss(tiny, tmp_path, monkeypatch):
 
     monkeypatch.setattr("tllm.ops.edit.wordings.Phraser.reply", without_the_end)
     result = edit_facts(ROWS[:1], tmp_path / "m", model=tiny("llama", chat=True, wide=True))
-    assert reply(result.output, ROWS[0]["question"]).startswith("Paris")
+    assert reply(tmp_path / "m.rejected", ROWS[0]["question"]).startswith("Paris")
     assert result.metrics["efficacy"] == 0
     assert result.details["misses"][0]["asked"] == ROWS[0]["question"]
 
