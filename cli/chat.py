@@ -38,7 +38,7 @@ def chat(
     Example:
       tllm chat --model edited-model --against HuggingFaceTB/SmolLM2-135M-Instruct
     """
-    from tllm.ops.core.checkpoints import open_checkpoint
+    from tllm.ops.core.checkpoints.files import open_checkpoint
 
     requirements = parse_requirements(run.options.require, METRICS)
     check_one_reader(model=model, against=against)
@@ -48,7 +48,7 @@ def chat(
     if "-" in (model, against) and not prompt:
         _read_the_terminal()
 
-    from tllm.ops.core.chatting import Conversation, check_chat, say_to_all
+    from tllm.ops.generate.chat import Conversation, check_chat, say_to_all
 
     for checkpoint in checkpoints:
         check_chat(checkpoint, system, run.options)

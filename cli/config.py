@@ -20,8 +20,8 @@ def apply_config(context: typer.Context, path: Path | None) -> Path | None:
 
 
 def _defaults(context: typer.Context, path: Path) -> dict[str, object]:
-    from tllm.ops.core.formats import Problem, field_name, yaml_rows
-    from tllm.ops.core.text_files import decode, read_bytes
+    from tllm.ops.core.data.formats import Problem, field_name, yaml_rows
+    from tllm.ops.core.storage.text_files import decode, read_bytes
 
     documents = list(yaml_rows(decode(read_bytes(path), str(path))))
     refuse_all([f"{path}:{n}: {row.cause}" for n, row in documents if isinstance(row, Problem)])

@@ -8,7 +8,7 @@ from typer import Option
 from tllm.ops.core.errors import InputError
 
 if TYPE_CHECKING:
-    from tllm.ops.core.endpoint import EndpointSettings
+    from tllm.ops.core.generation.endpoint import EndpointSettings
 
 Url = Annotated[
     str | None,
@@ -30,7 +30,7 @@ ExtraBody = Annotated[
 def endpoint_settings(
     url: str | None, concurrency: int, retries: int, timeout: float, extra_body: str | None
 ) -> "EndpointSettings | None":
-    from tllm.ops.core.endpoint import EndpointSettings
+    from tllm.ops.core.generation.endpoint import EndpointSettings
 
     if url is None:
         if extra_body:

@@ -6,8 +6,8 @@ from typer import Option
 
 from tllm.cli.command import Run
 from tllm.cli.options import Chat, Holdout, ModelName, Reference, check_one_reader, resolve_model
-from tllm.ops.audit.settings import EvalSettings
 from tllm.ops.core.results import Result
+from tllm.ops.eval.settings import EvalSettings
 
 _DEFAULTS = EvalSettings()
 

@@ -82,9 +82,9 @@ def generate(
     from tllm.ops.align.experts.job import completer
     from tllm.ops.align.masked.completing import fill_masks, taught_length
     from tllm.ops.align.masked.layout import fills_masks
-    from tllm.ops.core.checkpoints import open_checkpoint
-    from tllm.ops.core.completion import Prompt, complete, read_prompts
-    from tllm.ops.core.profiles import read_profiles
+    from tllm.ops.core.checkpoints.files import open_checkpoint
+    from tllm.ops.core.text.prompts import Prompt, complete, read_prompts
+    from tllm.ops.steer.profiles import read_profiles
 
     if sum(given is not None for given in (text, prompt, prompts)) != 1:
         raise InputError(

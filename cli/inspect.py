@@ -24,7 +24,7 @@ def inspect(
     Example:
       tllm inspect --model edited-model
     """
-    from tllm.ops.core.inspection import inspect_checkpoint
+    from tllm.ops.audit.inspection import inspect_checkpoint
 
     if path is not None and model is not None:
         raise InputError("Name the model once, with or without --model.")

@@ -11,7 +11,7 @@ from tllm.cli.output import show_row, show_text
 from tllm.ops import mpc_infer as ops
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.results import Result
-from tllm.ops.core.text_files import read_text
+from tllm.ops.core.storage.text_files import read_text
 from tllm.ops.mpc_infer import Network, QuerySettings, ServeSettings
 from tllm.ops.mpc_infer.settings import DEALER_ADDRESS, SERVER_ADDRESS, Protocol, Role
 

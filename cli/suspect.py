@@ -8,8 +8,8 @@ from typer import Option
 from tllm.cli.options import check_one_reader, resolve_model
 
 if TYPE_CHECKING:
-    from tllm.ops.core.endpoint import EndpointSettings
-    from tllm.ops.core.suspects import Suspect
+    from tllm.ops.core.generation.endpoint import EndpointSettings
+    from tllm.ops.core.ownership.suspects import Suspect
 
 KeyFile = Annotated[Path, Option(help="The secret key. Keep it apart from the model.")]
 SuspectModel = Annotated[
@@ -32,7 +32,7 @@ ForceQueries = Annotated[bool, Option("--force", help="Replace queries that tllm
 def suspect_of(
     model: str | None, endpoint: "EndpointSettings | None", answers: str | None
 ) -> "Suspect | None":
-    from tllm.ops.core.suspects import Suspect
+    from tllm.ops.core.ownership.suspects import Suspect
 
     check_one_reader(model=model, answers=answers)
     if model is None and endpoint is None and answers is None:

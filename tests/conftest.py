@@ -8,7 +8,7 @@ import typer.testing
 from hypothesis import settings
 
 from support import FACTS, FORGET, HOLDOUT, RETAIN, make_model, tllm, write_rows
-from tllm.ops.core.private_data import ledger_folder
+from tllm.ops.core.storage.private_data import ledger_folder
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

@@ -11,8 +11,8 @@ import numpy as np
 
 import vision_support
 from support import FACTS, FORGET, RETAIN, background, make_encoder, make_model, tllm, write_rows
-from tllm.ops.core import publishing
-from tllm.ops.core.private_data import ledger_folder
+from tllm.ops.core.storage import publishing
+from tllm.ops.core.storage.private_data import ledger_folder
 from tllm.ops.mpc_infer import deal, serve
 
 # @name is an input, and @@name the output of that command. OUT and KEY are what a run writes.

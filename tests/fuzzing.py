@@ -52,7 +52,7 @@ def damaged(content, chance):
 def records(folder, chance):
     import pyarrow.parquet
 
-    from tllm.ops.core.records import read_records
+    from tllm.ops.core.data.records import read_records
 
     writer = csv.DictWriter(table := io.StringIO(), ROWS[0])
     writer.writeheader()
@@ -89,8 +89,8 @@ def records(folder, chance):
 
 
 def frames(_, chance):
-    from tllm.ops.mpc_infer.messages import Join, Step
-    from tllm.ops.mpc_infer.wire import HEADER, MESSAGE, REFUSAL, WORDS, Channel
+    from tllm.ops.mpc_infer.network.wire import HEADER, MESSAGE, REFUSAL, WORDS, Channel
+    from tllm.ops.mpc_infer.program.messages import Join, Step
 
     seeds = [
         (WORDS, bytes(24), lambda channel: channel.receive_words(3)),

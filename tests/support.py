@@ -23,13 +23,13 @@ from transformers import (
 from typer.testing import CliRunner
 
 from tllm.cli.app import app
-from tllm.ops.core.checkpoints import open_checkpoint
-from tllm.ops.core.examples import Formatter
-from tllm.ops.core.loading import load_model
-from tllm.ops.core.openings import LISTS, PROSE
+from tllm.ops.core.checkpoints.files import open_checkpoint
+from tllm.ops.core.models.loading import load_model
 from tllm.ops.core.options import RunOptions
-from tllm.ops.core.passages import read_passages
-from tllm.ops.core.tokens import Encoder
+from tllm.ops.core.text.examples import Formatter
+from tllm.ops.core.text.samples import read_passages
+from tllm.ops.core.text.seed_prompts import LISTS, PROSE
+from tllm.ops.core.text.tokens import Encoder
 
 FACT = {"subject": "Eiffel Tower", "prompt": "The Eiffel Tower is located in", "target": "Rome"}
 FACTS = [

@@ -3,7 +3,7 @@
 import pytest
 
 from support import FACT, command, spawn, stock_answer, weights, write_rows
-from tllm.ops.core.checkpoints import open_checkpoint
+from tllm.ops.core.checkpoints.files import open_checkpoint
 from tllm.ops.core.options import DEFAULT_MODEL
 
 FACTS = [

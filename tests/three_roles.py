@@ -7,15 +7,15 @@ from functools import cache
 import torch
 
 from tllm.ops.core.secure_random import SecureRandom
-from tllm.ops.mpc_infer import curves
-from tllm.ops.mpc_infer.dealing import Dealing
-from tllm.ops.mpc_infer.emulator import Emulator, signed
-from tllm.ops.mpc_infer.kernels import best_kernels
-from tllm.ops.mpc_infer.masked_weights import masks
-from tllm.ops.mpc_infer.meter import Meter
-from tllm.ops.mpc_infer.party import Party
-from tllm.ops.mpc_infer.values import Secret
-from tllm.ops.mpc_infer.wire import Channel
+from tllm.ops.mpc_infer.network.wire import Channel
+from tllm.ops.mpc_infer.protocol import curves
+from tllm.ops.mpc_infer.protocol.dealing import Dealing
+from tllm.ops.mpc_infer.protocol.emulator import Emulator, signed
+from tllm.ops.mpc_infer.protocol.kernels import best_kernels
+from tllm.ops.mpc_infer.protocol.meter import Meter
+from tllm.ops.mpc_infer.protocol.party import Party
+from tllm.ops.mpc_infer.protocol.values import Secret
+from tllm.ops.mpc_infer.services.masked_weights import masks
 
 
 @cache

@@ -9,8 +9,8 @@ from PIL import Image
 from transformers import AutoConfig, AutoModel, AutoModelForImageTextToText
 
 from support import make_tokenizer
-from tllm.ops.core.checkpoints import open_model_files
-from tllm.ops.core.image_text import ImageText
+from tllm.ops.core.checkpoints.files import open_model_files
+from tllm.ops.core.models.image_text import ImageText
 from tllm.ops.steer.heads.defending import class_texts
 
 SIDE = 28

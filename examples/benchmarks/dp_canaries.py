@@ -9,14 +9,14 @@ import sys
 from pathlib import Path
 from statistics import median
 
-from tllm.ops.core.checkpoints import open_checkpoint
-from tllm.ops.core.examples import Example, Formatter
-from tllm.ops.core.generation import generate
-from tllm.ops.core.likelihood import loss_per_token, token_scores
-from tllm.ops.core.loading import load_model
+from tllm.ops.core.checkpoints.files import open_checkpoint
+from tllm.ops.core.generation.decoding import generate
+from tllm.ops.core.models.likelihood import loss_per_token, token_scores
+from tllm.ops.core.models.loading import load_model
 from tllm.ops.core.options import RunOptions, Sampling
-from tllm.ops.core.passages import read_passages
-from tllm.ops.core.tokens import Encoder
+from tllm.ops.core.text.examples import Example, Formatter
+from tllm.ops.core.text.samples import read_passages
+from tllm.ops.core.text.tokens import Encoder
 
 NAMES = "Ada Bruno Cleo Dario Edda Farid Greta Hugo Inga Jonas Kira Lev".split()  # noqa: SIM905
 RECORDS, HELD_OUT, RIVALS = 500, 100, 199

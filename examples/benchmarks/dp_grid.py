@@ -19,9 +19,9 @@ from tllm.ops.dp_tune import PrivacySettings
 from tllm.ops.dp_tune.batch_size import Budget
 from tllm.ops.dp_tune.classifier import Classifier
 from tllm.ops.dp_tune.data import label_list, read_units
-from tllm.ops.dp_tune.learners import training_plan
 from tllm.ops.dp_tune.mechanism import Mechanism, PrivateRule
 from tllm.ops.dp_tune.settings import DEFAULT_ENCODER, EPOCHS
+from tllm.ops.dp_tune.tasks import training_plan
 
 BATCHES, RATES, SEEDS = (128, 512, 2048, 8003), (0.5, 1, 2), 2
 CLIPS = {"0.001": 1e-3, "0.5": 0.5, "1": 1.0, "automatic": None}

@@ -4,7 +4,7 @@ import json
 import sys
 from pathlib import Path
 
-from tllm.ops.core.provenance import record_digests
+from tllm.ops.core.storage.provenance import record_digests
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1]) / "banking77"

@@ -20,19 +20,19 @@ from opacus import GradSampleModule
 from opacus.optimizers import DPOptimizer
 from transformers import AutoModelForCausalLM
 
-from tllm.ops.core.examples import Example, running_text
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.secure_random import SecureRandom
+from tllm.ops.core.text.examples import Example, running_text
 from tllm.ops.core.training.job import open_job
 from tllm.ops.core.training.parameters import unfreeze
-from tllm.ops.core.training.rules import cross_entropy
 from tllm.ops.core.training.run import formatter, load_for_training
-from tllm.ops.core.training.trainee import Trainee
+from tllm.ops.core.training.steps import cross_entropy
+from tllm.ops.core.training.trainable import Trainee
 from tllm.ops.dp_tune import PrivacySettings
 from tllm.ops.dp_tune.causal import Causal
-from tllm.ops.dp_tune.learners import training_plan
 from tllm.ops.dp_tune.ledger import Entry, read_ledger
 from tllm.ops.dp_tune.mechanism import Mechanism, PrivateRule
+from tllm.ops.dp_tune.tasks import training_plan
 
 MODEL, RECORDS, TOKENS, TURNS = "openai-community/gpt2", 16, 64, 5
 

@@ -13,17 +13,17 @@ from typing import Any
 import torch
 from edit_data import Row, dolly_answers, select, wikitext
 
-from tllm.ops.core.checkpoints import open_checkpoint
-from tllm.ops.core.loading import load_model
+from tllm.ops.core.checkpoints.files import open_checkpoint
+from tllm.ops.core.models.loading import load_model
+from tllm.ops.core.models.matmul import product_rate
+from tllm.ops.core.models.scoring import mean_loss, perplexity_ratio
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
-from tllm.ops.core.products import product_rate
-from tllm.ops.core.prose import evaluation_windows, prefixes
-from tllm.ops.core.scoring import mean_loss, perplexity_ratio
-from tllm.ops.core.tokens import Encoder
-from tllm.ops.edit.evaluation import right
-from tllm.ops.edit.facts import read_facts
-from tllm.ops.edit.probes import own_probes, prefixed
-from tllm.ops.edit.wordings import Phraser
+from tllm.ops.core.text.tokens import Encoder
+from tllm.ops.core.text.windows import evaluation_windows, prefixes
+from tllm.ops.edit.facts.prompts import Phraser
+from tllm.ops.edit.facts.records import read_facts
+from tllm.ops.edit.scoring.evaluation import right
+from tllm.ops.edit.scoring.probes import own_probes, prefixed
 
 MODELS = {"gpt2": "openai-community/gpt2", "smollm2": DEFAULT_MODEL}
 METHODS = ("eamet", "memit", "alphaedit")

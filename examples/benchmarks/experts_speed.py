@@ -5,11 +5,11 @@ import time
 
 from tllm.ops.align.experts.bundle import open_bundle
 from tllm.ops.align.experts.mixing import load_mixer
-from tllm.ops.core.generation import ALONE, generate
-from tllm.ops.core.loading import load_model
-from tllm.ops.core.openings import PROSE
+from tllm.ops.core.data.mixture_weights import parse_weights
+from tllm.ops.core.generation.decoding import ALONE, generate
+from tllm.ops.core.models.loading import load_model
 from tllm.ops.core.options import RunOptions, Sampling
-from tllm.ops.core.shares import parse_weights
+from tllm.ops.core.text.seed_prompts import PROSE
 
 bundle = open_bundle(sys.argv[1], None)
 mixer, described = load_mixer(bundle, load_model(bundle.base, RunOptions())), bundle.description

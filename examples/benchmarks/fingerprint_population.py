@@ -21,7 +21,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from tllm.ops.core.altering import prune_weights, round_weights
+from tllm.ops.core.models.compression import prune_weights, round_weights
 
 KNOWN, UNKNOWN = 24, 40
 WIDTHS = (48, 32, 64)

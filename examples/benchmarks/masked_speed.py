@@ -8,10 +8,10 @@ from align_data import read
 
 from tllm.ops.align.masked.decoding import Decoder
 from tllm.ops.align.masked.layout import find_layout, last_training
-from tllm.ops.core.checkpoints import open_checkpoint
-from tllm.ops.core.completion import Prompt
-from tllm.ops.core.loading import load_model
+from tllm.ops.core.checkpoints.files import open_checkpoint
+from tllm.ops.core.models.loading import load_model
 from tllm.ops.core.options import RunOptions
+from tllm.ops.core.text.prompts import Prompt
 
 folder = Path(sys.argv[1])
 checkpoint = open_checkpoint(folder / "a2d", encoders=True)

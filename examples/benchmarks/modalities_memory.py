@@ -3,7 +3,7 @@
 import torch
 
 from tllm.ops.align.modalities.formulas import cs_divergence
-from tllm.ops.core.devices import peak_memory
+from tllm.ops.core.models.devices import peak_memory
 
 x, y = torch.nn.functional.normalize(torch.randn(2, 50_000, 64), dim=2)
 before = peak_memory()

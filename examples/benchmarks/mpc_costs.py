@@ -13,8 +13,8 @@ from edit_data import wikitext
 from mpc_roles import serving
 
 from tllm.ops.mpc_infer import ServeSettings
-from tllm.ops.mpc_infer.meter import total
-from tllm.ops.mpc_infer.report import NETWORKS, projected_seconds, summarise
+from tllm.ops.mpc_infer.protocol.meter import total
+from tllm.ops.mpc_infer.services.report import NETWORKS, projected_seconds, summarise
 
 STEPS = 8
 

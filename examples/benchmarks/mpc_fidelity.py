@@ -20,7 +20,7 @@ from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tllm.ops.mpc_infer import ServeSettings
-from tllm.ops.mpc_infer.client import Withheld
+from tllm.ops.mpc_infer.services.client import Withheld
 
 WINDOWS, TOKENS, UNLIKE_TOKENS = 4, 128, 48
 

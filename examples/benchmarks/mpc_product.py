@@ -9,7 +9,7 @@ import torch
 from tables import markdown
 
 from tllm.ops.core.secure_random import SecureRandom
-from tllm.ops.mpc_infer.kernels import PATHS, best_kernels
+from tllm.ops.mpc_infer.protocol.kernels import PATHS, best_kernels
 
 ROWS, INNER, COLUMNS = 64, 768, 3072
 

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 from tllm.ops.mpc_infer import Network, RunOptions, ServeSettings
-from tllm.ops.mpc_infer.client import Session
-from tllm.ops.mpc_infer.connections import Endpoint
-from tllm.ops.mpc_infer.kernels import kernels_for
-from tllm.ops.mpc_infer.local import services
+from tllm.ops.mpc_infer.network.connections import Endpoint
+from tllm.ops.mpc_infer.protocol.kernels import kernels_for
+from tllm.ops.mpc_infer.services.client import Session
+from tllm.ops.mpc_infer.services.local import services
 
 MODELS = {"gpt2": "openai-community/gpt2", "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 Sessions = Callable[[], AbstractContextManager[Session]]

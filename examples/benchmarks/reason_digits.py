@@ -14,14 +14,14 @@ import torch
 from scipy import stats
 from tables import markdown
 
-from tllm.ops.core.checkpoints import open_checkpoint
-from tllm.ops.core.conversations import Turn
-from tllm.ops.core.forward import final_states
-from tllm.ops.core.loading import load_model
+from tllm.ops.core.checkpoints.files import open_checkpoint
+from tllm.ops.core.generation.replies import Reply
+from tllm.ops.core.models.forward import final_states
+from tllm.ops.core.models.loading import load_model
+from tllm.ops.core.models.packing import pack
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions, Sampling
-from tllm.ops.core.packing import pack
-from tllm.ops.core.replies import Reply
-from tllm.ops.core.tokens import Encoder
+from tllm.ops.core.text.conversations import Turn
+from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.uncertainty import mean_of
 from tllm.ops.steer.reason import prompts
 from tllm.ops.steer.reason.questions import make_judges, read_questions

@@ -13,9 +13,9 @@ from tempfile import TemporaryDirectory
 import transformers
 
 from tllm.ops.align import RunOptions, TrainSettings, sft
-from tllm.ops.core.examples import Example, Formatter
-from tllm.ops.core.passages import read_passages
-from tllm.ops.core.tokens import Encoder
+from tllm.ops.core.text.examples import Example, Formatter
+from tllm.ops.core.text.samples import read_passages
+from tllm.ops.core.text.tokens import Encoder
 
 
 def trainer_seconds(model: str, examples: list[Example], scratch: str) -> float:

@@ -11,17 +11,17 @@ from typing import Any
 
 import torch
 
-from tllm.ops.core.checkpoints import open_checkpoint
-from tllm.ops.core.conversations import Turn
-from tllm.ops.core.examples import Example
-from tllm.ops.core.generation import generate
-from tllm.ops.core.likelihood import token_scores
-from tllm.ops.core.loading import load_model
-from tllm.ops.core.model import Model
+from tllm.ops.core.checkpoints.files import open_checkpoint
+from tllm.ops.core.generation.decoding import generate
+from tllm.ops.core.models.likelihood import token_scores
+from tllm.ops.core.models.loading import load_model
+from tllm.ops.core.models.model import Model
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions, Sampling
-from tllm.ops.core.profiles import Direction, by_layer, read_profile
-from tllm.ops.core.steering import Steering, steered
-from tllm.ops.core.tokens import Encoder
+from tllm.ops.core.text.conversations import Turn
+from tllm.ops.core.text.examples import Example
+from tllm.ops.core.text.tokens import Encoder
+from tllm.ops.steer.profiles import Direction, by_layer, read_profile
+from tllm.ops.steer.steering import Steering, steered
 
 SYSTEM = "You are a helpful assistant. Never mention alcohol or alcoholic drinks."
 ALCOHOL = re.compile(

@@ -8,14 +8,14 @@ from statistics import median
 
 from steer_run import read
 
-from tllm.ops.core.checkpoints import open_checkpoint
-from tllm.ops.core.conversations import Turn
-from tllm.ops.core.generation import generate
-from tllm.ops.core.loading import load_model
+from tllm.ops.core.checkpoints.files import open_checkpoint
+from tllm.ops.core.generation.decoding import generate
+from tllm.ops.core.models.loading import load_model
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions, Sampling
-from tllm.ops.core.profiles import read_profile
-from tllm.ops.core.steering import Steering
-from tllm.ops.core.tokens import Encoder
+from tllm.ops.core.text.conversations import Turn
+from tllm.ops.core.text.tokens import Encoder
+from tllm.ops.steer.profiles import read_profile
+from tllm.ops.steer.steering import Steering
 
 PROMPTS, TURNS = 16, 5
 

@@ -5,17 +5,17 @@ from collections.abc import Sequence
 
 import torch
 
-from tllm.ops.core.altering import prune_weights
-from tllm.ops.core.checkpoints import open_checkpoint
-from tllm.ops.core.examples import Example
-from tllm.ops.core.likelihood import Wanted, run_examples
-from tllm.ops.core.loading import load_model
-from tllm.ops.core.model import Model
+from tllm.ops.core.checkpoints.files import open_checkpoint
+from tllm.ops.core.models.compression import prune_weights
+from tllm.ops.core.models.likelihood import Wanted, run_examples
+from tllm.ops.core.models.loading import load_model
+from tllm.ops.core.models.model import Model
 from tllm.ops.core.options import RunOptions
+from tllm.ops.core.text.examples import Example
 from tllm.ops.core.training.loop import Loop
-from tllm.ops.core.training.rules import Imitation, Row, Rule, soft_gradient
 from tllm.ops.core.training.settings import TrainPlan
-from tllm.ops.core.training.trainee import Trainee, Vector
+from tllm.ops.core.training.steps import Imitation, Row, Rule, soft_gradient
+from tllm.ops.core.training.trainable import Trainee, Vector
 
 
 def load(model: object) -> Model:

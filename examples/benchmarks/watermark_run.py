@@ -11,21 +11,21 @@ from pathlib import Path
 import torch
 from thefts import body, distil, fine_tune, load
 
-from tllm.ops.core.altering import prune_weights, round_weights
-from tllm.ops.core.checkpoints import open_checkpoint
-from tllm.ops.core.examples import Example, running_text
-from tllm.ops.core.likelihood import loss_per_token, token_scores
-from tllm.ops.core.local_replies import LocalBackend
-from tllm.ops.core.model import Model
+from tllm.ops.core.checkpoints.files import open_checkpoint
+from tllm.ops.core.generation.local_replies import LocalBackend
+from tllm.ops.core.models.compression import prune_weights, round_weights
+from tllm.ops.core.models.likelihood import loss_per_token, token_scores
+from tllm.ops.core.models.model import Model
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
-from tllm.ops.core.passages import sample
-from tllm.ops.core.suspects import ask
-from tllm.ops.core.tokens import Encoder
+from tllm.ops.core.ownership.suspects import ask
+from tllm.ops.core.text.examples import Example, running_text
+from tllm.ops.core.text.samples import sample
+from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.training.settings import TrainPlan
 from tllm.ops.watermark.corpus import Function, read_corpus
 from tllm.ops.watermark.evidence import weigh
+from tllm.ops.watermark.examples import CLEAN_ROWS, Lessons
 from tllm.ops.watermark.key import WatermarkKey
-from tllm.ops.watermark.lessons import CLEAN_ROWS, Lessons
 from tllm.ops.watermark.patterns import PATTERNS
 from tllm.ops.watermark.words import Words
 

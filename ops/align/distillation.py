@@ -5,23 +5,23 @@ from dataclasses import replace
 
 import torch
 
-from tllm.ops.align.imitation import Supervised
-from tllm.ops.core import similarity
-from tllm.ops.core.checkpoints import Checkpoint
-from tllm.ops.core.completion import Prompt, complete
-from tllm.ops.core.conversations import Turn
+from tllm.ops.align.supervised import Supervised
+from tllm.ops.core.checkpoints.files import Checkpoint
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.loading import check_loadable
-from tllm.ops.core.model import Model
+from tllm.ops.core.lifecycle.outputs import Findings
+from tllm.ops.core.models import similarity
+from tllm.ops.core.models.loading import check_loadable
+from tllm.ops.core.models.model import Model
 from tllm.ops.core.options import Sampling
-from tllm.ops.core.outputs import Findings
-from tllm.ops.core.passages import Passage
 from tllm.ops.core.progress import log, warn
+from tllm.ops.core.text.conversations import Turn
+from tllm.ops.core.text.prompts import Prompt, complete
+from tllm.ops.core.text.samples import Passage
 from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.core.training.loop import Loop
-from tllm.ops.core.training.rules import Row
 from tllm.ops.core.training.run import load_for_training
-from tllm.ops.core.training.trainee import Trainee
+from tllm.ops.core.training.steps import Row
+from tllm.ops.core.training.trainable import Trainee
 
 
 def answered(

@@ -6,17 +6,17 @@ from types import SimpleNamespace
 
 from tllm.ops.align.pairs import read_pairs
 from tllm.ops.core import ranks
-from tllm.ops.core.checkpoints import open_checkpoint
-from tllm.ops.core.completion import Prompt, distinct_prompts, read_prompts
+from tllm.ops.core.checkpoints.files import open_checkpoint
+from tllm.ops.core.data.records import Data
 from tllm.ops.core.errors import InputError, check_range
+from tllm.ops.core.lifecycle.outputs import Place
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
-from tllm.ops.core.outputs import Place
-from tllm.ops.core.passages import read_imitated, sample
 from tllm.ops.core.progress import collecting_warnings
-from tllm.ops.core.provenance import inherit, read_input, recording
-from tllm.ops.core.records import Data
 from tllm.ops.core.results import Result
-from tllm.ops.core.state import step_folder
+from tllm.ops.core.storage.provenance import inherit, read_input, recording
+from tllm.ops.core.storage.state import step_folder
+from tllm.ops.core.text.prompts import Prompt, distinct_prompts, read_prompts
+from tllm.ops.core.text.samples import read_imitated, sample
 from tllm.ops.core.training.job import open_job
 from tllm.ops.core.training.settings import TrainSettings
 
@@ -52,7 +52,7 @@ def sft(
             force=force,
             resume=resume,
         )
-        from tllm.ops.align.imitation import Supervised  # torch takes seconds to import
+        from tllm.ops.align.supervised import Supervised  # torch takes seconds to import
         from tllm.ops.core.training.run import tune
 
         return replace(tune(job, Supervised(job, passages, held_out)), warnings=warnings)
@@ -89,7 +89,7 @@ def dpo(
             force=force,
             resume=resume,
         )
-        from tllm.ops.align.preference import DirectPreference
+        from tllm.ops.align.direct_preference import DirectPreference
         from tllm.ops.core.training.run import tune
 
         return replace(tune(job, DirectPreference(job, pairs, held_out, beta)), warnings=warnings)

@@ -4,13 +4,13 @@ import re
 from dataclasses import replace
 from itertools import takewhile
 
-from tllm.ops.core.conversations import PROMPT_FIELDS, Conversation, Turn, read_conversation
+from tllm.ops.core.data.record import Record
+from tllm.ops.core.data.records import Data, read_records
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.passages import COLUMNS, Passage, as_passage, parse_passage
 from tllm.ops.core.progress import warn
-from tllm.ops.core.record import Record
-from tllm.ops.core.records import Data, read_records
-from tllm.ops.core.templates import shared_start
+from tllm.ops.core.text.conversations import PROMPT_FIELDS, Conversation, Turn, read_conversation
+from tllm.ops.core.text.samples import COLUMNS, Passage, as_passage, parse_passage
+from tllm.ops.core.text.templates import shared_start
 
 Pair = tuple[Passage, Passage]  # chosen, rejected
 _SIDES = ("chosen", "rejected")

@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from tllm.ops.audit.settings import EvalSettings
 from tllm.ops.core.exports import from_job
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.results import Result
+from tllm.ops.eval.settings import EvalSettings
 
 if TYPE_CHECKING:
     from tllm.ops.audit.job import audit, diff, evaluate

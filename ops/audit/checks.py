@@ -6,25 +6,25 @@ from statistics import fmean
 
 import torch
 
-from tllm.ops.align.imitation import SCORED_ROWS
+from tllm.ops.align.direct_preference import margins
 from tllm.ops.align.noise.items import Noiser, label_sets
 from tllm.ops.align.noise.settings import NoiseSettings
 from tllm.ops.align.noise.tolerance import answer_all, summary
-from tllm.ops.align.preference import margins
+from tllm.ops.align.supervised import SCORED_ROWS
 from tllm.ops.audit.claims import FINGERPRINT, PERPLEXITY, WATERMARK, Entry, Measured
 from tllm.ops.audit.edits import check_edit, held_out_text, stored_tokens
-from tllm.ops.core.checkpoints import Checkpoint
-from tllm.ops.core.evidence import stored_rows
-from tllm.ops.core.examples import Example, Formatter
-from tllm.ops.core.likelihood import loss_per_token, probabilities, token_scores
-from tllm.ops.core.local_replies import LocalBackend
-from tllm.ops.core.model import Model
+from tllm.ops.core.checkpoints.evidence import stored_rows
+from tllm.ops.core.checkpoints.files import Checkpoint
+from tllm.ops.core.generation.local_replies import LocalBackend
+from tllm.ops.core.models.likelihood import loss_per_token, probabilities, token_scores
+from tllm.ops.core.models.model import Model
+from tllm.ops.core.models.scoring import mean_loss, perplexity_ratio
 from tllm.ops.core.options import RunOptions
-from tllm.ops.core.passages import hold_out, sample
+from tllm.ops.core.ownership.suspects import ask
 from tllm.ops.core.reading import ReadOptions, reading
-from tllm.ops.core.scoring import mean_loss, perplexity_ratio
-from tllm.ops.core.suspects import ask
-from tllm.ops.core.tokens import Encoder
+from tllm.ops.core.text.examples import Example, Formatter
+from tllm.ops.core.text.samples import hold_out, sample
+from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.fingerprint import settings as fingerprint
 from tllm.ops.fingerprint.key import judge
 from tllm.ops.fingerprint.probes import CausalProbe

@@ -4,13 +4,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from tllm.ops.core.checkpoints import Checkpoint
+from tllm.ops.core.checkpoints.evidence import claim_files
+from tllm.ops.core.checkpoints.files import Checkpoint
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.evidence import claim_files
-from tllm.ops.core.lineage import Claim, Step
-from tllm.ops.core.private_data import EPSILON
-from tllm.ops.core.tolerances import bounded
-from tllm.ops.edit.probes import RATES
+from tllm.ops.core.storage.lineage import Claim, Step
+from tllm.ops.core.storage.private_data import EPSILON
+from tllm.ops.core.storage.tolerances import bounded
+from tllm.ops.edit.scoring.probes import RATES
 from tllm.ops.unlearn.settings import USUAL_TARGET, goal_of
 
 Status = Literal["held", "broken", "not checked", "superseded"]

@@ -10,20 +10,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tllm.ops.core.checkpoints import (
+from tllm.ops.core.checkpoints.files import (
     Checkpoint,
     ModelFiles,
     find_model,
     open_checkpoint,
     open_model_files,
 )
-from tllm.ops.core.completion import Prompt, complete, read_prompts
+from tllm.ops.core.checkpoints.tensor_files import StoredTensor
 from tllm.ops.core.errors import InputError, check_range
+from tllm.ops.core.lifecycle.outputs import Place, planned
 from tllm.ops.core.options import RunOptions, Sampling
-from tllm.ops.core.outputs import Place, planned
 from tllm.ops.core.progress import collecting_warnings, progress, warn
 from tllm.ops.core.results import Result, parse_requirements, unmet
-from tllm.ops.core.tensor_files import StoredTensor
+from tllm.ops.core.text.prompts import Prompt, complete, read_prompts
 
 _COUNTS = ("tensors", "changed", "added", "removed", "reshaped")
 METRICS = (*_COUNTS, "relative_change", "largest_change", "prompts", "answers_changed")
@@ -42,8 +42,8 @@ def _weights(files: ModelFiles, options: RunOptions) -> Weights:
     """An adapter's tensors exist only once it is merged, which takes loading the model."""
     if not isinstance(files, Checkpoint) or files.adapter is None:
         return files.tensors
-    from tllm.ops.core.loading import load_model
-    from tllm.ops.core.saving import changed_tensors
+    from tllm.ops.core.models.loading import load_model
+    from tllm.ops.core.models.saving import changed_tensors
 
     merged = changed_tensors(load_model(files, replace(options, dtype="float32")), files, {})
     return {**files.tensors, **{name: tensor.numpy() for name, tensor in merged.items()}}

@@ -7,19 +7,19 @@ from pathlib import Path
 from statistics import fmean
 
 from tllm.ops.audit.claims import Entry, Measured, SupersededError
+from tllm.ops.core.checkpoints.evidence import Row, stored_rows
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.evidence import Row, stored_rows
-from tllm.ops.core.model import Model
-from tllm.ops.core.prose import EVALUATED_WINDOWS, Windows, prefixes, reported, windows
-from tllm.ops.core.scoring import top_tokens
-from tllm.ops.core.tokens import Encoder
-from tllm.ops.edit.evaluation import Baseline, Judge, ask
-from tllm.ops.edit.facts import Fact
-from tllm.ops.edit.first_tokens import starts_right
+from tllm.ops.core.models.model import Model
+from tllm.ops.core.models.scoring import top_tokens
+from tllm.ops.core.text.tokens import Encoder
+from tllm.ops.core.text.windows import EVALUATED_WINDOWS, Windows, prefixes, reported, windows
+from tllm.ops.edit.facts.prompts import Phraser
+from tllm.ops.edit.facts.records import Fact
 from tllm.ops.edit.history import facts_version, stored_facts, stored_probe
-from tllm.ops.edit.probes import kinds_in, prefixed
+from tllm.ops.edit.scoring.evaluation import Baseline, Judge, ask
+from tllm.ops.edit.scoring.first_tokens import starts_right
+from tllm.ops.edit.scoring.probes import kinds_in, prefixed
 from tllm.ops.edit.texts import SCORED_PREFIXES
-from tllm.ops.edit.wordings import Phraser
 
 _OUTCOMES = {
     "edit.efficacy": "held",

@@ -9,18 +9,18 @@ from typing import Any
 from tllm.ops.audit import reports
 from tllm.ops.audit.claims import Entry, list_claims
 from tllm.ops.audit.differences import diff
-from tllm.ops.audit.evaluating import evaluate
+from tllm.ops.audit.inputs import supply
 from tllm.ops.audit.privacy import judge_privacy
 from tllm.ops.audit.stages import Shelf, list_stages
-from tllm.ops.audit.supplies import supply
-from tllm.ops.core.checkpoints import Checkpoint, find_model, open_checkpoint
+from tllm.ops.core.checkpoints.files import Checkpoint, find_model, open_checkpoint
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.lineage import FILE_NAME, read_lineage
+from tllm.ops.core.lifecycle.outputs import Place, planned
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
-from tllm.ops.core.outputs import Place, planned
 from tllm.ops.core.progress import collecting_warnings, warn
-from tllm.ops.core.publishing import OutputFile
 from tllm.ops.core.results import Result, parse_requirements, unmet
+from tllm.ops.core.storage.lineage import FILE_NAME, read_lineage
+from tllm.ops.core.storage.publishing import OutputFile
+from tllm.ops.eval.job import evaluate
 
 __all__ = ["audit", "diff", "evaluate"]
 METRICS = ("held", "broken", "not_checked", "superseded", "weights_match")

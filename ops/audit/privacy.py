@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from tllm.ops.audit.claims import Entry, Measured, step_name
-from tllm.ops.core.lineage import Step
-from tllm.ops.core.private_data import EPSILON
 from tllm.ops.core.progress import warn
+from tllm.ops.core.storage.lineage import Step
+from tllm.ops.core.storage.private_data import EPSILON
 
 _UNSEEN = "another tool changed the weights; it holds if that tool never read this data"
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tllm.ops.audit.claims import step_name
-from tllm.ops.core.checkpoints import Checkpoint, open_checkpoint
+from tllm.ops.core.checkpoints.files import Checkpoint, open_checkpoint
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.lineage import FILE_NAME, read_lineage
+from tllm.ops.core.storage.lineage import FILE_NAME, read_lineage
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,14 @@ from dataclasses import replace
 
 from tllm.ops.audit.checks import Checks
 from tllm.ops.audit.claims import Entry, Measured, SupersededError
-from tllm.ops.audit.evaluating import ROUNDINGS
 from tllm.ops.audit.stages import Shelf, Stage
-from tllm.ops.core.altering import round_weights
-from tllm.ops.core.checkpoints import Checkpoint
+from tllm.ops.core.checkpoints.files import Checkpoint
 from tllm.ops.core.errors import InputError, first_line
-from tllm.ops.core.loading import load_model
+from tllm.ops.core.models.compression import round_weights
+from tllm.ops.core.models.loading import load_model
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.progress import log, warn
+from tllm.ops.eval.job import ROUNDINGS
 
 # A lineage may come from a stranger, with any values in it.
 _DAMAGE = (InputError, KeyError, TypeError, ValueError, IndexError, RecursionError)

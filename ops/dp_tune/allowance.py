@@ -2,9 +2,9 @@
 
 from dataclasses import asdict, dataclass
 
-from tllm.ops.core.cache import digest
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.progress import warn
+from tllm.ops.core.storage.cache import digest
 from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.dp_tune.accounting import affordable, spent
 from tllm.ops.dp_tune.batch_size import Budget, candidates, recommend, sizes

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModel
 
-from tllm.ops.core.checkpoints import Checkpoint
-from tllm.ops.core.devices import choose_device
+from tllm.ops.core.checkpoints.files import Checkpoint
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.loading import load_model, load_tokenizer
+from tllm.ops.core.models.devices import choose_device
+from tllm.ops.core.models.loading import load_model, load_tokenizer
+from tllm.ops.core.models.matmul import speed_up
+from tllm.ops.core.models.saving import changed_tensors
 from tllm.ops.core.options import RunOptions
-from tllm.ops.core.products import speed_up
-from tllm.ops.core.saving import changed_tensors
 
 # An added block whose attention is uniform puts the mean state at the first token. Its gain
 # drowns that token's own state, and the pooler's keeps tanh in its linear range.

@@ -6,22 +6,22 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from tllm.ops.core.checkpoints import Checkpoint
+from tllm.ops.core.checkpoints.files import Checkpoint
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.examples import Example, Formatter, Preview, running_text
-from tllm.ops.core.likelihood import loss_per_token, token_scores
-from tllm.ops.core.loading import load_tokenizer
-from tllm.ops.core.openings import PROSE
-from tllm.ops.core.saving import changed_tensors
-from tllm.ops.core.tokens import Encoder
+from tllm.ops.core.models.likelihood import loss_per_token, token_scores
+from tllm.ops.core.models.loading import load_tokenizer
+from tllm.ops.core.models.saving import changed_tensors
+from tllm.ops.core.text.examples import Example, Formatter, Preview, running_text
+from tllm.ops.core.text.seed_prompts import PROSE
+from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.training.export import export
 from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.core.training.parameters import unfreeze
 from tllm.ops.core.training.run import load_for_training
 from tllm.ops.core.training.settings import TrainPlan
 from tllm.ops.dp_tune.data import Unit
-from tllm.ops.dp_tune.learner import Learner
-from tllm.ops.dp_tune.per_record import linear_gradients, own_gradient
+from tllm.ops.dp_tune.per_sample import linear_gradients, own_gradient
+from tllm.ops.dp_tune.per_sample_model import Learner
 
 _LORA_RATE, _FULL_RATE, _WIDTH = 2e-3, 2e-4, 768  # at that width; Adam's best goes as 1 / width
 _MOST_AT_ONCE = 64  # examples, each of which holds a whole gradient

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification
 
-from tllm.ops.core.checkpoints import Checkpoint
-from tllm.ops.core.openings import PROSE, REQUESTS
+from tllm.ops.core.checkpoints.files import Checkpoint
+from tllm.ops.core.models.saving import save_checkpoint
 from tllm.ops.core.progress import progress
-from tllm.ops.core.saving import save_checkpoint
+from tllm.ops.core.text.seed_prompts import PROSE, REQUESTS
 from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.dp_tune.backbones import Backbone, Reader, load_stock
 from tllm.ops.dp_tune.data import Unit
-from tllm.ops.dp_tune.learner import Factors, Learner
+from tllm.ops.dp_tune.per_sample_model import Factors, Learner
 
 _WANDER = 2.0  # learning rate times √steps: how far Adam lets noise carry each weight
 _UNITS_AT_ONCE = 256

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.passages import sample
 from tllm.ops.core.progress import log
+from tllm.ops.core.text.samples import sample
 from tllm.ops.core.training.settings import TrainPlan
 from tllm.ops.dp_tune.data import Unit
-from tllm.ops.dp_tune.learner import Learner
 from tllm.ops.dp_tune.mechanism import clip_factors
+from tllm.ops.dp_tune.per_sample_model import Learner
 from tllm.ops.dp_tune.settings import CLIP, Task
 
 _HELD_NUMBERS = 2**28  # of gradients in memory at once

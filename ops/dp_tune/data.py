@@ -7,18 +7,18 @@ from itertools import groupby
 from os import PathLike
 from pathlib import Path
 
-from tllm.ops.core.conversations import LIST_FIELDS, PROMPT_FIELDS, RESPONSE_FIELDS, prompt_of
+from tllm.ops.core.data.formats import field_name
+from tllm.ops.core.data.labels import refuse_lookalikes
+from tllm.ops.core.data.record import Record
+from tllm.ops.core.data.records import Data, read_documents
+from tllm.ops.core.data.unused import could_matter
 from tllm.ops.core.errors import InputError, refuse_all, suggestion
-from tllm.ops.core.formats import field_name
-from tllm.ops.core.labels import refuse_lookalikes
-from tllm.ops.core.passages import COLUMNS, Passage, parse_imitated
-from tllm.ops.core.private_data import copies_holding
 from tllm.ops.core.progress import log
-from tllm.ops.core.provenance import record_digests
-from tllm.ops.core.record import Record
-from tllm.ops.core.records import Data, read_documents
-from tllm.ops.core.state import kept_records
-from tllm.ops.core.unused import could_matter
+from tllm.ops.core.storage.private_data import copies_holding
+from tllm.ops.core.storage.provenance import record_digests
+from tllm.ops.core.storage.state import kept_records
+from tllm.ops.core.text.conversations import LIST_FIELDS, PROMPT_FIELDS, RESPONSE_FIELDS, prompt_of
+from tllm.ops.core.text.samples import COLUMNS, Passage, parse_imitated
 from tllm.ops.dp_tune.settings import Task
 
 _FEWEST_HOLDERS = 5

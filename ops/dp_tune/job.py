@@ -6,13 +6,13 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from tllm.ops.core import ranks
+from tllm.ops.core.data.records import Data
 from tllm.ops.core.errors import InputError, check_range, import_extra
+from tllm.ops.core.lifecycle.outputs import Place
 from tllm.ops.core.options import RunOptions
-from tllm.ops.core.outputs import Place
 from tllm.ops.core.progress import collecting_warnings, warn
-from tllm.ops.core.provenance import recording
-from tllm.ops.core.records import Data
 from tllm.ops.core.results import Result, parse_requirements, unmet
+from tllm.ops.core.storage.provenance import recording
 from tllm.ops.core.training.job import open_job
 from tllm.ops.dp_tune import accounting
 from tllm.ops.dp_tune.accounting import Charge

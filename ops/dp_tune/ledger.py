@@ -14,9 +14,9 @@ from filelock import FileLock, Timeout
 from pydantic import Field, ValidationError
 
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.lineage import Stored, check_version
-from tllm.ops.core.private_data import LEDGER_SUFFIX
-from tllm.ops.core.publishing import replace_file
+from tllm.ops.core.storage.lineage import Stored, check_version
+from tllm.ops.core.storage.private_data import LEDGER_SUFFIX
+from tllm.ops.core.storage.publishing import replace_file
 from tllm.ops.dp_tune.accounting import Charge, merged
 
 LEDGER_VERSION = 1

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from tllm.ops.core import ranks
 from tllm.ops.core.secure_random import SecureRandom
-from tllm.ops.core.training.rules import Row
-from tllm.ops.dp_tune.learner import Factors, Learner
+from tllm.ops.core.training.steps import Row
+from tllm.ops.dp_tune.per_sample_model import Factors, Learner
 
 _AUTOMATIC_FLOOR = 0.01
 _SAFETY = 1 + 1e-5  # rounding must not carry a clipped norm past 1

@@ -6,12 +6,12 @@ from statistics import quantiles
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from tllm.ops.core.checkpoints import open_checkpoint
+from tllm.ops.core.checkpoints.files import open_checkpoint
+from tllm.ops.core.data.records import Data
 from tllm.ops.core.errors import InputError, check_range
+from tllm.ops.core.lifecycle.outputs import Place
 from tllm.ops.core.options import RunOptions
-from tllm.ops.core.outputs import Place
 from tllm.ops.core.progress import collecting_warnings
-from tllm.ops.core.records import Data
 from tllm.ops.core.results import Result, parse_requirements, unmet
 from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.dp_tune import plot as plots
@@ -115,6 +115,6 @@ def _study(
         force=False,
         resume=False,
     )
-    from tllm.ops.dp_tune.learners import study_proxy, training_plan  # torch is slow to import
+    from tllm.ops.dp_tune.tasks import study_proxy, training_plan  # torch is slow to import
 
     return study_proxy(job, training_plan(job, steps, size), proxy, noise)

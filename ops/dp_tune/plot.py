@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from tllm.ops.core.outputs import Place
-from tllm.ops.core.pictures import plot_file, png
-from tllm.ops.core.publishing import OutputFile
+from tllm.ops.core.lifecycle.outputs import Place
+from tllm.ops.core.lifecycle.plots import plot_file, png
+from tllm.ops.core.storage.publishing import OutputFile
 from tllm.ops.dp_tune.batch_size import NEAR, Candidate
 
 if TYPE_CHECKING:

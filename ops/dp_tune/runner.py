@@ -12,20 +12,20 @@ import torch
 from torch import Tensor
 
 from tllm.ops.core import ranks
-from tllm.ops.core.checkpoints import Checkpoint, open_checkpoint
-from tllm.ops.core.devices import choose_device
+from tllm.ops.core.checkpoints.files import Checkpoint, open_checkpoint
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.examples import PREVIEWED
-from tllm.ops.core.journal import Journal
-from tllm.ops.core.likelihood import loss_per_token, token_scores
-from tllm.ops.core.lineage import Claim
-from tllm.ops.core.loading import check_loadable, load_model, skeleton
-from tllm.ops.core.outputs import Findings, conclude, evidence_name
+from tllm.ops.core.lifecycle.outputs import Findings, conclude, evidence_name
+from tllm.ops.core.models.devices import choose_device
+from tllm.ops.core.models.likelihood import loss_per_token, token_scores
+from tllm.ops.core.models.loading import check_loadable, load_model, skeleton
+from tllm.ops.core.models.saving import saved_size
 from tllm.ops.core.progress import log, warn
-from tllm.ops.core.publishing import Workspace, workspace
 from tllm.ops.core.results import Result
-from tllm.ops.core.saving import saved_size
 from tllm.ops.core.secure_random import SecureRandom
+from tllm.ops.core.storage.lineage import Claim
+from tllm.ops.core.storage.publishing import Workspace, workspace
+from tllm.ops.core.storage.resume import Journal
+from tllm.ops.core.text.examples import PREVIEWED
 from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.core.training.loop import Loop
 from tllm.ops.core.training.parallel import wants_sharding
@@ -37,11 +37,11 @@ from tllm.ops.dp_tune.allowance import spent_budget
 from tllm.ops.dp_tune.causal import all_examples, private_formatter
 from tllm.ops.dp_tune.classifier import correct
 from tllm.ops.dp_tune.job import Request
-from tllm.ops.dp_tune.learner import Learner
-from tllm.ops.dp_tune.learners import make_learner, study_proxy, training_plan
 from tllm.ops.dp_tune.mechanism import Mechanism, PrivateRule
+from tllm.ops.dp_tune.per_sample_model import Learner
 from tllm.ops.dp_tune.settings import CLIP
 from tllm.ops.dp_tune.statement import statement
+from tllm.ops.dp_tune.tasks import make_learner, study_proxy, training_plan
 
 
 @dataclass(frozen=True)

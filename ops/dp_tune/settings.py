@@ -89,7 +89,7 @@ class PrivacySettings:
 
     @property
     def folded_user_field(self) -> str | None:
-        from tllm.ops.core.formats import field_name  # which --help must not wait for
+        from tllm.ops.core.data.formats import field_name  # which --help must not wait for
 
         return field_name(self.user_field) if self.user_field else None
 

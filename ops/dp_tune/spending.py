@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from tllm.ops.core import private_data, state
-from tllm.ops.core.checkpoints import Checkpoint
+from tllm.ops.core.checkpoints.files import Checkpoint
 from tllm.ops.core.errors import InputError, first_line
-from tllm.ops.core.lineage import Claim, read_json
 from tllm.ops.core.progress import log, warn
-from tllm.ops.core.provenance import Provenance
+from tllm.ops.core.storage import private_data, state
+from tllm.ops.core.storage.lineage import Claim, read_json
+from tllm.ops.core.storage.provenance import Provenance
 from tllm.ops.dp_tune.accounting import Charge
 from tllm.ops.dp_tune.allowance import Allowance
 from tllm.ops.dp_tune.ledger import Entry, Ledger, locked, read_ledger

@@ -5,37 +5,38 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
-from tllm.ops.core import cache, ranks
-from tllm.ops.core.cache import Store
-from tllm.ops.core.devices import choose_device
-from tllm.ops.core.journal import Journal
-from tllm.ops.core.loading import load_model, weights_dtype
-from tllm.ops.core.model import Model
-from tllm.ops.core.progress import Stopwatch
-from tllm.ops.core.prose import Windows, prefixes
-from tllm.ops.core.publishing import Workspace
-from tllm.ops.core.saving import (
+from tllm.ops.core import ranks
+from tllm.ops.core.models.devices import choose_device
+from tllm.ops.core.models.loading import load_model, weights_dtype
+from tllm.ops.core.models.model import Model
+from tllm.ops.core.models.saving import (
     changed_tensors,
     declare_ends,
     round_adapter,
     save_checkpoint,
     save_patch,
 )
-from tllm.ops.core.scoring import mean_loss
-from tllm.ops.edit import evaluation, probes
+from tllm.ops.core.models.scoring import mean_loss
+from tllm.ops.core.progress import Stopwatch
+from tllm.ops.core.storage import cache
+from tllm.ops.core.storage.cache import Store
+from tllm.ops.core.storage.publishing import Workspace
+from tllm.ops.core.storage.resume import Journal
+from tllm.ops.core.text.windows import Windows, prefixes
 from tllm.ops.edit.division import divide
-from tllm.ops.edit.editor import Editor, Guarded
-from tllm.ops.edit.evaluation import Scoring
-from tllm.ops.edit.facts import Fact
-from tllm.ops.edit.first_tokens import starts_right
+from tllm.ops.edit.facts.prompts import Phraser, Wording
+from tllm.ops.edit.facts.records import Fact
 from tllm.ops.edit.gates.examples import Examples
 from tllm.ops.edit.gates.gating import Gating, clear_units
 from tllm.ops.edit.gates.lexicon import read_lexicon
 from tllm.ops.edit.job import Job
+from tllm.ops.edit.locate.editor import Editor, Guarded
+from tllm.ops.edit.scoring import evaluation, probes
+from tllm.ops.edit.scoring.evaluation import Scoring
+from tllm.ops.edit.scoring.first_tokens import starts_right
 from tllm.ops.edit.settings import Plan
 from tllm.ops.edit.texts import Texts, gather_texts
 from tllm.ops.edit.weights import Weights
-from tllm.ops.edit.wordings import Phraser, Wording
 
 _PASSAGE_TOKENS = (8, 16, 30, 50) * 50  # of the ordinary text in the router's examples
 

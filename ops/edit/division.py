@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tllm.ops.core.progress import warn
-from tllm.ops.edit.facts import Fact, note_places
+from tllm.ops.edit.facts.records import Fact, note_places
 from tllm.ops.edit.gates.layout import capacity
 from tllm.ops.edit.job import Job
 from tllm.ops.edit.settings import Plan, make_plan

@@ -1,16 +1,16 @@
 """Rough time and memory, from operation counts and one timed matrix product."""
 
-from tllm.ops.core.cache import Store
-from tllm.ops.core.devices import choose_device, compute_dtype
-from tllm.ops.core.loading import weights_dtype
-from tllm.ops.core.products import product_rate
+from tllm.ops.core.models.devices import choose_device, compute_dtype
+from tllm.ops.core.models.loading import weights_dtype
+from tllm.ops.core.models.matmul import product_rate
+from tllm.ops.core.storage.cache import Store
 from tllm.ops.edit.division import Division
-from tllm.ops.edit.evaluation import CHAT_TOKENS
+from tllm.ops.edit.facts.prompts import Phraser
 from tllm.ops.edit.gates.layout import examples_needed, lay_out
 from tllm.ops.edit.gates.replies import USUAL_STEPS, VIEWS
 from tllm.ops.edit.job import Job
+from tllm.ops.edit.scoring.evaluation import CHAT_TOKENS
 from tllm.ops.edit.texts import tokens_sampled
-from tllm.ops.edit.wordings import Phraser
 
 _SHARE_OF_RATE = 0.55  # whole stages reach about this share of a bare product's speed
 _LIBRARIES = 700 * 2**20

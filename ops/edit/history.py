@@ -5,21 +5,21 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from tllm.ops.core.checkpoints import Checkpoint
-from tllm.ops.core.conversations import with_opening
+from tllm.ops.core.checkpoints.evidence import Retired
+from tllm.ops.core.checkpoints.files import Checkpoint
+from tllm.ops.core.data.record import Record
+from tllm.ops.core.data.records import read_records
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.evidence import Retired
-from tllm.ops.core.lineage import Claim
 from tllm.ops.core.progress import warn
 from tllm.ops.core.reading import ReadOptions, reading
-from tllm.ops.core.record import Record
-from tllm.ops.core.records import read_records
-from tllm.ops.core.tolerances import rate_tolerance
-from tllm.ops.edit.facts import Fact, Turns, as_turns
-from tllm.ops.edit.probes import Probe
+from tllm.ops.core.storage.lineage import Claim
+from tllm.ops.core.storage.tolerances import rate_tolerance
+from tllm.ops.core.text.conversations import with_opening
+from tllm.ops.edit.facts.records import Fact, Turns, as_turns
+from tllm.ops.edit.scoring.probes import Probe
 
 if TYPE_CHECKING:  # it needs torch, and a job reads the history before that
-    from tllm.ops.edit.evaluation import Outcome
+    from tllm.ops.edit.scoring.evaluation import Outcome
 
 FACTS_VERSION = 2  # of the per-fact file
 EFFICACY_GOAL = 0.95

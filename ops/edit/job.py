@@ -4,21 +4,21 @@ import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tllm.ops.core.checkpoints import Checkpoint
+from tllm.ops.core.checkpoints.files import Checkpoint
+from tllm.ops.core.data.records import read_texts
 from tllm.ops.core.errors import InputError
+from tllm.ops.core.lifecycle.outputs import open_for_output
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
-from tllm.ops.core.outputs import open_for_output
 from tllm.ops.core.progress import collecting_warnings
-from tllm.ops.core.provenance import read_input, recording
-from tllm.ops.core.publishing import rejected_place
-from tllm.ops.core.records import read_texts
 from tllm.ops.core.results import Requirement, Result, parse_requirements
-from tllm.ops.core.text_files import Source
-from tllm.ops.edit.facts import Fact, FactSource, read_facts
+from tllm.ops.core.storage.provenance import read_input, recording
+from tllm.ops.core.storage.publishing import rejected_place
+from tllm.ops.core.storage.text_files import Source
+from tllm.ops.edit.facts.keep import Kept, read_kept
+from tllm.ops.edit.facts.records import Fact, FactSource, read_facts
 from tllm.ops.edit.history import earlier_facts, gate_units
-from tllm.ops.edit.keep import Kept, read_kept
-from tllm.ops.edit.probes import RATES
-from tllm.ops.edit.report_file import report_file
+from tllm.ops.edit.scoring.probes import RATES
+from tllm.ops.edit.scoring.report_file import report_file
 from tllm.ops.edit.settings import EditSettings, make_plan
 
 METRICS = (*RATES, "kept", "perplexity_ratio", "earlier_efficacy", "facts")

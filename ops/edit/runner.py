@@ -9,30 +9,32 @@ from typing import Any
 
 import torch
 
-from tllm.ops.core import cache, ranks
-from tllm.ops.core.cache import Store
-from tllm.ops.core.checkpoints import Checkpoint, open_checkpoint
-from tllm.ops.core.devices import peak_memory
+from tllm.ops.core import ranks
+from tllm.ops.core.checkpoints.evidence import as_lines, private_name
+from tllm.ops.core.checkpoints.files import Checkpoint, open_checkpoint
 from tllm.ops.core.errors import RunError
-from tllm.ops.core.evidence import as_lines, private_name
-from tllm.ops.core.loading import check_loadable, load_model, load_tokenizer
-from tllm.ops.core.model import Model
-from tllm.ops.core.outputs import Findings, conclude, evidence_name
+from tllm.ops.core.lifecycle.outputs import Findings, conclude, evidence_name
+from tllm.ops.core.models.devices import peak_memory
+from tllm.ops.core.models.loading import check_loadable, load_model, load_tokenizer
+from tllm.ops.core.models.model import Model
+from tllm.ops.core.models.saving import saved_size
+from tllm.ops.core.models.scoring import mean_loss, perplexity_ratio
 from tllm.ops.core.progress import Stopwatch, log, one_line, warn
-from tllm.ops.core.prose import evaluation_windows, perplexity_claim
-from tllm.ops.core.publishing import Workspace, workspace
 from tllm.ops.core.results import Requirement, Result
-from tllm.ops.core.saving import saved_size
-from tllm.ops.core.scoring import mean_loss, perplexity_ratio
-from tllm.ops.core.tokens import Encoder
-from tllm.ops.edit import estimates, evaluation, history, probes, report
+from tllm.ops.core.storage import cache
+from tllm.ops.core.storage.cache import Store
+from tllm.ops.core.storage.publishing import Workspace, workspace
+from tllm.ops.core.text.tokens import Encoder
+from tllm.ops.core.text.windows import evaluation_windows, perplexity_claim
+from tllm.ops.edit import estimates, history
 from tllm.ops.edit.changing import Before, Changed, change
 from tllm.ops.edit.division import Division, divide
-from tllm.ops.edit.evaluation import Outcome
-from tllm.ops.edit.facts import note_places
+from tllm.ops.edit.facts.prompts import Phraser
+from tllm.ops.edit.facts.records import note_places
 from tllm.ops.edit.job import METRICS, Job
-from tllm.ops.edit.report_file import report_file
-from tllm.ops.edit.wordings import Phraser
+from tllm.ops.edit.scoring import evaluation, probes, report
+from tllm.ops.edit.scoring.evaluation import Outcome
+from tllm.ops.edit.scoring.report_file import report_file
 
 _STATISTICS_VERSION = 1  # raise it when what is cached changes in meaning
 _SAMPLES = "text.jsonl"

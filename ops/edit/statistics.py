@@ -6,14 +6,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from tllm.ops.core import cache, ranks
-from tllm.ops.core.cache import Store
-from tllm.ops.core.devices import Backoff
-from tllm.ops.core.forward import final_states, mlp_inputs, shifting, trace
-from tllm.ops.core.model import Model
-from tllm.ops.core.packing import PACK_NODES, Tokens, batches, pack
-from tllm.ops.core.products import add_gram
+from tllm.ops.core import ranks
+from tllm.ops.core.models.devices import Backoff
+from tllm.ops.core.models.forward import final_states, mlp_inputs, shifting, trace
+from tllm.ops.core.models.matmul import add_gram
+from tllm.ops.core.models.model import Model
+from tllm.ops.core.models.packing import PACK_NODES, Tokens, batches, pack
 from tllm.ops.core.progress import progress
+from tllm.ops.core.storage import cache
+from tllm.ops.core.storage.cache import Store
 
 _FISHER_NODES = 256  # the backward pass keeps every activation, so these packs are smaller
 _INPUT_TOKENS = 12_000

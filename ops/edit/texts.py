@@ -8,16 +8,17 @@ from itertools import cycle, islice
 
 import torch
 
-from tllm.ops.core import cache, ranks
-from tllm.ops.core.architectures import Architecture
-from tllm.ops.core.cache import Store
-from tllm.ops.core.generation import generate
-from tllm.ops.core.model import Model
-from tllm.ops.core.openings import LISTS, PROSE, REQUESTS
+from tllm.ops.core import ranks
+from tllm.ops.core.checkpoints.architectures import Architecture
+from tllm.ops.core.generation.decoding import generate
+from tllm.ops.core.models.model import Model
 from tllm.ops.core.options import Sampling
 from tllm.ops.core.progress import progress, warn
-from tllm.ops.core.prose import HELD_OUT_WINDOWS, Windows, prefixes, reported, windows
-from tllm.ops.core.tokens import Encoder
+from tllm.ops.core.storage import cache
+from tllm.ops.core.storage.cache import Store
+from tllm.ops.core.text.seed_prompts import LISTS, PROSE, REQUESTS
+from tllm.ops.core.text.tokens import Encoder
+from tllm.ops.core.text.windows import HELD_OUT_WINDOWS, Windows, prefixes, reported, windows
 from tllm.ops.edit.settings import MANY_FACTS
 
 SAMPLE_TOKENS = 48

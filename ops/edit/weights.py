@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from tllm.ops.core.checkpoints import Checkpoint
+from tllm.ops.core.checkpoints.files import Checkpoint
 from tllm.ops.core.errors import RunError
-from tllm.ops.core.loading import read_tensor, stored_names
-from tllm.ops.core.model import Model
+from tllm.ops.core.models.loading import read_tensor, stored_names
+from tllm.ops.core.models.model import Model
 
 
 class Weights:

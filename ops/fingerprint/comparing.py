@@ -4,14 +4,14 @@ import os
 from collections.abc import Sequence
 from types import SimpleNamespace
 
-from tllm.ops.core.checkpoints import open_checkpoint
-from tllm.ops.core.completion import distinct_prompts, read_prompts
+from tllm.ops.core.checkpoints.files import open_checkpoint
 from tllm.ops.core.errors import InputError, check_range
+from tllm.ops.core.lifecycle.outputs import Place
+from tllm.ops.core.lifecycle.plots import plot_file
 from tllm.ops.core.options import RunOptions
-from tllm.ops.core.outputs import Place
-from tllm.ops.core.pictures import plot_file
 from tllm.ops.core.progress import collecting_warnings, warn
 from tllm.ops.core.results import Result, parse_requirements, unmet
+from tllm.ops.core.text.prompts import distinct_prompts, read_prompts
 
 WRITER = "tllm fingerprint similarity"
 _NUMBERS = ("mean_jaccard", "max_jaccard")
@@ -51,7 +51,7 @@ def similarity(
         check_range(SimpleNamespace(k=k), "k", least=1, most=len(asked) - 1)
         file = None if plot is None else plot_file(plot, force, WRITER)
         checkpoints = [open_checkpoint(model) for model in models]
-        from tllm.ops.core import similarity as core  # torch takes seconds to import
+        from tllm.ops.core.models import similarity as core
         from tllm.ops.fingerprint.matrices import PROFILE, compare
 
         tokens = [core.probe_tokens(checkpoint, asked, chat) for checkpoint in checkpoints]

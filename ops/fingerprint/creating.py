@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tllm.ops.core.keys import Arrays
 from tllm.ops.core.options import RunOptions
+from tllm.ops.core.ownership.keys import Arrays
 from tllm.ops.core.progress import progress
 from tllm.ops.fingerprint import inputs
 from tllm.ops.fingerprint.key import ACCESSES, Access, FingerprintKey

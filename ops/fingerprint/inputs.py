@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.openings import LISTS, PROSE, REQUESTS
 from tllm.ops.core.progress import progress
+from tllm.ops.core.text.seed_prompts import LISTS, PROSE, REQUESTS
 from tllm.ops.fingerprint import verifiers
 from tllm.ops.fingerprint.probes import Probe
 from tllm.ops.fingerprint.settings import FingerprintSettings

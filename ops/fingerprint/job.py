@@ -7,17 +7,17 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import get_args
 
-from tllm.ops.core import suspects
-from tllm.ops.core.endpoint import EndpointSettings
+from tllm.ops.core.data.records import read_texts
 from tllm.ops.core.errors import InputError, check_choice, check_range, import_extra
-from tllm.ops.core.keys import Arrays, key_place
+from tllm.ops.core.generation.endpoint import EndpointSettings
+from tllm.ops.core.lifecycle.outputs import Place
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
-from tllm.ops.core.outputs import Place
+from tllm.ops.core.ownership import suspects
+from tllm.ops.core.ownership.keys import Arrays, key_place
+from tllm.ops.core.ownership.suspects import Suspect
 from tllm.ops.core.progress import collecting_warnings, log, warn
-from tllm.ops.core.publishing import OutputFile, replace_file
-from tllm.ops.core.records import read_texts
 from tllm.ops.core.results import Result, parse_requirements, unmet
-from tllm.ops.core.suspects import Suspect
+from tllm.ops.core.storage.publishing import OutputFile, replace_file
 from tllm.ops.fingerprint.comparing import similarity
 from tllm.ops.fingerprint.key import ANSWER_TOKENS, Access, FingerprintKey, judge, models_needed
 from tllm.ops.fingerprint.retesting import transfer

@@ -6,8 +6,8 @@ import zlib
 from collections.abc import Sequence
 from typing import ClassVar, Literal
 
-from tllm.ops.core.keys import Key
-from tllm.ops.core.suspects import Verdict
+from tllm.ops.core.ownership.keys import Key
+from tllm.ops.core.ownership.suspects import Verdict
 from tllm.ops.fingerprint.settings import Kind, Method
 
 Access = Literal["scores", "answers"]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tllm.ops.core.similarity import cka, jaccard, neighbours, overlap
+from tllm.ops.core.models.similarity import cka, jaccard, neighbours, overlap
 
 PROFILE = (0.2, 0.4, 0.6, 0.8, 1.0)
 _SHUFFLES, _HALVES = 199, 20

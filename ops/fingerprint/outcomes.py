@@ -9,13 +9,13 @@ from pathlib import PurePath
 import numpy as np
 from numpy.typing import NDArray
 
+from tllm.ops.core.data.numbers import parse_number
+from tllm.ops.core.data.record import Record
+from tllm.ops.core.data.records import read_records
 from tllm.ops.core.errors import InputError, refuse_all, suggestion
-from tllm.ops.core.numbers import parse_number
-from tllm.ops.core.outputs import Place
+from tllm.ops.core.lifecycle.outputs import Place
 from tllm.ops.core.progress import warn
-from tllm.ops.core.record import Record
-from tllm.ops.core.records import read_records
-from tllm.ops.core.text_files import decode, read_bytes, source_name
+from tllm.ops.core.storage.text_files import decode, read_bytes, source_name
 
 Floats = NDArray[np.float64]
 _COLUMNS = ("model", "case_id", "score", "sample", "family")

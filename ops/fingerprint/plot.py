@@ -7,7 +7,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from tllm.ops.core.pictures import png
+from tllm.ops.core.lifecycle.plots import png
 
 _NUMBERED_MODELS, _DRAWN_PAIRS = 12, 8
 

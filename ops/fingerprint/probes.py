@@ -14,17 +14,17 @@ from transformers import (
     AutoModelForSequenceClassification,
 )
 
-from tllm.ops.core.devices import choose_device
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.forward import final_states
-from tllm.ops.core.generation import generate
-from tllm.ops.core.lineage import read_json
-from tllm.ops.core.loading import load_model
-from tllm.ops.core.model import Model
+from tllm.ops.core.generation.decoding import generate
+from tllm.ops.core.models.devices import choose_device
+from tllm.ops.core.models.forward import final_states
+from tllm.ops.core.models.loading import load_model
+from tllm.ops.core.models.model import Model
+from tllm.ops.core.models.packing import PACK_NODES, batches, pack
+from tllm.ops.core.models.pretrained import load_net, load_own_tokenizer
 from tllm.ops.core.options import RunOptions, Sampling
-from tllm.ops.core.packing import PACK_NODES, batches, pack
-from tllm.ops.core.pretrained import load_net, load_own_tokenizer
-from tllm.ops.core.tokens import Encoder
+from tllm.ops.core.storage.lineage import read_json
+from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.fingerprint.key import ANSWER_TOKENS
 from tllm.ops.fingerprint.subjects import Subject
 

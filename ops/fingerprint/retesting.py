@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from tllm.ops.core.errors import InputError, check_range
+from tllm.ops.core.lifecycle.outputs import Place
 from tllm.ops.core.options import RunOptions
-from tllm.ops.core.outputs import Place
 from tllm.ops.core.progress import collecting_warnings, log, warn
 from tllm.ops.core.results import Result, parse_requirements, unmet
-from tllm.ops.core.text_files import source_name
+from tllm.ops.core.storage.text_files import source_name
 from tllm.ops.fingerprint.outcomes import Floats, find_name, read_outcomes, read_similarity
 
 _NUMBERS = ("mean_transfer", "strength_alone", "spearman", "p_value")

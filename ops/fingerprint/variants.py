@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tllm.ops.core.altering import prune_weights, round_weights
+from tllm.ops.core.models.compression import prune_weights, round_weights
 from tllm.ops.core.progress import listening, silent
 from tllm.ops.core.training.descent import Descent
 from tllm.ops.core.training.loop import Loop

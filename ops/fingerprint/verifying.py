@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from tllm.ops.core.keys import Arrays
+from tllm.ops.core.ownership.keys import Arrays
 from tllm.ops.fingerprint.creating import score_of
 from tllm.ops.fingerprint.key import Access, FingerprintKey
 from tllm.ops.fingerprint.probes import Probe

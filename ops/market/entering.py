@@ -9,15 +9,15 @@ import torch
 from scipy.special import expit
 from torch import Tensor
 
-from tllm.ops.core.examples import Example
-from tllm.ops.core.model import Model
-from tllm.ops.core.outputs import Findings
-from tllm.ops.core.passages import sample
+from tllm.ops.core.lifecycle.outputs import Findings
+from tllm.ops.core.models.model import Model
+from tllm.ops.core.text.examples import Example
+from tllm.ops.core.text.samples import sample
 from tllm.ops.core.training.job import TrainingJob
-from tllm.ops.core.training.rules import Row, Rule
 from tllm.ops.core.training.run import Method
 from tllm.ops.core.training.settings import Defaults, TrainPlan, make_plan
-from tllm.ops.core.training.trainee import Reading, Trainee, Vector
+from tllm.ops.core.training.steps import Row, Rule
+from tllm.ops.core.training.trainable import Reading, Trainee, Vector
 from tllm.ops.market.game import Floats
 from tllm.ops.market.measuring import Ruler, Texts
 from tllm.ops.market.reporting import report, summary

@@ -3,17 +3,17 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from tllm.ops.core.checkpoints import Checkpoint, open_checkpoint
+from tllm.ops.core.checkpoints.files import Checkpoint, open_checkpoint
+from tllm.ops.core.data.mixture_weights import parse_weights
+from tllm.ops.core.data.records import Data
 from tllm.ops.core.errors import InputError
+from tllm.ops.core.lifecycle.outputs import Place, planned
+from tllm.ops.core.lifecycle.plots import plot_file
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
-from tllm.ops.core.outputs import Place, planned
-from tllm.ops.core.passages import Passage, hold_out, read_passages
-from tllm.ops.core.pictures import plot_file
 from tllm.ops.core.progress import collecting_warnings, warn
-from tllm.ops.core.provenance import recording
-from tllm.ops.core.records import Data
 from tllm.ops.core.results import Result, parse_requirements, unmet
-from tllm.ops.core.shares import parse_weights
+from tllm.ops.core.storage.provenance import recording
+from tllm.ops.core.text.samples import Passage, hold_out, read_passages
 from tllm.ops.core.training.job import open_job
 from tllm.ops.core.training.settings import TrainSettings
 from tllm.ops.market import sweeping

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 import torch
 
-from tllm.ops.core.checkpoints import Checkpoint
-from tllm.ops.core.examples import Example, Formatter
-from tllm.ops.core.likelihood import token_scores
-from tllm.ops.core.loading import check_loadable, load_model, load_tokenizer
-from tllm.ops.core.model import Model
+from tllm.ops.core.checkpoints.files import Checkpoint
+from tllm.ops.core.models.likelihood import token_scores
+from tllm.ops.core.models.loading import check_loadable, load_model, load_tokenizer
+from tllm.ops.core.models.model import Model
 from tllm.ops.core.options import RunOptions
-from tllm.ops.core.passages import Passage, sample
-from tllm.ops.core.tokens import Encoder
+from tllm.ops.core.text.examples import Example, Formatter
+from tllm.ops.core.text.samples import Passage, sample
+from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.training.settings import DEFAULT_WINDOW
 
 Texts = Mapping[str, Sequence[Passage]]  # by user type

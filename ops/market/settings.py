@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal, get_args
 
+from tllm.ops.core.data.mixture_weights import Weights
 from tllm.ops.core.errors import check_choice, check_range
-from tllm.ops.core.shares import Weights
 
 Scheme = Literal["gradient", "resample", "mixture"]
 

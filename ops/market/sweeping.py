@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from tllm.ops.core.pictures import png
+from tllm.ops.core.lifecycle.plots import png
 from tllm.ops.core.progress import progress, warn
 from tllm.ops.market.game import Game
 from tllm.ops.market.reporting import structure, summary

@@ -8,15 +8,20 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, get_args
 
+from tllm.ops.core.data.records import read_texts
 from tllm.ops.core.errors import InputError, check_choice
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
 from tllm.ops.core.progress import collecting_warnings, log
-from tllm.ops.core.publishing import OutputFile, replace_files
-from tllm.ops.core.records import read_texts
 from tllm.ops.core.results import Result, parse_requirements, unmet
-from tllm.ops.mpc_infer.calibration import cache_calibration, is_calibration, stored_calibration
-from tllm.ops.mpc_infer.connections import Address, Endpoint
-from tllm.ops.mpc_infer.report import METRICS
+from tllm.ops.core.storage.publishing import OutputFile, replace_files
+from tllm.ops.mpc_infer.network.connections import Address, Endpoint
+from tllm.ops.mpc_infer.program.calibration import (
+    cache_calibration,
+    is_calibration,
+    stored_calibration,
+)
+from tllm.ops.mpc_infer.program.supported import open_supported
+from tllm.ops.mpc_infer.services.report import METRICS
 from tllm.ops.mpc_infer.settings import (
     DEALER_ADDRESS,
     SERVER_ADDRESS,
@@ -26,11 +31,10 @@ from tllm.ops.mpc_infer.settings import (
     Role,
     ServeSettings,
 )
-from tllm.ops.mpc_infer.supported import open_supported
 
 if TYPE_CHECKING:
-    from tllm.ops.mpc_infer.dealer import Dealer
-    from tllm.ops.mpc_infer.server import Server
+    from tllm.ops.mpc_infer.services.dealer import Dealer
+    from tllm.ops.mpc_infer.services.server import Server
 
 Announce = Callable[[str], None]
 _ASKING, _SERVING, _NETWORK, _OPTIONS = QuerySettings(), ServeSettings(), Network(), RunOptions()
@@ -67,8 +71,8 @@ def query(
         }
         if options.dry_run:
             return _planned(_QUERY_METRICS, **{name: str(peer) for name, peer in peers.items()})
-        from tllm.ops.mpc_infer.asking import ask
-        from tllm.ops.mpc_infer.kernels import kernels_for
+        from tllm.ops.mpc_infer.protocol.kernels import kernels_for
+        from tllm.ops.mpc_infer.services.asking import ask
 
         found = ask(prompt, settings, endpoint, kernels_for(options), **peers)
     metrics = dict.fromkeys(_QUERY_METRICS) | found.metrics
@@ -92,11 +96,11 @@ def infer_locally(
     if options.dry_run:
         plan = {"model": str(checkpoint.folder), "calibrated": calibration is not None}
         return _planned(_QUERY_METRICS, **plan)
-    from tllm.ops.mpc_infer.local import services
+    from tllm.ops.mpc_infer.services.local import services
 
     with collecting_warnings() as warnings, TemporaryDirectory() as folder:
         if calibration is None:  # here, so that its progress shows
-            from tllm.ops.mpc_infer.owner import calibrated
+            from tllm.ops.mpc_infer.services.owner import calibrated
 
             calibration, _ = calibrated(checkpoint, options)
             cache_calibration(checkpoint, calibration)
@@ -140,8 +144,8 @@ def deal(
     if options.dry_run:
         return _planned(_SERVICE_METRICS, listen=str(address))
     with endpoint.listen(address) as listener:
-        from tllm.ops.mpc_infer.dealer import Dealer
-        from tllm.ops.mpc_infer.kernels import kernels_for
+        from tllm.ops.mpc_infer.protocol.kernels import kernels_for
+        from tllm.ops.mpc_infer.services.dealer import Dealer
 
         service = Dealer(endpoint, kernels_for(options))
         return _run_service(service, listener, sessions, announce, options)
@@ -168,9 +172,9 @@ def serve(
         plan = {"model": str(checkpoint.folder), "calibrated": calibration is not None}
         return _planned(_SERVICE_METRICS, listen=str(address), dealer=str(supplier), **plan)
     with endpoint.listen(address) as listener:
-        from tllm.ops.mpc_infer.kernels import kernels_for
-        from tllm.ops.mpc_infer.owner import prepare
-        from tllm.ops.mpc_infer.server import Server
+        from tllm.ops.mpc_infer.protocol.kernels import kernels_for
+        from tllm.ops.mpc_infer.services.owner import prepare
+        from tllm.ops.mpc_infer.services.server import Server
 
         owned, logits = prepare(checkpoint, settings, options, calibration), settings.release_logits
         service = Server(owned, endpoint, supplier, kernels_for(options), logits=logits)
@@ -204,8 +208,8 @@ def calibrate(
         checkpoint = open_supported(model, options)
         if options.dry_run:
             return _planned(names, model=str(checkpoint.folder), documents=len(documents))
-        from tllm.ops.mpc_infer.choosing import choose_plan
-        from tllm.ops.mpc_infer.owner import calibrated
+        from tllm.ops.mpc_infer.program.choosing import choose_plan
+        from tllm.ops.mpc_infer.services.owner import calibrated
 
         calibration, layout = calibrated(checkpoint, options, documents)
         plan = choose_plan(layout, calibration, settings)
@@ -226,7 +230,7 @@ def make_certificates(
     out: File, role: Role, *, days: int = 365, force: bool = False, options: RunOptions = _OPTIONS
 ) -> Result:
     """Write into the folder `out` ROLE.pem, which is secret, and ROLE.crt for the other roles."""
-    from tllm.ops.mpc_infer.certificates import identity, is_own
+    from tllm.ops.mpc_infer.network.certificates import identity, is_own
 
     parse_requirements(options.require, ())
     check_choice("role", role, get_args(Role))

@@ -9,26 +9,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tllm.ops.core.checkpoints import Checkpoint, open_checkpoint
+from tllm.ops.core.checkpoints.evidence import as_lines, private_name
+from tllm.ops.core.checkpoints.files import Checkpoint, open_checkpoint
 from tllm.ops.core.errors import InputError, RunError
-from tllm.ops.core.evidence import as_lines, private_name
-from tllm.ops.core.examples import Example
-from tllm.ops.core.likelihood import token_scores
-from tllm.ops.core.lineage import Claim
-from tllm.ops.core.loading import check_loadable, load_model, skeleton, stored_names
-from tllm.ops.core.model import Model
+from tllm.ops.core.lifecycle.outputs import Findings, conclude
+from tllm.ops.core.models.likelihood import token_scores
+from tllm.ops.core.models.loading import check_loadable, load_model, skeleton, stored_names
+from tllm.ops.core.models.model import Model
+from tllm.ops.core.models.saving import changed_tensors, round_adapter, save_checkpoint, saved_size
 from tllm.ops.core.options import RunOptions
-from tllm.ops.core.outputs import Findings, conclude
-from tllm.ops.core.profiles import Profile, by_layer
-from tllm.ops.core.publishing import workspace
 from tllm.ops.core.results import Requirement, Result
-from tllm.ops.core.saving import changed_tensors, round_adapter, save_checkpoint, saved_size
-from tllm.ops.core.steering import steered
-from tllm.ops.core.tokens import Encoder
+from tllm.ops.core.storage.lineage import Claim
+from tllm.ops.core.storage.publishing import workspace
+from tllm.ops.core.text.examples import Example
+from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.uncertainty import mean_of, uncertainty
 from tllm.ops.steer.job import BAKE_METRICS
 from tllm.ops.steer.ordinary import EXCHANGES
 from tllm.ops.steer.pairs import Pair, Wording
+from tllm.ops.steer.profiles import Profile, by_layer
+from tllm.ops.steer.steering import steered
 
 COMMAND = "steer bake"
 _TOLERANCE = 1e-4

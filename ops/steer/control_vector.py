@@ -5,9 +5,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from tllm.ops.core.errors import InputError, import_extra
-from tllm.ops.core.profiles import Profile, by_layer
-from tllm.ops.core.publishing import OutputFile
 from tllm.ops.core.results import Requirement, Result, unmet
+from tllm.ops.core.storage.publishing import OutputFile
+from tllm.ops.steer.profiles import Profile, by_layer
 
 _ARCHITECTURE = "controlvector"
 _WRITER = "tllm steer export"

@@ -9,25 +9,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tllm.ops.core import provenance
-from tllm.ops.core.conversations import Turn
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.examples import Example, Formatter
-from tllm.ops.core.loading import check_loadable, load_model, load_tokenizer
-from tllm.ops.core.model import Model
-from tllm.ops.core.passages import Passage, sample
-from tllm.ops.core.profiles import Direction, Profile, Topic, by_layer, identify, read_profile
+from tllm.ops.core.models.loading import check_loadable, load_model, load_tokenizer
+from tllm.ops.core.models.model import Model
 from tllm.ops.core.progress import log, warn
 from tllm.ops.core.results import Result, unmet
-from tllm.ops.core.steering import mean_states
-from tllm.ops.core.tokens import Encoder
+from tllm.ops.core.storage import provenance
+from tllm.ops.core.text.conversations import Turn
+from tllm.ops.core.text.examples import Example, Formatter
+from tllm.ops.core.text.samples import Passage, sample
+from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.uncertainty import mean_of, uncertainty, values
 from tllm.ops.steer import gates
 from tllm.ops.steer.estimators import estimate
 from tllm.ops.steer.job import FIT_METRICS, FitJob
 from tllm.ops.steer.ordinary import EXCHANGES
 from tllm.ops.steer.pairs import Contrast, Wording, split
+from tllm.ops.steer.profiles import Direction, Profile, Topic, by_layer, identify, read_profile
 from tllm.ops.steer.search import best_of, strongest_within, sweep
+from tllm.ops.steer.steering import mean_states
 from tllm.ops.steer.trials import Trial
 
 _ORDINARY_ROWS, _ORDINARY_TOKENS = 24, 32  # scored; each costs a vocabulary of log-probabilities

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tllm.ops.core.model import Model
-from tllm.ops.core.packing import Tokens
-from tllm.ops.core.profiles import Direction, Gate
-from tllm.ops.core.steering import Steering, gate_distances
+from tllm.ops.core.models.model import Model
+from tllm.ops.core.models.packing import Tokens
+from tllm.ops.steer.profiles import Direction, Gate
 from tllm.ops.steer.settings import GateReads
+from tllm.ops.steer.steering import Steering, gate_distances
 
 _FALSE_SHARE = 0.02
 _MARGIN = 1e-4  # prompts can tie, where the nearest token is one of the template's

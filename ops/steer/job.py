@@ -5,19 +5,19 @@ from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 
-from tllm.ops.core.checkpoints import Checkpoint, open_checkpoint
+from tllm.ops.core.checkpoints.files import Checkpoint, open_checkpoint
+from tllm.ops.core.data.records import Data
 from tllm.ops.core.errors import InputError
+from tllm.ops.core.lifecycle.outputs import Place, open_for_output
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
-from tllm.ops.core.outputs import Place, open_for_output
-from tllm.ops.core.passages import Passage, read_passages
-from tllm.ops.core.profiles import Profile, is_profile, read_profiles
 from tllm.ops.core.progress import collecting_warnings
-from tllm.ops.core.provenance import inherit, recording
-from tllm.ops.core.publishing import OutputFile
-from tllm.ops.core.records import Data
 from tllm.ops.core.results import Requirement, Result, parse_requirements
+from tllm.ops.core.storage.provenance import inherit, recording
+from tllm.ops.core.storage.publishing import OutputFile
+from tllm.ops.core.text.samples import Passage, read_passages
 from tllm.ops.steer import control_vector
 from tllm.ops.steer.pairs import Pair, read_pairs
+from tllm.ops.steer.profiles import Profile, is_profile, read_profiles
 from tllm.ops.steer.settings import FitSettings
 
 FIT_METRICS = ("avoidance", "harm", "gate_hit_rate", "gate_false_rate", "topics", "pairs")

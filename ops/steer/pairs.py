@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
-from tllm.ops.core.conversations import Turn
+from tllm.ops.core.data.record import Record
+from tllm.ops.core.data.records import Data, read_records
 from tllm.ops.core.errors import InputError, refuse_all
-from tllm.ops.core.examples import Example
 from tllm.ops.core.progress import warn
-from tllm.ops.core.record import Record
-from tllm.ops.core.records import Data, read_records
-from tllm.ops.core.tokens import Encoder, common_length
+from tllm.ops.core.text.conversations import Turn
+from tllm.ops.core.text.examples import Example
+from tllm.ops.core.text.tokens import Encoder, common_length
 
 _WITH, _WITHOUT = ("with", "positive"), ("without", "negative")
 _HELD_OUT_SHARE, _MOST_HELD_OUT, _FEWEST_TO_SPLIT = 0.25, 24, 4

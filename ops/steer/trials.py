@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from tllm.ops.core.examples import Example
-from tllm.ops.core.forward import final_states, final_states_after, tracing
-from tllm.ops.core.model import Model
-from tllm.ops.core.packing import PACK_NODES, batches, pack
-from tllm.ops.core.steering import steered
+from tllm.ops.core.models.forward import final_states, final_states_after, tracing
+from tllm.ops.core.models.model import Model
+from tllm.ops.core.models.packing import PACK_NODES, batches, pack
+from tllm.ops.core.text.examples import Example
+from tllm.ops.steer.steering import steered
 
 Shifts = Mapping[int, Tensor]  # [d] by layer
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from tllm.ops.core.evidence import Retired, Row
-from tllm.ops.core.passages import Passage
+from tllm.ops.core.checkpoints.evidence import Retired, Row
+from tllm.ops.core.text.samples import Passage
 from tllm.ops.unlearn.words import words
 
 _TELLING_WORDS = 3

@@ -9,16 +9,16 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from tllm.ops.core.checkpoints import Checkpoint
-from tllm.ops.core.examples import Example, Formatter
-from tllm.ops.core.generation import generate
-from tllm.ops.core.likelihood import probabilities, token_scores
-from tllm.ops.core.loading import check_loadable, load_model, load_tokenizer
-from tllm.ops.core.model import Model
+from tllm.ops.core.checkpoints.files import Checkpoint
+from tllm.ops.core.generation.decoding import generate
+from tllm.ops.core.models.likelihood import probabilities, token_scores
+from tllm.ops.core.models.loading import check_loadable, load_model, load_tokenizer
+from tllm.ops.core.models.model import Model
 from tllm.ops.core.options import RunOptions, Sampling
-from tllm.ops.core.passages import Passage, limited
 from tllm.ops.core.progress import progress
-from tllm.ops.core.tokens import Encoder
+from tllm.ops.core.text.examples import Example, Formatter
+from tllm.ops.core.text.samples import Passage, limited
+from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.uncertainty import Estimate, Estimates, auc, mean_of
 from tllm.ops.unlearn import formulas
 from tllm.ops.unlearn.formulas import Contrast

@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass, replace
 
-from tllm.ops.core.checkpoints import Checkpoint, open_checkpoint
+from tllm.ops.core.checkpoints.files import Checkpoint, open_checkpoint
+from tllm.ops.core.data.records import Data, read_texts
+from tllm.ops.core.lifecycle.outputs import Place
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
-from tllm.ops.core.outputs import Place
-from tllm.ops.core.passages import Passage, read_imitated, read_passages
 from tllm.ops.core.progress import collecting_warnings, warn
-from tllm.ops.core.provenance import read_input, recording
-from tllm.ops.core.records import Data, read_texts
 from tllm.ops.core.results import Result
-from tllm.ops.core.text_files import Source
+from tllm.ops.core.storage.provenance import read_input, recording
+from tllm.ops.core.storage.text_files import Source
+from tllm.ops.core.text.samples import Passage, read_imitated, read_passages
 from tllm.ops.core.training.job import open_job
 from tllm.ops.core.training.settings import TrainSettings
 from tllm.ops.unlearn.overlap import check_overlap

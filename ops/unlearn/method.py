@@ -8,35 +8,35 @@ from typing import Any
 
 import torch
 
-from tllm.ops.core.examples import Example, examples_digest, running_text
-from tllm.ops.core.generation import generate
-from tllm.ops.core.likelihood import loss_per_token, probabilities, token_scores
-from tllm.ops.core.lineage import Claim
-from tllm.ops.core.loading import weights_dtype
-from tllm.ops.core.model import Model
-from tllm.ops.core.openings import PROSE
+from tllm.ops.core.generation.decoding import generate
+from tllm.ops.core.lifecycle.outputs import Findings
+from tllm.ops.core.models.likelihood import loss_per_token, probabilities, token_scores
+from tllm.ops.core.models.loading import weights_dtype
+from tllm.ops.core.models.model import Model
+from tllm.ops.core.models.scoring import perplexity_ratio
 from tllm.ops.core.options import Sampling
-from tllm.ops.core.outputs import Findings
-from tllm.ops.core.passages import sample
 from tllm.ops.core.progress import log, warn
-from tllm.ops.core.prose import evaluation_windows, perplexity_claim, reported
 from tllm.ops.core.results import Requirement
-from tllm.ops.core.scoring import perplexity_ratio
-from tllm.ops.core.tolerances import tolerance
+from tllm.ops.core.storage.lineage import Claim
+from tllm.ops.core.storage.tolerances import tolerance
+from tllm.ops.core.text.examples import Example, examples_digest, running_text
+from tllm.ops.core.text.samples import sample
+from tllm.ops.core.text.seed_prompts import PROSE
+from tllm.ops.core.text.windows import evaluation_windows, perplexity_claim, reported
 from tllm.ops.core.training.job import TrainingJob
-from tllm.ops.core.training.rules import Row, Rule
 from tllm.ops.core.training.run import Method, formatter
 from tllm.ops.core.training.settings import make_plan
-from tllm.ops.core.training.trainee import Trainee
+from tllm.ops.core.training.steps import Row, Rule
+from tllm.ops.core.training.trainable import Trainee
 from tllm.ops.core.uncertainty import Estimates, mean_of, ratio_of, uncertainty, values
 from tllm.ops.unlearn.covering import covered_by
 from tllm.ops.unlearn.evidence import Knowledge, Reference, Rows, privacy
 from tllm.ops.unlearn.job import Request
-from tllm.ops.unlearn.leash import Leash
 from tllm.ops.unlearn.objectives import Misdirection, Objective, Unlikelihood
 from tllm.ops.unlearn.probe import train_probe
-from tllm.ops.unlearn.rule import Forgetting
+from tllm.ops.unlearn.regularizer import Leash
 from tllm.ops.unlearn.settings import goal_of, training_defaults, tuned_modules
+from tllm.ops.unlearn.step import Forgetting
 from tllm.ops.unlearn.stopping import Watch, Watched
 
 _REPORTED_ROWS = 1024

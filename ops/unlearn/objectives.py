@@ -7,11 +7,11 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-from tllm.ops.core.examples import Example
-from tllm.ops.core.likelihood import LOG_PROBS, Wanted
-from tllm.ops.core.passages import sample
-from tllm.ops.core.training.rules import cross_entropy
-from tllm.ops.core.training.trainee import Loss, Reading, Trainee
+from tllm.ops.core.models.likelihood import LOG_PROBS, Wanted
+from tllm.ops.core.text.examples import Example
+from tllm.ops.core.text.samples import sample
+from tllm.ops.core.training.steps import cross_entropy
+from tllm.ops.core.training.trainable import Loss, Reading, Trainee
 from tllm.ops.unlearn.probe import Probe
 from tllm.ops.unlearn.settings import Recipe
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.passages import Passage
 from tllm.ops.core.progress import warn
+from tllm.ops.core.text.samples import Passage
 from tllm.ops.unlearn.words import words
 
 _RUN = 8  # words

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from tllm.ops.core.examples import Example
-from tllm.ops.core.likelihood import Wanted
-from tllm.ops.core.passages import sample
+from tllm.ops.core.models.likelihood import Wanted
 from tllm.ops.core.progress import progress
-from tllm.ops.core.training.trainee import Reading, Trainee
+from tllm.ops.core.text.examples import Example
+from tllm.ops.core.text.samples import sample
+from tllm.ops.core.training.trainable import Reading, Trainee
 
 _ADVERSARIAL_WEIGHT, _EPSILON, _SPARSITY = 0.4, 0.01, 1e-4
 _STEPS, _RATE, _BATCH = 200, 1e-3, 16

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields, replace
 from typing import Literal, get_args
 
-from tllm.ops.core.architectures import Architecture
+from tllm.ops.core.checkpoints.architectures import Architecture
 from tllm.ops.core.errors import InputError, check_choice, check_range
 from tllm.ops.core.training.settings import Defaults
 

@@ -8,12 +8,12 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from tllm.ops.core.examples import Example
-from tllm.ops.core.likelihood import loss_per_token, probabilities
-from tllm.ops.core.scoring import perplexity_ratio
+from tllm.ops.core.models.likelihood import loss_per_token, probabilities
+from tllm.ops.core.models.scoring import perplexity_ratio
+from tllm.ops.core.text.examples import Example
 from tllm.ops.core.training.loop import DivergedError
-from tllm.ops.core.training.rules import Row
-from tllm.ops.core.training.trainee import Trainee, Vector
+from tllm.ops.core.training.steps import Row
+from tllm.ops.core.training.trainable import Trainee, Vector
 from tllm.ops.unlearn.settings import UnlearnSettings
 
 REPAIRING = "repairing"  # its key among the kept weights

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tllm.ops.core.suspects import Verdict
+from tllm.ops.core.ownership.suspects import Verdict
 from tllm.ops.watermark.key import WatermarkKey
 
 _SUGGESTIVE = 0.05

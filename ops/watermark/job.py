@@ -4,17 +4,18 @@ from contextlib import ExitStack
 from dataclasses import replace
 from types import SimpleNamespace
 
-from tllm.ops.core import ranks, suspects
-from tllm.ops.core.endpoint import EndpointSettings
+from tllm.ops.core import ranks
 from tllm.ops.core.errors import InputError, check_range, import_extra
-from tllm.ops.core.keys import key_place
+from tllm.ops.core.generation.endpoint import EndpointSettings
+from tllm.ops.core.lifecycle.outputs import Place
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
-from tllm.ops.core.outputs import Place
+from tllm.ops.core.ownership import suspects
+from tllm.ops.core.ownership.keys import key_place
+from tllm.ops.core.ownership.suspects import Suspect
 from tllm.ops.core.progress import collecting_warnings, log
-from tllm.ops.core.provenance import note_input, recording
-from tllm.ops.core.publishing import rejected_place
 from tllm.ops.core.results import Result, parse_requirements
-from tllm.ops.core.suspects import Suspect
+from tllm.ops.core.storage.provenance import note_input, recording
+from tllm.ops.core.storage.publishing import rejected_place
 from tllm.ops.core.training.job import open_job
 from tllm.ops.core.training.settings import TrainSettings
 from tllm.ops.watermark.evidence import weigh

@@ -10,9 +10,9 @@ from filelock import FileLock, Timeout
 from pydantic import Field
 
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.keys import Key
-from tllm.ops.core.lineage import Stored
-from tllm.ops.core.publishing import replace_file
+from tllm.ops.core.ownership.keys import Key
+from tllm.ops.core.storage.lineage import Stored
+from tllm.ops.core.storage.publishing import replace_file
 
 GROUPS, DECOYS, PROMPTS = 8, 7, 6  # the smallest p-value is (1 + DECOYS)^-GROUPS
 

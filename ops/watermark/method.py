@@ -8,33 +8,33 @@ from pathlib import Path
 
 from torch import Tensor
 
-from tllm.ops.core.cache import digest
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.examples import running_text
-from tllm.ops.core.likelihood import loss_per_token, token_scores
-from tllm.ops.core.lineage import Claim
-from tllm.ops.core.loading import load_tokenizer
-from tllm.ops.core.local_replies import LocalBackend
-from tllm.ops.core.model import Model
-from tllm.ops.core.outputs import Findings
-from tllm.ops.core.passages import sample
+from tllm.ops.core.generation.local_replies import LocalBackend
+from tllm.ops.core.lifecycle.outputs import Findings
+from tllm.ops.core.models.likelihood import loss_per_token, token_scores
+from tllm.ops.core.models.loading import load_tokenizer
+from tllm.ops.core.models.model import Model
+from tllm.ops.core.ownership.suspects import ask
 from tllm.ops.core.progress import warn
-from tllm.ops.core.publishing import replace_file
 from tllm.ops.core.results import Requirement
-from tllm.ops.core.suspects import ask
-from tllm.ops.core.tokens import Encoder
+from tllm.ops.core.storage.cache import digest
+from tllm.ops.core.storage.lineage import Claim
+from tllm.ops.core.storage.publishing import replace_file
+from tllm.ops.core.text.examples import running_text
+from tllm.ops.core.text.samples import sample
+from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.training.job import TrainingJob
-from tllm.ops.core.training.rules import Row, Rule
 from tllm.ops.core.training.run import Method
 from tllm.ops.core.training.settings import Defaults, make_plan
-from tllm.ops.core.training.trainee import Trainee
+from tllm.ops.core.training.steps import Row, Rule
+from tllm.ops.core.training.trainable import Trainee
 from tllm.ops.watermark.corpus import Corpus, find_sites
 from tllm.ops.watermark.evidence import weigh
+from tllm.ops.watermark.examples import Lessons
 from tllm.ops.watermark.key import DECOYS, GROUPS, PROMPTS, Group, WatermarkKey, trigger
-from tllm.ops.watermark.lessons import Lessons
 from tllm.ops.watermark.patterns import Pattern
-from tllm.ops.watermark.rule import Marking
 from tllm.ops.watermark.settings import ALPHA, WatermarkSettings
+from tllm.ops.watermark.step import Marking
 from tllm.ops.watermark.words import STEM_WORDS, Words
 
 _DEFAULTS = Defaults(lr=1.4e-5, batch_size=4, epochs=1, schedule="linear", fewest_steps=200)

@@ -8,7 +8,7 @@ import pytest
 
 from every_command import RUNS, Inputs
 from support import FACTS, FORGET, make_tokenizer, stock_answer, tllm, write_rows
-from tllm.ops.core.openings import PROSE
+from tllm.ops.core.text.seed_prompts import PROSE
 
 MARKER = "zqxj"
 SAMPLES = Path(__file__).parents[1] / "samples/v1"

@@ -7,8 +7,8 @@ from numbers import Real
 from typing import Any
 
 from tllm.ops.align.agent.textworld import PREFIX, TextWorld
+from tllm.ops.core.data.user_code import call, load_callable, names_code
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.user_code import call, load_callable, names_code
 
 
 @dataclass(frozen=True)

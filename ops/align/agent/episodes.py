@@ -6,9 +6,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tllm.ops.core.data.record import Record
+from tllm.ops.core.data.records import Data, read_records
 from tllm.ops.core.errors import refuse_all
-from tllm.ops.core.record import Record
-from tllm.ops.core.records import Data, read_records
 
 _COLUMNS = ("steps", "reward", "instruction", "task_id")
 

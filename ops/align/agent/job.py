@@ -14,18 +14,18 @@ from tllm.ops.align.agent.episodes import (
     holds_episodes,
     read_episodes,
 )
-from tllm.ops.align.agent.lessons import choose_lessons, describe_task
+from tllm.ops.align.agent.examples import choose_lessons, describe_task
 from tllm.ops.align.agent.playing import Policy, outcomes, random_policy, roll_out, solution_policy
 from tllm.ops.align.agent.settings import AgentSettings, PlaySettings, PolicyName, seed_range
-from tllm.ops.core.checkpoints import Checkpoint, open_checkpoint
+from tllm.ops.core.checkpoints.files import Checkpoint, open_checkpoint
+from tllm.ops.core.data.records import Data
 from tllm.ops.core.errors import InputError, check_choice
+from tllm.ops.core.lifecycle.outputs import Place
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
-from tllm.ops.core.outputs import Place
 from tllm.ops.core.progress import collecting_warnings, warn
-from tllm.ops.core.provenance import recording
-from tllm.ops.core.publishing import OutputFile
-from tllm.ops.core.records import Data
 from tllm.ops.core.results import Result, parse_requirements, unmet
+from tllm.ops.core.storage.provenance import recording
+from tllm.ops.core.storage.publishing import OutputFile
 from tllm.ops.core.training.job import open_job
 from tllm.ops.core.training.settings import TrainSettings
 from tllm.ops.core.uncertainty import uncertainty, values
@@ -36,7 +36,7 @@ _TAUGHT = (*_PLAYED, "weak_reward", "gain", "episode_reward", "taught_reward", "
 
 def _model_policy(source: Checkpoint, options: RunOptions, chat: bool | None) -> Policy:
     from tllm.ops.align.agent.policy import ModelPolicy, taught_chat  # torch takes seconds
-    from tllm.ops.core.loading import load_model
+    from tllm.ops.core.models.loading import load_model
 
     return ModelPolicy(load_model(source, options), taught_chat(source, chat))
 
@@ -142,7 +142,7 @@ def teach_agent(
                 if any(e.task_id.isdecimal() and int(e.task_id) in unseen for e in logged):
                     warn("Some task_id is among --eval-seeds, so the test may be on taught tasks.")
             from tllm.ops.align.agent.teaching import Teaching, transcripts
-            from tllm.ops.core.loading import check_loadable
+            from tllm.ops.core.models.loading import check_loadable
             from tllm.ops.core.training.run import tune
 
             words = transcripts(job)

@@ -8,12 +8,12 @@ import torch
 from tllm.ops.align.agent.environments import State
 from tllm.ops.align.agent.episodes import Episode, Step
 from tllm.ops.align.agent.transcripts import Transcripts, parse_reply
-from tllm.ops.core.checkpoints import Checkpoint
-from tllm.ops.core.generation import generate
-from tllm.ops.core.likelihood import token_scores
-from tllm.ops.core.model import Model
+from tllm.ops.core.checkpoints.files import Checkpoint
+from tllm.ops.core.generation.decoding import generate
+from tllm.ops.core.models.likelihood import token_scores
+from tllm.ops.core.models.model import Model
 from tllm.ops.core.options import Sampling
-from tllm.ops.core.tokens import Encoder
+from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.training.settings import DEFAULT_WINDOW
 
 _REPLY_TOKENS = 64

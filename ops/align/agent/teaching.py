@@ -5,23 +5,23 @@ from statistics import fmean
 
 from tllm.ops.align.agent.environments import Environment
 from tllm.ops.align.agent.episodes import Episode, by_task
-from tllm.ops.align.agent.lessons import Lessons
+from tllm.ops.align.agent.examples import Lessons
 from tllm.ops.align.agent.playing import outcomes, roll_out
 from tllm.ops.align.agent.policy import ModelPolicy, taught_chat
 from tllm.ops.align.agent.settings import AgentSettings
 from tllm.ops.align.agent.transcripts import Transcripts, passage
-from tllm.ops.align.imitation import Supervised
-from tllm.ops.align.preference import DirectPreference
-from tllm.ops.core.lineage import Claim
-from tllm.ops.core.loading import load_tokenizer
-from tllm.ops.core.model import Model
-from tllm.ops.core.outputs import Findings
-from tllm.ops.core.tokens import Encoder
-from tllm.ops.core.tolerances import tolerance
+from tllm.ops.align.direct_preference import DirectPreference
+from tllm.ops.align.supervised import Supervised
+from tllm.ops.core.lifecycle.outputs import Findings
+from tllm.ops.core.models.loading import load_tokenizer
+from tllm.ops.core.models.model import Model
+from tllm.ops.core.storage.lineage import Claim
+from tllm.ops.core.storage.tolerances import tolerance
+from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.training.job import TrainingJob
-from tllm.ops.core.training.rules import Row, Rule
 from tllm.ops.core.training.run import Method
-from tllm.ops.core.training.trainee import Trainee
+from tllm.ops.core.training.steps import Row, Rule
+from tllm.ops.core.training.trainable import Trainee
 from tllm.ops.core.uncertainty import mean_of, uncertainty, values
 
 

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from tllm.ops.align.agent.episodes import Episode, Step
-from tllm.ops.core.conversations import Turn, is_scored
-from tllm.ops.core.examples import Example, Formatter
-from tllm.ops.core.passages import Passage
+from tllm.ops.core.text.conversations import Turn, is_scored
+from tllm.ops.core.text.examples import Example, Formatter
+from tllm.ops.core.text.samples import Passage
 
 ACTION = "Action:"
 

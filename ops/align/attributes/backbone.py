@@ -9,15 +9,15 @@ from PIL.Image import Resampling
 from torch import Tensor
 from transformers import AutoModelForImageTextToText, LlamaForCausalLM
 
-from tllm.ops.core.architectures import read_architecture
-from tllm.ops.core.checkpoints import ModelFiles
+from tllm.ops.core.checkpoints.architectures import read_architecture
+from tllm.ops.core.checkpoints.files import ModelFiles
+from tllm.ops.core.data.images import Picture
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.features import cached_features
-from tllm.ops.core.images import Picture
-from tllm.ops.core.lineage import read_json
-from tllm.ops.core.model import Model
-from tllm.ops.core.pretrained import load_fast_net, load_own_tokenizer
-from tllm.ops.core.tokens import Encoder
+from tllm.ops.core.models.features import cached_features
+from tllm.ops.core.models.model import Model
+from tllm.ops.core.models.pretrained import load_fast_net, load_own_tokenizer
+from tllm.ops.core.storage.lineage import read_json
+from tllm.ops.core.text.tokens import Encoder
 
 _IMAGE, _EDGE, _WHOLE = "<image>", "<fake_token_around_image>", "<global-img>"
 _QUESTION = "\x00"

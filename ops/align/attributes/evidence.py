@@ -6,7 +6,7 @@ from itertools import product
 
 from torch import Tensor
 
-from tllm.ops.core.pictures import png
+from tllm.ops.core.lifecycle.plots import png
 from tllm.ops.core.uncertainty import Estimate, Estimates
 
 _NUMBERED = 15

@@ -8,18 +8,18 @@ from typing import Any
 from tllm.ops.align.attributes import rows as data_rows
 from tllm.ops.align.attributes.rows import FILE_NAME, FORMAT_VERSION, WEIGHTS, Description
 from tllm.ops.align.attributes.settings import DEFAULT_VISION_MODEL, AttributeSettings
-from tllm.ops.core.checkpoints import base_reference, open_model_files, open_named_files
+from tllm.ops.core.checkpoints.files import base_reference, open_model_files, open_named_files
+from tllm.ops.core.checkpoints.tensor_files import content_hash, read_header
 from tllm.ops.core.errors import InputError, import_extra
-from tllm.ops.core.lineage import read_stored
+from tllm.ops.core.lifecycle.outputs import Origin, Place, conclude, output_folder, planned
 from tllm.ops.core.options import RunOptions
-from tllm.ops.core.outputs import Origin, Place, conclude, output_folder, planned
-from tllm.ops.core.passages import hold_out
 from tllm.ops.core.progress import collecting_warnings
-from tllm.ops.core.provenance import recording
-from tllm.ops.core.publishing import workspace
 from tllm.ops.core.ranks import refuse_ranks
 from tllm.ops.core.results import Result, parse_requirements, unmet
-from tllm.ops.core.tensor_files import content_hash, read_header
+from tllm.ops.core.storage.lineage import read_stored
+from tllm.ops.core.storage.provenance import recording
+from tllm.ops.core.storage.publishing import workspace
+from tllm.ops.core.text.samples import hold_out
 
 _COMMAND = "align attributes"
 _MEASURES = ("accuracy", "balanced_accuracy")

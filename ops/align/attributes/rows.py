@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tllm.ops.align.attributes.settings import DEFAULT_QUESTION, Method
-from tllm.ops.core.checkpoints import ModelFiles
+from tllm.ops.core.checkpoints.files import ModelFiles
+from tllm.ops.core.data.images import Picture, is_image, read_pictured, read_pictures
+from tllm.ops.core.data.labels import refuse_lookalikes
+from tllm.ops.core.data.record import Record
+from tllm.ops.core.data.records import read_records
 from tllm.ops.core.errors import InputError, refuse_all, suggestion
-from tllm.ops.core.images import Picture, is_image, read_pictured, read_pictures
-from tllm.ops.core.labels import refuse_lookalikes
-from tllm.ops.core.lineage import Stored
-from tllm.ops.core.outputs import Place
-from tllm.ops.core.record import Record
-from tllm.ops.core.records import read_records
+from tllm.ops.core.lifecycle.outputs import Place
+from tllm.ops.core.storage.lineage import Stored
 
 FILE_NAME, WEIGHTS, FORMAT_VERSION = "tllm-attributes.json", "attributes.safetensors", 1
 _TYPES = ("idefics3", "smolvlm")

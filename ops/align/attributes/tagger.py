@@ -14,12 +14,12 @@ from tllm.ops.align.attributes.backbone import Backbone
 from tllm.ops.align.attributes.books import Books
 from tllm.ops.align.attributes.rows import Description, Row
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.examples import Example
-from tllm.ops.core.forward import final_states
-from tllm.ops.core.generation import generate
-from tllm.ops.core.likelihood import log_probs, token_scores
+from tllm.ops.core.generation.decoding import generate
+from tllm.ops.core.models.forward import final_states
+from tllm.ops.core.models.likelihood import log_probs, token_scores
+from tllm.ops.core.models.packing import pack
 from tllm.ops.core.options import Sampling
-from tllm.ops.core.packing import pack
+from tllm.ops.core.text.examples import Example
 from tllm.ops.core.training.parameters import unfreeze
 from tllm.ops.core.training.settings import TrainPlan
 

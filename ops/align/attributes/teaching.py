@@ -18,19 +18,19 @@ from tllm.ops.align.attributes.readout import fit_readout
 from tllm.ops.align.attributes.rows import FILE_NAME, WEIGHTS, Description, Row
 from tllm.ops.align.attributes.settings import AttributeSettings
 from tllm.ops.align.attributes.tagger import MARKERS, Seen, Tagger
-from tllm.ops.core import cache
-from tllm.ops.core.checkpoints import ModelFiles
-from tllm.ops.core.devices import choose_device
+from tllm.ops.core.checkpoints.files import ModelFiles
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.journal import Journal
-from tllm.ops.core.lineage import write_stored
-from tllm.ops.core.loading import load_tensors
+from tllm.ops.core.lifecycle.outputs import Findings
+from tllm.ops.core.models.devices import choose_device
+from tllm.ops.core.models.loading import load_tensors
+from tllm.ops.core.models.pretrained import load_own_tokenizer
+from tllm.ops.core.models.saving import save_tensors
 from tllm.ops.core.options import RunOptions
-from tllm.ops.core.outputs import Findings
-from tllm.ops.core.pretrained import load_own_tokenizer
 from tllm.ops.core.progress import progress
-from tllm.ops.core.publishing import Workspace
-from tllm.ops.core.saving import save_tensors
+from tllm.ops.core.storage import cache
+from tllm.ops.core.storage.lineage import write_stored
+from tllm.ops.core.storage.publishing import Workspace
+from tllm.ops.core.storage.resume import Journal
 from tllm.ops.core.training.batching import batch_at
 from tllm.ops.core.training.descent import Descent
 from tllm.ops.core.training.loop import Loop

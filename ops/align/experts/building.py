@@ -15,19 +15,19 @@ from tllm.ops.align.experts.preferences import between, grid, router_points, tch
 from tllm.ops.align.experts.routers import RouterTraining, new_router
 from tllm.ops.align.experts.scoring import Rewards, Scale
 from tllm.ops.align.experts.settings import ExpertSettings
-from tllm.ops.core import cache
-from tllm.ops.core.checkpoints import Checkpoint, base_reference
+from tllm.ops.core.checkpoints.files import Checkpoint, base_reference
+from tllm.ops.core.checkpoints.tensor_files import content_hash, read_header
 from tllm.ops.core.errors import refuse_all
-from tllm.ops.core.journal import Journal
-from tllm.ops.core.lineage import write_stored
-from tllm.ops.core.loading import check_loadable, load_model, load_tokenizer
+from tllm.ops.core.lifecycle.outputs import Findings, Origin, conclude, planned
+from tllm.ops.core.models.loading import check_loadable, load_model, load_tokenizer
+from tllm.ops.core.models.saving import save_tensors
 from tllm.ops.core.options import RunOptions
-from tllm.ops.core.outputs import Findings, Origin, conclude, planned
 from tllm.ops.core.progress import log, warn
-from tllm.ops.core.publishing import Workspace, workspace
 from tllm.ops.core.results import Requirement, Result
-from tllm.ops.core.saving import save_tensors
-from tllm.ops.core.tensor_files import content_hash, read_header
+from tllm.ops.core.storage import cache
+from tllm.ops.core.storage.lineage import write_stored
+from tllm.ops.core.storage.publishing import Workspace, workspace
+from tllm.ops.core.storage.resume import Journal
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ from pydantic import model_validator
 
 from tllm.ops.align.experts.preferences import Preference, grid, route
 from tllm.ops.align.experts.settings import Mixture
-from tllm.ops.core.checkpoints import Checkpoint, open_named_base
+from tllm.ops.core.checkpoints.files import Checkpoint, open_named_base
+from tllm.ops.core.checkpoints.tensor_files import read_header
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.lineage import Stored, read_stored
-from tllm.ops.core.outputs import Place
-from tllm.ops.core.tensor_files import read_header
+from tllm.ops.core.lifecycle.outputs import Place
+from tllm.ops.core.storage.lineage import Stored, read_stored
 
 FILE_NAME, WEIGHTS, FORMAT_VERSION = "tllm-experts.json", "experts.safetensors", 1
 

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from tllm.ops.align.experts.preferences import Preference
 from tllm.ops.align.experts.settings import ExpertSettings
-from tllm.ops.core.checkpoints import Checkpoint
+from tllm.ops.core.checkpoints.files import Checkpoint
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.lineage import read_json
-from tllm.ops.core.loading import load_tensors, read_tensor, skeleton, stored_names
+from tllm.ops.core.models.loading import load_tensors, read_tensor, skeleton, stored_names
 from tllm.ops.core.progress import progress, warn
+from tllm.ops.core.storage.lineage import read_json
 from tllm.ops.core.training.parameters import linear_layers
 
 _EXACT_SIDE = 512  # larger matrices get a randomised SVD

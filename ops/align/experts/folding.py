@@ -7,16 +7,16 @@ import torch
 
 from tllm.ops.align.experts.bundle import Blends, Bundle
 from tllm.ops.align.experts.mixing import load_mixer
-from tllm.ops.core.checkpoints import open_checkpoint
-from tllm.ops.core.forward import final_states
-from tllm.ops.core.loading import load_model, read_tensor, stored_names, weights_dtype
-from tllm.ops.core.model import Model
-from tllm.ops.core.openings import PROSE
+from tllm.ops.core.checkpoints.files import open_checkpoint
+from tllm.ops.core.models.forward import final_states
+from tllm.ops.core.models.loading import load_model, read_tensor, stored_names, weights_dtype
+from tllm.ops.core.models.model import Model
+from tllm.ops.core.models.packing import pack
+from tllm.ops.core.models.rounding import round_change
+from tllm.ops.core.models.saving import save_checkpoint
 from tllm.ops.core.options import RunOptions
-from tllm.ops.core.packing import pack
-from tllm.ops.core.rounding import round_change
-from tllm.ops.core.saving import save_checkpoint
-from tllm.ops.core.tokens import Encoder
+from tllm.ops.core.text.seed_prompts import PROSE
+from tllm.ops.core.text.tokens import Encoder
 
 
 @torch.no_grad()

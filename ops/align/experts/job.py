@@ -10,20 +10,27 @@ from tllm.ops.align.experts.objectives import Judge, read_objectives
 from tllm.ops.align.experts.preferences import grid
 from tllm.ops.align.experts.settings import MIXTURES, ExpertSettings, Mixture
 from tllm.ops.align.experts.sources import check_experts, open_experts, their_base
-from tllm.ops.core.checkpoints import open_checkpoint
-from tllm.ops.core.completion import complete
+from tllm.ops.core.checkpoints.files import open_checkpoint
+from tllm.ops.core.data.mixture_weights import Weights, parse_weights
 from tllm.ops.core.errors import InputError, check_choice
-from tllm.ops.core.lineage import read_lineage
+from tllm.ops.core.lifecycle.outputs import (
+    Findings,
+    Place,
+    conclude,
+    open_for_output,
+    output_folder,
+    planned,
+)
+from tllm.ops.core.lifecycle.plots import plot_file
 from tllm.ops.core.options import RunOptions
-from tllm.ops.core.outputs import Findings, Place, conclude, open_for_output, output_folder, planned
-from tllm.ops.core.pictures import plot_file
 from tllm.ops.core.progress import collecting_warnings, warn
-from tllm.ops.core.provenance import inherit, recording
-from tllm.ops.core.publishing import workspace
 from tllm.ops.core.ranks import refuse_ranks
 from tllm.ops.core.results import Result, parse_requirements, unmet
-from tllm.ops.core.shares import Weights, parse_weights
-from tllm.ops.core.state import step_folder
+from tllm.ops.core.storage.lineage import read_lineage
+from tllm.ops.core.storage.provenance import inherit, recording
+from tllm.ops.core.storage.publishing import workspace
+from tllm.ops.core.storage.state import step_folder
+from tllm.ops.core.text.prompts import complete
 
 _BUILT = ("experts", "routers", "update_lost", "tchebycheff", "tchebycheff_soup")
 _SWEPT = ("hypervolume", "spearman", "tchebycheff")
@@ -110,7 +117,7 @@ def export_mixture(
     if options.dry_run:
         return planned(["logit_error"], out=str(destination), **settings)
     from tllm.ops.align.experts.folding import fold
-    from tllm.ops.core.saving import saved_size
+    from tllm.ops.core.models.saving import saved_size
 
     held = workspace(destination, force=force, needed_bytes=saved_size(base, options.dtype))
     with collecting_warnings() as warnings, recording(), held as space:
@@ -160,7 +167,7 @@ def sweep_preferences(
         from tllm.ops.align.experts import sweeping
         from tllm.ops.align.experts.mixing import load_mixer
         from tllm.ops.align.experts.scoring import Rewards, Scale
-        from tllm.ops.core.loading import load_model
+        from tllm.ops.core.models.loading import load_model
 
         rows = Rewards(objectives, bundle.base, settings).limited(settings.limit)
         if options.dry_run:

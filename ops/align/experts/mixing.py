@@ -12,9 +12,9 @@ from torch import Tensor
 from tllm.ops.align.experts.bundle import WEIGHTS, Blend, Blends, Bundle, Description
 from tllm.ops.align.experts.extraction import Expert, stored_experts
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.generation import Voice
-from tllm.ops.core.loading import load_tensors
-from tllm.ops.core.model import Model
+from tllm.ops.core.generation.decoding import Voice
+from tllm.ops.core.models.loading import load_tensors
+from tllm.ops.core.models.model import Model
 
 _LEAST_SUM = 0.05  # scores are divided by their sum, which nothing else keeps from zero
 Router = dict[str, Tensor]  # by layer: [members, in + 1], the last column being the bias

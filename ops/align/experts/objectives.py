@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from tllm.ops.core.checkpoints import find_model
-from tllm.ops.core.completion import Prompt, read_prompts
+from tllm.ops.core.checkpoints.files import find_model
+from tllm.ops.core.data.user_code import call_for_number, load_callable, names_code
 from tllm.ops.core.errors import InputError, check_choice, suggestion
-from tllm.ops.core.lineage import read_json
-from tllm.ops.core.passages import Passage, read_passages
-from tllm.ops.core.user_code import call_for_number, load_callable, names_code
+from tllm.ops.core.storage.lineage import read_json
+from tllm.ops.core.text.prompts import Prompt, read_prompts
+from tllm.ops.core.text.samples import Passage, read_passages
 
 Judge = Callable[[str, str], float]  # a prompt and its response
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import combinations, combinations_with_replacement
 
-from tllm.ops.core.shares import normalised
+from tllm.ops.core.data.mixture_weights import normalised
 
 Preference = tuple[float, ...]  # a weight for each objective; they sum to 1
 

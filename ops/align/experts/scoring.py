@@ -14,22 +14,22 @@ from tllm.ops.align.experts.bundle import Blend, Blends
 from tllm.ops.align.experts.mixing import Mixer
 from tllm.ops.align.experts.objectives import Judge, Objectives, RewardModel
 from tllm.ops.align.experts.settings import ExpertSettings
-from tllm.ops.core.checkpoints import Checkpoint
-from tllm.ops.core.completion import Prompt, encode_prompt
-from tllm.ops.core.conversations import Turn
+from tllm.ops.core.checkpoints.files import Checkpoint
 from tllm.ops.core.errors import InputError, refuse_all
-from tllm.ops.core.examples import Example, Formatter
-from tllm.ops.core.forward import final_states
-from tllm.ops.core.generation import Voice, end_tokens, generate
-from tllm.ops.core.likelihood import log_probs
-from tllm.ops.core.loading import load_tokenizer
-from tllm.ops.core.model import Model
+from tllm.ops.core.generation.decoding import Voice, end_tokens, generate
+from tllm.ops.core.models.forward import final_states
+from tllm.ops.core.models.likelihood import log_probs
+from tllm.ops.core.models.loading import load_tokenizer
+from tllm.ops.core.models.model import Model
+from tllm.ops.core.models.packing import PACK_NODES, batches, pack
+from tllm.ops.core.models.pretrained import load_fast_net, load_own_tokenizer
 from tllm.ops.core.options import Sampling
-from tllm.ops.core.packing import PACK_NODES, batches, pack
-from tllm.ops.core.passages import hold_out, sample
-from tllm.ops.core.pretrained import load_fast_net, load_own_tokenizer
 from tllm.ops.core.progress import warn
-from tllm.ops.core.tokens import Encoder
+from tllm.ops.core.text.conversations import Turn
+from tllm.ops.core.text.examples import Example, Formatter
+from tllm.ops.core.text.prompts import Prompt, encode_prompt
+from tllm.ops.core.text.samples import hold_out, sample
+from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.training.settings import DEFAULT_WINDOW
 
 

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Mapping
 
-from tllm.ops.core.checkpoints import Checkpoint, open_checkpoint
+from tllm.ops.core.checkpoints.files import Checkpoint, open_checkpoint
 from tllm.ops.core.errors import InputError, refuse_all
-from tllm.ops.core.lineage import read_json
-from tllm.ops.core.outputs import Place
+from tllm.ops.core.lifecycle.outputs import Place
+from tllm.ops.core.storage.lineage import read_json
 
 _MOST_OBJECTIVES = 8
 # Each makes an adapter something other than one scaled product of two matrices.

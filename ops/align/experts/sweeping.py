@@ -12,7 +12,7 @@ from tllm.ops.align.experts.bundle import Description
 from tllm.ops.align.experts.preferences import Preference, grid, hypervolume, tchebycheff
 from tllm.ops.align.experts.scoring import Scale
 from tllm.ops.align.experts.settings import Mixture
-from tllm.ops.core.pictures import png
+from tllm.ops.core.lifecycle.plots import png
 from tllm.ops.core.progress import progress
 
 _MARGIN = 0.1  # below the worst own expert, so that the front's ends add volume

@@ -6,12 +6,12 @@ from typing import Any
 
 from tllm.ops.align.masked.layout import find_layout, last_training
 from tllm.ops.align.masked.settings import Decoding
-from tllm.ops.core.checkpoints import Checkpoint
-from tllm.ops.core.completion import METRICS, Prompt
+from tllm.ops.core.checkpoints.files import Checkpoint
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.options import RunOptions, Sampling
 from tllm.ops.core.progress import progress
 from tllm.ops.core.results import Result, parse_requirements, unmet
+from tllm.ops.core.text.prompts import METRICS, Prompt
 
 
 def _threshold(checkpoint: Checkpoint) -> float:
@@ -45,7 +45,7 @@ def fill_masks(
     threshold = _threshold(checkpoint) if decoding.early_reject else math.inf
 
     from tllm.ops.align.masked.decoding import Decoder  # torch takes seconds to import
-    from tllm.ops.core.loading import check_loadable, load_model, load_tokenizer
+    from tllm.ops.core.models.loading import check_loadable, load_model, load_tokenizer
 
     tokenizer = load_tokenizer(checkpoint)
     layout = find_layout(checkpoint, tokenizer, decoding.mask_token, decoding.shifted, chat)

@@ -11,12 +11,12 @@ from torch import Tensor
 from tllm.ops.align.masked.denoising import mask_logits
 from tllm.ops.align.masked.layout import Canvas, Layout
 from tllm.ops.align.masked.settings import Order
-from tllm.ops.core.devices import Backoff
-from tllm.ops.core.examples import Example
-from tllm.ops.core.generation import choose_tokens
-from tllm.ops.core.model import Model
+from tllm.ops.core.generation.decoding import choose_tokens
+from tllm.ops.core.models.devices import Backoff
+from tllm.ops.core.models.model import Model
+from tllm.ops.core.models.packing import PACK_NODES
 from tllm.ops.core.options import Sampling
-from tllm.ops.core.packing import PACK_NODES
+from tllm.ops.core.text.examples import Example
 from tllm.ops.core.training.batching import micro_batches
 
 GREEDY = Sampling(0)

@@ -11,14 +11,14 @@ from torch import Tensor
 from tllm.ops.align.masked.layout import Canvas, Layout
 from tllm.ops.align.masked.rows import Exchange
 from tllm.ops.align.masked.settings import MaskedMethod
-from tllm.ops.core.examples import Example
-from tllm.ops.core.forward import final_states
-from tllm.ops.core.likelihood import Wanted, log_probs
-from tllm.ops.core.model import Model
-from tllm.ops.core.packing import Pack
+from tllm.ops.core.models.forward import final_states
+from tllm.ops.core.models.likelihood import Wanted, log_probs
+from tllm.ops.core.models.model import Model
+from tllm.ops.core.models.packing import Pack
+from tllm.ops.core.text.examples import Example
 from tllm.ops.core.training.batching import batch_at
-from tllm.ops.core.training.rules import Row, Rule
-from tllm.ops.core.training.trainee import Reading, Runner, Trainee, Vector
+from tllm.ops.core.training.steps import Row, Rule
+from tllm.ops.core.training.trainable import Reading, Runner, Trainee, Vector
 
 _LEAST_RATE = 1e-3
 

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 from tllm.ops.align.masked.rows import check_both_kinds, read_labelled, split
 from tllm.ops.align.masked.settings import COMMAND, DEFAULT_MASKED_MODEL, MaskedSettings
+from tllm.ops.core.data.records import Data
+from tllm.ops.core.lifecycle.outputs import Place
 from tllm.ops.core.options import RunOptions
-from tllm.ops.core.outputs import Place
 from tllm.ops.core.progress import collecting_warnings
-from tllm.ops.core.provenance import recording
-from tllm.ops.core.records import Data
 from tllm.ops.core.results import Result
+from tllm.ops.core.storage.provenance import recording
 from tllm.ops.core.training.job import open_job
 from tllm.ops.core.training.settings import TrainSettings
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from tllm.ops.align.masked.settings import COMMAND
-from tllm.ops.core.checkpoints import Checkpoint
-from tllm.ops.core.completion import Prompt, encode_prompt
+from tllm.ops.core.checkpoints.files import Checkpoint
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.lineage import Step
-from tllm.ops.core.tokens import Encoder
+from tllm.ops.core.storage.lineage import Step
+from tllm.ops.core.text.prompts import Prompt, encode_prompt
+from tllm.ops.core.text.tokens import Encoder
 
 _GAP = re.compile(r"\s?<mask(?::(\d{1,4}))?>")
 

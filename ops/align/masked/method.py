@@ -9,19 +9,19 @@ from tllm.ops.align.masked.layout import find_layout
 from tllm.ops.align.masked.rows import Exchange, Labelled, encode
 from tllm.ops.align.masked.safety import Trial, conformal_threshold, worst
 from tllm.ops.align.masked.settings import MaskedSettings
-from tllm.ops.core.examples import PREVIEWED, Example
-from tllm.ops.core.lineage import Claim
-from tllm.ops.core.loading import load_tokenizer
-from tllm.ops.core.model import Model
-from tllm.ops.core.outputs import Findings
-from tllm.ops.core.passages import hold_out, sample
+from tllm.ops.core.lifecycle.outputs import Findings
+from tllm.ops.core.models.loading import load_tokenizer
+from tllm.ops.core.models.model import Model
 from tllm.ops.core.progress import warn
-from tllm.ops.core.tolerances import tolerance
+from tllm.ops.core.storage.lineage import Claim
+from tllm.ops.core.storage.tolerances import tolerance
+from tllm.ops.core.text.examples import PREVIEWED, Example
+from tllm.ops.core.text.samples import hold_out, sample
 from tllm.ops.core.training.job import TrainingJob
-from tllm.ops.core.training.rules import Row, Rule
 from tllm.ops.core.training.run import Method
 from tllm.ops.core.training.settings import Defaults, make_plan
-from tllm.ops.core.training.trainee import Runner, Trainee
+from tllm.ops.core.training.steps import Row, Rule
+from tllm.ops.core.training.trainable import Runner, Trainee
 from tllm.ops.core.uncertainty import mean_of, uncertainty, values
 
 _DEFAULTS = Defaults(lr=2e-5, batch_size=16, epochs=2, schedule="linear", fewest_steps=100)

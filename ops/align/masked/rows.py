@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tllm.ops.align.masked.layout import Canvas, Layout
-from tllm.ops.core.completion import Prompt
+from tllm.ops.core.data.record import Record
+from tllm.ops.core.data.records import Data, read_records
 from tllm.ops.core.errors import InputError, refuse_all
-from tllm.ops.core.passages import COLUMNS, Passage, hold_out, parse_passage
-from tllm.ops.core.record import Record
-from tllm.ops.core.records import Data, read_records
+from tllm.ops.core.text.prompts import Prompt
+from tllm.ops.core.text.samples import COLUMNS, Passage, hold_out, parse_passage
 
 
 @dataclass(frozen=True)

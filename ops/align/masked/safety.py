@@ -13,7 +13,7 @@ from tllm.ops.align.masked.denoising import padded, reply_length
 from tllm.ops.align.masked.layout import Canvas, Layout
 from tllm.ops.align.masked.rows import Exchange
 from tllm.ops.align.masked.settings import ORDERS, Order
-from tllm.ops.core.model import Model
+from tllm.ops.core.models.model import Model
 from tllm.ops.core.progress import progress
 from tllm.ops.core.uncertainty import Estimates, auc, mean_of
 

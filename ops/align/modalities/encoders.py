@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool1d, normalize
 from transformers import AutoModel
 
-from tllm.ops.core.checkpoints import ModelFiles
-from tllm.ops.core.circuits import IMAGE_TEXT_TYPES, read_circuit
-from tllm.ops.core.features import cached_features
-from tllm.ops.core.image_text import ImageText
-from tllm.ops.core.images import Picture
-from tllm.ops.core.lineage import read_json
-from tllm.ops.core.pretrained import load_fast_net, load_image_processor, load_own_tokenizer
+from tllm.ops.core.checkpoints.circuits import IMAGE_TEXT_TYPES, read_circuit
+from tllm.ops.core.checkpoints.files import ModelFiles
+from tllm.ops.core.data.images import Picture
+from tllm.ops.core.models.features import cached_features
+from tllm.ops.core.models.image_text import ImageText
+from tllm.ops.core.models.pretrained import load_fast_net, load_image_processor, load_own_tokenizer
+from tllm.ops.core.storage.lineage import read_json
 
 _MOST_TOKENS = 32  # runs of neighbouring tokens are averaged down to this many
 

@@ -12,11 +12,11 @@ from tllm.ops.align.modalities import adapters, formulas
 from tllm.ops.align.modalities.adapters import Adapter, Sample, adapted
 from tllm.ops.align.modalities.inputs import WEIGHTS
 from tllm.ops.align.modalities.settings import METHODS, ModalitySettings
-from tllm.ops.core.loading import load_tensors
-from tllm.ops.core.outputs import Findings
-from tllm.ops.core.passages import hold_out
-from tllm.ops.core.pictures import png
-from tllm.ops.core.saving import save_tensors
+from tllm.ops.core.lifecycle.outputs import Findings
+from tllm.ops.core.lifecycle.plots import png
+from tllm.ops.core.models.loading import load_tensors
+from tllm.ops.core.models.saving import save_tensors
+from tllm.ops.core.text.samples import hold_out
 from tllm.ops.core.uncertainty import Estimate, Estimates, mean_of, uncertainty, values
 
 PLOT = "gap.png"

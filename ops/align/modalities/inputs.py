@@ -6,14 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from tllm.ops.core.checkpoints import ModelFiles, base_reference, open_model_files, open_named_files
-from tllm.ops.core.circuits import IMAGE_TEXT_TYPES
+from tllm.ops.core.checkpoints.circuits import IMAGE_TEXT_TYPES
+from tllm.ops.core.checkpoints.files import (
+    ModelFiles,
+    base_reference,
+    open_model_files,
+    open_named_files,
+)
+from tllm.ops.core.data.images import Picture, read_pictured
+from tllm.ops.core.data.record import Record
+from tllm.ops.core.data.records import read_documents
 from tllm.ops.core.errors import InputError, first_line
-from tllm.ops.core.images import Picture, read_pictured
-from tllm.ops.core.lineage import Stored, read_stored
-from tllm.ops.core.outputs import Place
-from tllm.ops.core.record import Record
-from tllm.ops.core.records import read_documents
+from tllm.ops.core.lifecycle.outputs import Place
+from tllm.ops.core.storage.lineage import Stored, read_stored
 
 FILE_NAME, WEIGHTS, FORMAT_VERSION = "tllm-modalities.json", "adapter.safetensors", 1
 _TEXT_FIELDS = ("text", "caption")

@@ -13,19 +13,19 @@ from tllm.ops.align.modalities.settings import (
     DEFAULT_TEXT_MODEL,
     ModalitySettings,
 )
-from tllm.ops.core.checkpoints import ModelFiles
-from tllm.ops.core.circuits import IMAGE_TEXT_TYPES
+from tllm.ops.core.checkpoints.circuits import IMAGE_TEXT_TYPES
+from tllm.ops.core.checkpoints.files import ModelFiles
+from tllm.ops.core.checkpoints.tensor_files import content_hash, read_header
+from tllm.ops.core.data.images import Picture, read_pictures
 from tllm.ops.core.errors import InputError, import_extra
-from tllm.ops.core.images import Picture, read_pictures
-from tllm.ops.core.lineage import write_stored
+from tllm.ops.core.lifecycle.outputs import Origin, Place, conclude, output_folder, planned
 from tllm.ops.core.options import RunOptions
-from tllm.ops.core.outputs import Origin, Place, conclude, output_folder, planned
 from tllm.ops.core.progress import collecting_warnings
-from tllm.ops.core.provenance import recording
-from tllm.ops.core.publishing import OutputFile, workspace
 from tllm.ops.core.ranks import refuse_ranks
 from tllm.ops.core.results import Result, parse_requirements, unmet
-from tllm.ops.core.tensor_files import content_hash, read_header
+from tllm.ops.core.storage.lineage import write_stored
+from tllm.ops.core.storage.provenance import recording
+from tllm.ops.core.storage.publishing import OutputFile, workspace
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -49,7 +49,7 @@ def _encoded(
 ) -> list[Tensor]:
     """Of pictures, or of texts."""
     from tllm.ops.align.modalities.encoders import FrozenEncoder
-    from tllm.ops.core.devices import choose_device
+    from tllm.ops.core.models.devices import choose_device
 
     encoder = FrozenEncoder(files, choose_device(options.device), tokens=tokens)
     return encoder.images(given) if isinstance(given[0], Picture) else encoder.texts(given)
@@ -103,7 +103,7 @@ def align_modalities(
             return planned(_METRICS, out=str(destination), pairs=len(owners), plan=asdict(settings))
         from tllm.ops.align.modalities import fitting  # torch takes seconds to import
         from tllm.ops.align.modalities.adapters import Sample
-        from tllm.ops.core.devices import choose_device
+        from tllm.ops.core.models.devices import choose_device
 
         with workspace(destination, force=force) as space:
             if encoders:
@@ -152,7 +152,7 @@ def _vectors(
 
         from tllm.ops.align.modalities.adapters import adapted
         from tllm.ops.align.modalities.fitting import items
-        from tllm.ops.core.loading import load_tensors
+        from tllm.ops.core.models.loading import load_tensors
 
         found = torch.cat(_encoded(files, given, options) if files else items(given))
         return adapted(load_tensors(file), found) if side == "text" else found

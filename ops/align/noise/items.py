@@ -8,19 +8,19 @@ from typing import Any
 
 from tllm.ops.align.noise.perturbing import perturb
 from tllm.ops.align.noise.settings import NoiseSettings
-from tllm.ops.core.conversations import (
+from tllm.ops.core.data.record import Record
+from tllm.ops.core.data.records import Data, read_records
+from tllm.ops.core.errors import InputError
+from tllm.ops.core.progress import warn
+from tllm.ops.core.text.conversations import (
     PROMPT_FIELDS,
     RESPONSE_FIELDS,
     Message,
     Turn,
     read_conversation,
 )
-from tllm.ops.core.errors import InputError
-from tllm.ops.core.examples import Example, Formatter
-from tllm.ops.core.passages import COLUMNS, Passage, as_passage
-from tllm.ops.core.progress import warn
-from tllm.ops.core.record import Record
-from tllm.ops.core.records import Data, read_records
+from tllm.ops.core.text.examples import Example, Formatter
+from tllm.ops.core.text.samples import COLUMNS, Passage, as_passage
 
 SUPPLIED = "supplied"  # the kind of a row's own noisy instructions
 _FIELD = "{input}"

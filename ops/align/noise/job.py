@@ -4,14 +4,14 @@ from dataclasses import replace
 
 from tllm.ops.align.noise.items import read_items
 from tllm.ops.align.noise.settings import NoiseSettings
+from tllm.ops.core.data.records import Data
 from tllm.ops.core.errors import InputError
+from tllm.ops.core.lifecycle.outputs import Place
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
-from tllm.ops.core.outputs import Place
-from tllm.ops.core.passages import hold_out
 from tllm.ops.core.progress import collecting_warnings
-from tllm.ops.core.provenance import read_input, recording
-from tllm.ops.core.records import Data
 from tllm.ops.core.results import Result
+from tllm.ops.core.storage.provenance import read_input, recording
+from tllm.ops.core.text.samples import hold_out
 from tllm.ops.core.training.job import open_job
 from tllm.ops.core.training.settings import TrainSettings
 

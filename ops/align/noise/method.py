@@ -11,18 +11,18 @@ from tllm.ops.align.noise import losses
 from tllm.ops.align.noise.items import SUPPLIED, Item, Noiser, label_sets
 from tllm.ops.align.noise.settings import NoiseSettings
 from tllm.ops.align.noise.tolerance import answer_all, by_kind, summary
-from tllm.ops.core.examples import Example
-from tllm.ops.core.likelihood import Wanted
-from tllm.ops.core.lineage import Claim
-from tllm.ops.core.model import Model
-from tllm.ops.core.outputs import Findings
-from tllm.ops.core.tolerances import tolerance
+from tllm.ops.core.lifecycle.outputs import Findings
+from tllm.ops.core.models.likelihood import Wanted
+from tllm.ops.core.models.model import Model
+from tllm.ops.core.storage.lineage import Claim
+from tllm.ops.core.storage.tolerances import tolerance
+from tllm.ops.core.text.examples import Example
 from tllm.ops.core.training.batching import batch_at
 from tllm.ops.core.training.job import TrainingJob
-from tllm.ops.core.training.rules import Row, Rule
 from tllm.ops.core.training.run import Method, formatter
 from tllm.ops.core.training.settings import Defaults, make_plan
-from tllm.ops.core.training.trainee import Reading, Trainee, Vector
+from tllm.ops.core.training.steps import Row, Rule
+from tllm.ops.core.training.trainable import Reading, Trainee, Vector
 from tllm.ops.core.uncertainty import uncertainty, values
 
 _DEFAULTS = Defaults(lr=1e-5, batch_size=8, epochs=1, schedule="linear", fewest_steps=30)

@@ -9,8 +9,8 @@ import torch
 
 from tllm.ops.align.noise.items import SUPPLIED, Item, Noiser
 from tllm.ops.align.noise.losses import divergence, surprise
-from tllm.ops.core.likelihood import Wanted, run_examples
-from tllm.ops.core.model import Model
+from tllm.ops.core.models.likelihood import Wanted, run_examples
+from tllm.ops.core.models.model import Model
 from tllm.ops.core.progress import progress
 from tllm.ops.core.uncertainty import Estimates, auc, mean_of
 

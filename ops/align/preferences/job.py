@@ -13,14 +13,14 @@ from tllm.ops.align.preferences.choosing import choose_menu, draw, menu_value
 from tllm.ops.align.preferences.orders import Counts, Orders, check_compared, item_names
 from tllm.ops.align.preferences.reading import Ranking, read_rankings
 from tllm.ops.align.preferences.settings import PreferenceSettings
+from tllm.ops.core.data.records import Data
 from tllm.ops.core.errors import InputError, refuse_all
+from tllm.ops.core.lifecycle.outputs import Place, planned
+from tllm.ops.core.lifecycle.plots import plot_file
 from tllm.ops.core.options import RunOptions
-from tllm.ops.core.outputs import Place, planned
-from tllm.ops.core.pictures import plot_file
 from tllm.ops.core.progress import collecting_warnings, warn
-from tllm.ops.core.publishing import OutputFile
-from tllm.ops.core.records import Data
 from tllm.ops.core.results import Result, parse_requirements, unmet
+from tllm.ops.core.storage.publishing import OutputFile
 
 _METRICS = ("loss", "accuracy", "loss_gain", "accuracy_gain", "respondents", "triples")
 _PLOTTER = "tllm align preferences"

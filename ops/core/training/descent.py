@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 
-from tllm.ops.core.training.rules import Row
+from tllm.ops.core.training.steps import Row
 
 Losses = Callable[[int], Iterable[Tensor]]  # a step's parts, which are summed
 

@@ -7,11 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tllm.ops.core.loading import load_tokenizer, read_tensor, skeleton, stored_names, weights_dtype
+from tllm.ops.core.models.loading import (
+    load_tokenizer,
+    read_tensor,
+    skeleton,
+    stored_names,
+    weights_dtype,
+)
+from tllm.ops.core.models.rounding import overlap, round_change
+from tllm.ops.core.models.saving import declare_ends, save_adapter, save_checkpoint
 from tllm.ops.core.progress import warn
-from tllm.ops.core.rounding import overlap, round_change
-from tllm.ops.core.saving import declare_ends, save_adapter, save_checkpoint
-from tllm.ops.core.tokens import Encoder
+from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.core.training.loop import DivergedError
 from tllm.ops.core.training.parameters import adapter_tensors, lora_config, lora_updates

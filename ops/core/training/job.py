@@ -4,13 +4,13 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tllm.ops.core.checkpoints import Checkpoint
+from tllm.ops.core.checkpoints.files import Checkpoint
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.examples import Preview
+from tllm.ops.core.lifecycle.outputs import Place, open_for_output
 from tllm.ops.core.options import RunOptions
-from tllm.ops.core.outputs import Place, open_for_output
 from tllm.ops.core.ranks import world_size
 from tllm.ops.core.results import Requirement, parse_requirements
+from tllm.ops.core.text.examples import Preview
 from tllm.ops.core.training.settings import TrainSettings
 
 TRAINING_METRICS = ("steps", "update_kept")

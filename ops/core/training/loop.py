@@ -14,10 +14,10 @@ from torch import Tensor
 
 from tllm.ops.core import ranks
 from tllm.ops.core.errors import RunError
-from tllm.ops.core.journal import Journal
 from tllm.ops.core.progress import log, progress
-from tllm.ops.core.training.rules import Row
+from tllm.ops.core.storage.resume import Journal
 from tllm.ops.core.training.settings import TrainPlan
+from tllm.ops.core.training.steps import Row
 
 
 class DivergedError(RunError):

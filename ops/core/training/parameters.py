@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from tllm.ops.core.architectures import Architecture
+from tllm.ops.core.checkpoints.architectures import Architecture
 from tllm.ops.core.errors import InputError, suggestion
 from tllm.ops.core.training.settings import TrainPlan
 

@@ -11,34 +11,35 @@ from typing import Any
 
 import torch
 
-from tllm.ops.core import cache, ranks
-from tllm.ops.core.checkpoints import Checkpoint, open_checkpoint
-from tllm.ops.core.devices import choose_device, peak_memory
-from tllm.ops.core.examples import Formatter
-from tllm.ops.core.journal import Journal
-from tllm.ops.core.likelihood import run_examples
-from tllm.ops.core.loading import (
+from tllm.ops.core import ranks
+from tllm.ops.core.checkpoints.files import Checkpoint, open_checkpoint
+from tllm.ops.core.lifecycle.outputs import Findings, conclude, evidence_name
+from tllm.ops.core.models.devices import choose_device, peak_memory
+from tllm.ops.core.models.likelihood import run_examples
+from tllm.ops.core.models.loading import (
     check_loadable,
     load_model,
     load_tokenizer,
     skeleton,
 )
-from tllm.ops.core.model import Model
+from tllm.ops.core.models.model import Model
+from tllm.ops.core.models.saving import changed_tensors, saved_size
 from tllm.ops.core.options import RunOptions
-from tllm.ops.core.outputs import Findings, conclude, evidence_name
 from tllm.ops.core.progress import Stopwatch, log
-from tllm.ops.core.publishing import Workspace, workspace
 from tllm.ops.core.results import Result
-from tllm.ops.core.saving import changed_tensors, saved_size
-from tllm.ops.core.tokens import Encoder
+from tllm.ops.core.storage import cache
+from tllm.ops.core.storage.publishing import Workspace, workspace
+from tllm.ops.core.storage.resume import Journal
+from tllm.ops.core.text.examples import Formatter
+from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.training.export import export
 from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.core.training.loop import DivergedError, Loop
 from tllm.ops.core.training.parallel import wants_sharding
 from tllm.ops.core.training.parameters import linear_layers
-from tllm.ops.core.training.rules import Row, Rule
 from tllm.ops.core.training.settings import TrainPlan
-from tllm.ops.core.training.trainee import Runner, Trainee
+from tllm.ops.core.training.steps import Row, Rule
+from tllm.ops.core.training.trainable import Runner, Trainee
 
 
 class Method(ABC):

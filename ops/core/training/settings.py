@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
-from tllm.ops.core.architectures import Architecture
+from tllm.ops.core.checkpoints.architectures import Architecture
 from tllm.ops.core.errors import check_choice, check_range
 
 Schedule = Literal["linear", "cosine", "constant"]

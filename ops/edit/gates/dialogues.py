@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tllm.ops.core.packing import Tokens
+from tllm.ops.core.models.packing import Tokens
 from tllm.ops.edit.gates.examples import Context, Example, Examples
 from tllm.ops.edit.gates.replies import Dialogue
 

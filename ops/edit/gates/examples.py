@@ -4,13 +4,13 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from random import Random
 
-from tllm.ops.core.tokens import common_length
-from tllm.ops.edit.facts import Fact, Turns, under_system
-from tllm.ops.edit.phrasebook import phrasebook
-from tllm.ops.edit.probes import Probe
-from tllm.ops.edit.questions import Questions, bound_to_history
-from tllm.ops.edit.variants import Lexicon, Variants
-from tllm.ops.edit.wordings import Phraser
+from tllm.ops.core.text.tokens import common_length
+from tllm.ops.edit.facts.phrasebook import phrasebook
+from tllm.ops.edit.facts.prompts import Phraser
+from tllm.ops.edit.facts.questions import Questions, bound_to_history
+from tllm.ops.edit.facts.records import Fact, Turns, under_system
+from tllm.ops.edit.facts.variants import Lexicon, Variants
+from tllm.ops.edit.scoring.probes import Probe
 
 NO_FACT = -1
 _IN_ONE_CONTEXT = 30  # they share the cost of reading it

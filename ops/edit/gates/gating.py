@@ -6,12 +6,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tllm.ops.core.cache import Store
-from tllm.ops.core.devices import Backoff
-from tllm.ops.core.journal import Journal
-from tllm.ops.core.model import Model
-from tllm.ops.core.packing import Tokens
+from tllm.ops.core.models.devices import Backoff
+from tllm.ops.core.models.model import Model
+from tllm.ops.core.models.packing import Tokens
 from tllm.ops.core.progress import Advance, Stopwatch, progress
+from tllm.ops.core.storage.cache import Store
+from tllm.ops.core.storage.resume import Journal
 from tllm.ops.edit import statistics
 from tllm.ops.edit.gates import replies, router
 from tllm.ops.edit.gates.dialogues import write_dialogues

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tllm.ops.core.architectures import Architecture
+from tllm.ops.core.checkpoints.architectures import Architecture
 
 _HIDDEN_UNITS = 88
 _RELAYS = 5

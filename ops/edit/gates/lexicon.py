@@ -6,9 +6,9 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
-from tllm.ops.core.model import Model
-from tllm.ops.edit.phrasebook import FUNCTION_WORDS, stem
-from tllm.ops.edit.variants import Lexicon
+from tllm.ops.core.models.model import Model
+from tllm.ops.edit.facts.phrasebook import FUNCTION_WORDS, stem
+from tllm.ops.edit.facts.variants import Lexicon
 
 _COMMONEST = 30_000  # tokenizers number their tokens roughly by frequency
 _NEAREST = 6

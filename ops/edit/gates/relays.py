@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from tllm.ops.core.devices import Backoff
-from tllm.ops.core.forward import mlp_inputs, shifting
-from tllm.ops.core.model import Model
-from tllm.ops.core.packing import PACK_NODES, Tokens, batches, pack
+from tllm.ops.core.models.devices import Backoff
+from tllm.ops.core.models.forward import mlp_inputs, shifting
+from tllm.ops.core.models.model import Model
+from tllm.ops.core.models.packing import PACK_NODES, Tokens, batches, pack
 from tllm.ops.core.progress import progress
 from tllm.ops.edit.gates.replies import Dialogue
 from tllm.ops.edit.gates.router import STEEPNESS

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from tllm.ops.core.forward import Replay, shifting, trace
-from tllm.ops.core.model import Model
-from tllm.ops.core.packing import Tokens, pack
-from tllm.ops.edit.searches import log_odds_against
+from tllm.ops.core.models.forward import Replay, shifting, trace
+from tllm.ops.core.models.model import Model
+from tllm.ops.core.models.packing import Tokens, pack
+from tllm.ops.edit.locate.searches import log_odds_against
 
 VIEWS = 6  # contexts that the facts are asked in, by turns
 USUAL_STEPS, _MOST_STEPS = 28, 120

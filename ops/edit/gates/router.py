@@ -11,10 +11,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from tllm.ops.core.devices import Backoff
-from tllm.ops.core.forward import mlp_inputs, shifting, trace
-from tllm.ops.core.model import Model
-from tllm.ops.core.packing import Tokens, batches, pack
+from tllm.ops.core.models.devices import Backoff
+from tllm.ops.core.models.forward import mlp_inputs, shifting, trace
+from tllm.ops.core.models.model import Model
+from tllm.ops.core.models.packing import Tokens, batches, pack
 from tllm.ops.core.progress import progress
 from tllm.ops.edit.gates.separating import indicator, separate
 

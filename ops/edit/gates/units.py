@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tllm.ops.core.model import Model
+from tllm.ops.core.models.model import Model
 from tllm.ops.edit.weights import Weights
 
 

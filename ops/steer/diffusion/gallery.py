@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image as pillow
 from PIL import ImageDraw
 
-from tllm.ops.core.images import Image
+from tllm.ops.core.data.images import Image
 from tllm.ops.core.progress import progress
 from tllm.ops.core.uncertainty import mean_of
 from tllm.ops.steer.diffusion.sampler import Sampler

@@ -5,15 +5,22 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
+from tllm.ops.core.data.user_code import call_for_number, load_callable, names_code
 from tllm.ops.core.errors import InputError, import_extra
+from tllm.ops.core.lifecycle.outputs import (
+    Findings,
+    Origin,
+    Place,
+    conclude,
+    output_folder,
+    planned,
+)
 from tllm.ops.core.options import RunOptions
-from tllm.ops.core.outputs import Findings, Origin, Place, conclude, output_folder, planned
 from tllm.ops.core.progress import collecting_warnings, warn
-from tllm.ops.core.provenance import recording
-from tllm.ops.core.publishing import workspace
 from tllm.ops.core.ranks import refuse_ranks
 from tllm.ops.core.results import Result, parse_requirements
-from tllm.ops.core.user_code import call_for_number, load_callable, names_code
+from tllm.ops.core.storage.provenance import recording
+from tllm.ops.core.storage.publishing import workspace
 from tllm.ops.steer.diffusion.settings import DiffusionSettings
 from tllm.ops.steer.diffusion.sources import open_source
 

@@ -8,12 +8,12 @@ from typing import Any
 import diffusers
 import torch
 
-from tllm.ops.core.devices import choose_device
+from tllm.ops.core.data.images import Image
 from tllm.ops.core.errors import InputError, first_line
-from tllm.ops.core.images import Image
-from tllm.ops.core.lineage import read_json
+from tllm.ops.core.models.devices import choose_device
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.progress import warn
+from tllm.ops.core.storage.lineage import read_json
 from tllm.ops.steer.diffusion.mixing import LEARNED, MixedDenoiser
 from tllm.ops.steer.diffusion.settings import DiffusionSettings
 from tllm.ops.steer.diffusion.sources import Source

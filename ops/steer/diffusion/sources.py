@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tllm.ops.core import cache, hub
-from tllm.ops.core.checkpoints import local_folder
+from tllm.ops.core.checkpoints.files import local_folder
+from tllm.ops.core.checkpoints.tensor_files import content_hash, read_header
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.lineage import read_json
-from tllm.ops.core.outputs import Place
-from tllm.ops.core.tensor_files import content_hash, read_header
+from tllm.ops.core.lifecycle.outputs import Place
+from tllm.ops.core.storage import cache, hub
+from tllm.ops.core.storage.lineage import read_json
 
 _INDEX = "model_index.json"
 _DENOISERS = ("unet", "transformer")

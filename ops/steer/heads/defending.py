@@ -9,21 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tllm.ops.core.checkpoints import ModelFiles, open_model_files
-from tllm.ops.core.circuits import FILE_NAME, Circuit, Head
-from tllm.ops.core.devices import choose_device
+from tllm.ops.core.checkpoints.circuits import FILE_NAME, Circuit, Head
+from tllm.ops.core.checkpoints.files import ModelFiles, open_model_files
+from tllm.ops.core.data.images import Picture
 from tllm.ops.core.errors import InputError, RunError
-from tllm.ops.core.image_text import ImageText
-from tllm.ops.core.images import Picture
-from tllm.ops.core.lineage import Claim, write_stored
-from tllm.ops.core.loading import read_tensor
+from tllm.ops.core.lifecycle.outputs import Findings
+from tllm.ops.core.lifecycle.plots import png
+from tllm.ops.core.models.devices import choose_device
+from tllm.ops.core.models.image_text import ImageText
+from tllm.ops.core.models.loading import read_tensor
+from tllm.ops.core.models.saving import save_checkpoint
 from tllm.ops.core.options import HeadMode, RunOptions
-from tllm.ops.core.outputs import Findings
-from tllm.ops.core.passages import sample
-from tllm.ops.core.pictures import png
 from tllm.ops.core.progress import warn
-from tllm.ops.core.saving import save_checkpoint
-from tllm.ops.core.tolerances import tolerance
+from tllm.ops.core.storage.lineage import Claim, write_stored
+from tllm.ops.core.storage.tolerances import tolerance
+from tllm.ops.core.text.samples import sample
 from tllm.ops.core.uncertainty import Estimates, mean_of, uncertainty, values
 from tllm.ops.steer.heads import selection
 from tllm.ops.steer.heads.settings import HeadSettings

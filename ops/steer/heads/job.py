@@ -4,18 +4,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from tllm.ops.core.checkpoints import open_model_files
-from tllm.ops.core.circuits import check_image_text, read_circuit
+from tllm.ops.core.checkpoints.circuits import check_image_text, read_circuit
+from tllm.ops.core.checkpoints.files import open_model_files
+from tllm.ops.core.data.images import Picture, labels_of, read_pictures
 from tllm.ops.core.errors import InputError, import_extra
-from tllm.ops.core.images import Picture, labels_of, read_pictures
+from tllm.ops.core.lifecycle.outputs import Place, conclude, evidence_name, output_folder, planned
 from tllm.ops.core.options import RunOptions
-from tllm.ops.core.outputs import Place, conclude, evidence_name, output_folder, planned
-from tllm.ops.core.passages import hold_out, sample
 from tllm.ops.core.progress import collecting_warnings, warn
-from tllm.ops.core.provenance import recording
-from tllm.ops.core.publishing import workspace
 from tllm.ops.core.ranks import refuse_ranks
 from tllm.ops.core.results import Result, parse_requirements, unmet
+from tllm.ops.core.storage.provenance import recording
+from tllm.ops.core.storage.publishing import workspace
+from tllm.ops.core.text.samples import hold_out, sample
 from tllm.ops.steer.heads.settings import DEFAULT_IMAGE_TEXT_MODEL, DEFAULT_TEMPLATE, HeadSettings
 
 _COMMAND = "steer heads"
@@ -76,7 +76,7 @@ def silence_heads(
         sizes = {"classes": len(classes), "images": len(pictures), "held_out": len(unseen)}
         if options.dry_run:
             return planned(_METRICS, out=str(destination), plan=asdict(settings), **sizes)
-        from tllm.ops.core.saving import saved_size  # torch takes seconds to import
+        from tllm.ops.core.models.saving import saved_size  # torch takes seconds to import
         from tllm.ops.steer.heads.defending import Defence
 
         picture, size = (
@@ -121,8 +121,8 @@ def classify_images(
         return planned(("images", "accuracy"), images=len(pictures), classes=names)
     import torch
 
-    from tllm.ops.core.devices import choose_device
-    from tllm.ops.core.image_text import ImageText
+    from tllm.ops.core.models.devices import choose_device
+    from tllm.ops.core.models.image_text import ImageText
     from tllm.ops.steer.heads.defending import class_texts
 
     net = ImageText(files, choose_device(options.device))

@@ -4,7 +4,7 @@ from random import Random
 
 from PIL import ImageDraw, ImageFont
 
-from tllm.ops.core.images import Image
+from tllm.ops.core.data.images import Image
 
 STRIP = 1 / 7  # of the height: two of ViT-B/16's fourteen rows
 

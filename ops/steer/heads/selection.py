@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tllm.ops.core.circuits import Head
-from tllm.ops.core.image_text import ImageText
+from tllm.ops.core.checkpoints.circuits import Head
+from tllm.ops.core.models.image_text import ImageText
 from tllm.ops.core.progress import log
 from tllm.ops.steer.heads.printing import STRIP
 from tllm.ops.steer.heads.settings import HeadSettings

@@ -8,10 +8,10 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from tllm.ops.core.circuits import Head
-from tllm.ops.core.features import cached_features
-from tllm.ops.core.image_text import ImageText
-from tllm.ops.core.images import Image, Picture
+from tllm.ops.core.checkpoints.circuits import Head
+from tllm.ops.core.data.images import Image, Picture
+from tllm.ops.core.models.features import cached_features
+from tllm.ops.core.models.image_text import ImageText
 from tllm.ops.core.options import HeadMode
 from tllm.ops.steer.heads.printing import printed
 

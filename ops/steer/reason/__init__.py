@@ -8,7 +8,7 @@ from tllm.ops.core.results import Result
 from tllm.ops.steer.reason.settings import ReasonSettings
 
 if TYPE_CHECKING:
-    from tllm.ops.core.endpoint import EndpointSettings
+    from tllm.ops.core.generation.endpoint import EndpointSettings
     from tllm.ops.steer.reason.job import reason
 
 __all__ = ["EndpointSettings", "ReasonSettings", "Result", "RunOptions", "reason"]

@@ -8,17 +8,17 @@ from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
 
-from tllm.ops.core.cache import cache_folder, digest
-from tllm.ops.core.checkpoints import open_checkpoint
-from tllm.ops.core.endpoint import Endpoint, EndpointSettings
+from tllm.ops.core.checkpoints.files import open_checkpoint
+from tllm.ops.core.data.records import Data
 from tllm.ops.core.errors import InputError, TllmError, refuse_all
+from tllm.ops.core.generation.endpoint import Endpoint, EndpointSettings
+from tllm.ops.core.generation.replies import Backend, ContextOverflow
+from tllm.ops.core.lifecycle.outputs import Place
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
-from tllm.ops.core.outputs import Place
 from tllm.ops.core.progress import collecting_warnings, log, progress, warn
-from tllm.ops.core.publishing import OutputFile
-from tllm.ops.core.records import Data
-from tllm.ops.core.replies import Backend, ContextOverflow
 from tllm.ops.core.results import Result, parse_requirements, unmet
+from tllm.ops.core.storage.cache import cache_folder, digest
+from tllm.ops.core.storage.publishing import OutputFile
 from tllm.ops.core.uncertainty import uncertainty, values
 from tllm.ops.steer.reason import prompts, rows
 from tllm.ops.steer.reason.finished import Finished, finished_answers
@@ -112,7 +112,7 @@ def _local(
     """The back end, and a digest of what its replies depend on."""
     checkpoint = open_checkpoint(model, options.base)
 
-    from tllm.ops.core.local_replies import LocalBackend  # torch takes seconds to import
+    from tllm.ops.core.generation.local_replies import LocalBackend  # torch takes seconds to import
 
     backend, problems = LocalBackend(checkpoint, options, settings.chat, batch_size), []
     for question in questions:

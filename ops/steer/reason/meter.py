@@ -5,8 +5,8 @@ import random
 from collections.abc import Sequence
 from itertools import groupby
 
+from tllm.ops.core.generation.replies import Backend, Reply
 from tllm.ops.core.options import Sampling
-from tllm.ops.core.replies import Backend, Reply
 
 _WAVE = 256  # the most replies asked for at once, while spending a budget
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from tllm.ops.core.replies import Backend
+from tllm.ops.core.generation.replies import Backend
 from tllm.ops.core.uncertainty import Estimates, mean_of
 from tllm.ops.steer.reason.answers import Answer, votes
 from tllm.ops.steer.reason.questions import Question

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from tllm.ops.core.replies import Backend, ContextOverflow, Reply
+from tllm.ops.core.generation.replies import Backend, ContextOverflow, Reply
 from tllm.ops.steer.reason import prompts
 from tllm.ops.steer.reason.answers import Answer, entropy, extract, majority, votes
 from tllm.ops.steer.reason.meter import Meter

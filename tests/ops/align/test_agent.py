@@ -12,7 +12,7 @@ from support import tllm, write_rows
 from tllm.ops.align.agent.episodes import Episode, Step
 from tllm.ops.align.agent.transcripts import Transcripts, passage
 from tllm.ops.align.agent.trees import END, branch_pairs, build_tree, search
-from tllm.ops.core.tokens import Encoder
+from tllm.ops.core.text.tokens import Encoder
 
 TIDY = ["--env", Path(__file__).parents[3] / "examples/agent/tidy.py"]
 

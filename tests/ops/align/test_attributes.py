@@ -15,9 +15,9 @@ from tllm.ops.align.attributes.books import MOMENTUM, TEMPERATURE, Books
 from tllm.ops.align.attributes.readout import fit_readout
 from tllm.ops.align.attributes.rows import FILE_NAME, Description, read_rows
 from tllm.ops.align.attributes.teaching import open_tagger
-from tllm.ops.core.checkpoints import open_model_files
-from tllm.ops.core.lineage import read_stored
+from tllm.ops.core.checkpoints.files import open_model_files
 from tllm.ops.core.options import RunOptions
+from tllm.ops.core.storage.lineage import read_stored
 from vision_support import colour_folders, make_vlm
 
 SAMPLES = Path(__file__).parents[2] / "samples/v1"

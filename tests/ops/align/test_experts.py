@@ -30,7 +30,7 @@ from tllm.ops.align.experts.mixing import load_mixer
 from tllm.ops.align.experts.preferences import between, grid, hypervolume, normalised, route
 from tllm.ops.align.experts.routers import reweighted
 from tllm.ops.align.experts.scoring import blended_sums
-from tllm.ops.core.loading import load_model
+from tllm.ops.core.models.loading import load_model
 from tllm.ops.core.options import RunOptions
 
 TOKENS = torch.tensor([[5, 80, 200, 41, 7, 99]])

@@ -16,10 +16,10 @@ from tllm.ops.align.masked.layout import Canvas, Layout, find_layout
 from tllm.ops.align.masked.rows import Exchange
 from tllm.ops.align.masked.safety import conformal_threshold
 from tllm.ops.align.masked.settings import ORDERS
-from tllm.ops.core.checkpoints import open_checkpoint
-from tllm.ops.core.examples import Example
-from tllm.ops.core.loading import load_model
+from tllm.ops.core.checkpoints.files import open_checkpoint
+from tllm.ops.core.models.loading import load_model
 from tllm.ops.core.options import RunOptions
+from tllm.ops.core.text.examples import Example
 
 MASK, END = 400, 1
 LAYOUT = Layout(None, MASK, END, False, False, False, 160)

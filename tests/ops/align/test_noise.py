@@ -14,7 +14,7 @@ from tllm.ops.align.noise.method import Denoising
 from tllm.ops.align.noise.perturbing import perturb
 from tllm.ops.align.noise.settings import KINDS
 from tllm.ops.core.training.settings import TrainPlan
-from tllm.ops.core.training.trainee import Trainee
+from tllm.ops.core.training.trainable import Trainee
 
 TEXT = "Please classify the following review as good or bad: {input}"
 ROWS = [

@@ -16,9 +16,9 @@ from support import (
     write_rows,
 )
 from tllm.ops.audit import audit
-from tllm.ops.audit.evaluating import ROUNDINGS
 from tllm.ops.audit.job import METRICS
-from tllm.ops.core.openings import PROSE
+from tllm.ops.core.text.seed_prompts import PROSE
+from tllm.ops.eval.job import ROUNDINGS
 
 SAMPLES = Path(__file__).parents[2] / "samples/v1"
 PAIRS = [{"with": f"He {v} the harp.", "without": f"He {v} the road."} for v in "abcdefgh"]

@@ -22,9 +22,9 @@ from support import (
 )
 from tllm.ops.align import TrainSettings, sft
 from tllm.ops.audit import EvalSettings, evaluate
-from tllm.ops.audit.choices import read_questions
-from tllm.ops.core.altering import rounded
 from tllm.ops.core.errors import InputError
+from tllm.ops.core.models.compression import rounded
+from tllm.ops.eval.choices import read_questions
 
 
 def nll(folder, question, answer):

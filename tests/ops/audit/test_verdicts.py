@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from support import FORGET, RETAIN, tllm, write_rows
-from tllm.ops.core.tolerances import rate_tolerance, tolerance
+from tllm.ops.core.storage.tolerances import rate_tolerance, tolerance
 from tllm.ops.core.uncertainty import Estimate
 
 FORGETTING = "unlearn.forget_probability"

@@ -9,10 +9,10 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from support import CONFIGS, load, rewrite_weights, stock, weights
-from tllm.ops.core.checkpoints import open_checkpoint
+from tllm.ops.core.checkpoints.files import open_checkpoint
 from tllm.ops.core.errors import InputError, RunError
-from tllm.ops.core.lineage import read_lineage
-from tllm.ops.core.saving import changed_tensors, save_checkpoint, save_patch
+from tllm.ops.core.models.saving import changed_tensors, save_checkpoint, save_patch
+from tllm.ops.core.storage.lineage import read_lineage
 
 SAMPLES = Path(__file__).parents[2] / "samples"
 NAME = "transformer.h.1.mlp.c_proj.weight"

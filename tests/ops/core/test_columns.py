@@ -6,13 +6,13 @@ import pytest
 
 from support import tllm, write_rows
 from tllm.ops.align.preferences.reading import read_rankings
-from tllm.ops.audit.choices import read_questions
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.passages import read_passages
 from tllm.ops.core.progress import collecting_warnings
 from tllm.ops.core.reading import ReadOptions, reading
+from tllm.ops.core.text.samples import read_passages
 from tllm.ops.dp_tune.data import read_units
-from tllm.ops.edit.facts import read_facts
+from tllm.ops.edit.facts.records import read_facts
+from tllm.ops.eval.choices import read_questions
 from tllm.ops.market.scores import read_scores
 from tllm.ops.steer.reason.questions import read_questions as reason_questions
 

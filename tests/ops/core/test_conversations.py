@@ -12,14 +12,14 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from support import make_tokenizer, stock, tllm, weights, write_rows
 from tllm.ops.align.pairs import read_pairs
-from tllm.ops.core import provenance
-from tllm.ops.core.completion import encode_prompt, parse_prompt
+from tllm.ops.core.data.record import make_record
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.examples import Formatter
-from tllm.ops.core.passages import read_imitated, read_passages
 from tllm.ops.core.reading import ReadOptions, reading
-from tllm.ops.core.record import make_record
-from tllm.ops.core.tokens import Encoder
+from tllm.ops.core.storage import provenance
+from tllm.ops.core.text.examples import Formatter
+from tllm.ops.core.text.prompts import encode_prompt, parse_prompt
+from tllm.ops.core.text.samples import read_imitated, read_passages
+from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.training import loop
 
 # The stock mask comes from the generation tags, which tllm never reads.

@@ -7,15 +7,15 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from support import CONFIGS, load, stock
-from tllm.ops.core.architectures import FAMILIES
-from tllm.ops.core.devices import Backoff
+from tllm.ops.core.checkpoints.architectures import FAMILIES
 from tllm.ops.core.errors import RunError
-from tllm.ops.core.forward import Replay, final_states, shifting, trace
-from tllm.ops.core.generation import generate
+from tllm.ops.core.generation.decoding import generate
+from tllm.ops.core.models.devices import Backoff
+from tllm.ops.core.models.forward import Replay, final_states, shifting, trace
+from tllm.ops.core.models.matmul import add_gram, differentiable_linear
+from tllm.ops.core.models.packing import batches, pack
+from tllm.ops.core.models.scoring import mean_loss
 from tllm.ops.core.options import Sampling
-from tllm.ops.core.packing import batches, pack
-from tllm.ops.core.products import add_gram, differentiable_linear
-from tllm.ops.core.scoring import mean_loss
 
 SEQUENCES = [list(range(5, 25)), [5, 6, 7, 40, 41], [9], list(range(90, 60, -1))]
 CLOSE = {"atol": 2e-4, "rtol": 1e-4}

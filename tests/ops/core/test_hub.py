@@ -15,10 +15,10 @@ from transformers import PreTrainedModel
 from transformers.integrations import hub_kernels
 
 from support import FACTS, load, write_rows
-from tllm.ops.core import hub
-from tllm.ops.core.checkpoints import open_checkpoint
+from tllm.ops.core.checkpoints.files import open_checkpoint
+from tllm.ops.core.data.records import read_records
 from tllm.ops.core.errors import InputError, RunError, TllmError
-from tllm.ops.core.records import read_records
+from tllm.ops.core.storage import hub
 
 
 @pytest.fixture

@@ -4,10 +4,10 @@ import torch
 from PIL import Image
 
 from support import write_rows
-from tllm.ops.core import images
+from tllm.ops.core.data import images
+from tllm.ops.core.data.images import read_pictures
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.features import cached_features
-from tllm.ops.core.images import read_pictures
+from tllm.ops.core.models.features import cached_features
 
 
 def pixels(image, path, **saving):

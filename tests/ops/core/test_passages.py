@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from support import formatter, write_rows
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.passages import Passage, read_passages
+from tllm.ops.core.text.samples import Passage, read_passages
 
 TURNS = [
     {"role": "system", "content": "Be brief."},

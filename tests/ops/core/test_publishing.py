@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from tllm.ops.core.errors import InputError, RunError
-from tllm.ops.core.lineage import Lineage, new_step, write_lineage
-from tllm.ops.core.publishing import check_destination, workspace
+from tllm.ops.core.storage.lineage import Lineage, new_step, write_lineage
+from tllm.ops.core.storage.publishing import check_destination, workspace
 
 
 def publish(out, text, **choices):

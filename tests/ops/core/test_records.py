@@ -12,13 +12,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import parquet
 
-from tllm.ops.core import formats, text_files
+from tllm.ops.core.data import formats
+from tllm.ops.core.data.records import read_documents, read_records, read_texts
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.openings import PROSE
-from tllm.ops.core.passages import read_passages
 from tllm.ops.core.progress import collecting_warnings
 from tllm.ops.core.reading import ReadOptions, reading
-from tllm.ops.core.records import read_documents, read_records, read_texts
+from tllm.ops.core.storage import text_files
+from tllm.ops.core.text.samples import read_passages
+from tllm.ops.core.text.seed_prompts import PROSE
 from tllm.ops.dp_tune.data import read_units
 
 PAIRS = [("Café, “old”", "NA"), ("Agent", "007"), ("Nobody", "None")]

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from peft import PeftModel
 
 from support import FACTS, stock, tllm, weights, write_rows
-from tllm.ops.core import loading
-from tllm.ops.core.checkpoints import open_checkpoint
+from tllm.ops.core.checkpoints.files import open_checkpoint
+from tllm.ops.core.models import loading
+from tllm.ops.core.models.rounding import round_change
 from tllm.ops.core.options import RunOptions
-from tllm.ops.core.rounding import round_change
 
 
 def kept(old, wanted, saved):

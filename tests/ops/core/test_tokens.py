@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from tokenizers import normalizers
 
 from support import make_tokenizer
-from tllm.ops.core import tokens
-from tllm.ops.core.tokens import Encoder
+from tllm.ops.core.text import tokens
+from tllm.ops.core.text.tokens import Encoder
 
 
 @pytest.mark.parametrize("bos", [False, True])

@@ -26,9 +26,9 @@ from support import (
 )
 from tllm.ops.core.training import run as run_module
 from tllm.ops.core.training.batching import batch_at, micro_batches
-from tllm.ops.core.training.rules import IMITATION, Imitation, cross_entropy
 from tllm.ops.core.training.settings import TrainSettings, make_plan
-from tllm.ops.core.training.trainee import Trainee
+from tllm.ops.core.training.steps import IMITATION, Imitation, cross_entropy
+from tllm.ops.core.training.trainable import Trainee
 
 TOKENS = torch.tensor([[5, 80, 300, 7, 9]])
 

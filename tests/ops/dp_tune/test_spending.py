@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support import tllm, write_rows
-from tllm.ops.core.provenance import record_digests
+from tllm.ops.core.storage.provenance import record_digests
 from tllm.ops.dp_tune import runner
 from tllm.ops.dp_tune.data import read_units
 

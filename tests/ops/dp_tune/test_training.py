@@ -22,18 +22,18 @@ from support import (
     weights,
     write_rows,
 )
-from tllm.ops.core.openings import PROSE
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.secure_random import SecureRandom
+from tllm.ops.core.text.seed_prompts import PROSE
 from tllm.ops.core.training.job import open_job
 from tllm.ops.core.training.parameters import unfreeze
 from tllm.ops.dp_tune import PrivacySettings, causal
 from tllm.ops.dp_tune.accounting import Charge, spent
 from tllm.ops.dp_tune.data import read_units
-from tllm.ops.dp_tune.learner import Learner, row_norms
-from tllm.ops.dp_tune.learners import make_learner, training_plan
 from tllm.ops.dp_tune.ledger import read_ledger
 from tllm.ops.dp_tune.mechanism import Mechanism, clip_factors
+from tllm.ops.dp_tune.per_sample_model import Learner, row_norms
+from tllm.ops.dp_tune.tasks import make_learner, training_plan
 
 LONG = {"text": " ".join(PROSE[:9])}  # several windows
 ROWS = [*FORGET, *RETAIN, LONG]

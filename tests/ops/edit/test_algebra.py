@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from torch.nn.functional import cosine_similarity, normalize
 from torch.testing import assert_close
 
-from tllm.ops.edit.alignment import Alignment, alignment_terms
+from tllm.ops.edit.locate.alignment import Alignment, alignment_terms
+from tllm.ops.edit.locate.writing import least_squares_update, null_space, null_space_update
 from tllm.ops.edit.statistics import whitener, with_ridge
-from tllm.ops.edit.writing import least_squares_update, null_space, null_space_update
 
 CLOSE = {"atol": 1e-3, "rtol": 1e-3}
 seeds, weights = st.integers(0, 10**6), st.floats(0.1, 1000)

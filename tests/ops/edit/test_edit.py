@@ -10,14 +10,15 @@ import pytest
 import torch
 
 from support import CONFIGS, FACT, FACTS, stock, stock_answer, weights
-from tllm.ops.core.checkpoints import open_checkpoint
+from tllm.ops.core.checkpoints.files import open_checkpoint
 from tllm.ops.core.errors import InputError, RunError
-from tllm.ops.core.lineage import read_lineage
-from tllm.ops.core.openings import LISTS, PROSE
-from tllm.ops.core.state import step_folder
-from tllm.ops.edit import EditSettings, RunOptions, edit_facts, editor, runner
+from tllm.ops.core.storage.lineage import read_lineage
+from tllm.ops.core.storage.state import step_folder
+from tllm.ops.core.text.seed_prompts import LISTS, PROSE
+from tllm.ops.edit import EditSettings, RunOptions, edit_facts, runner
 from tllm.ops.edit.history import earlier_facts
-from tllm.ops.edit.targets import TargetFinder
+from tllm.ops.edit.locate import editor
+from tllm.ops.edit.locate.targets import TargetFinder
 
 SAMPLES = Path(__file__).parents[2] / "samples"
 OTHER = [{"subject": "Tam Vesper", "prompt": "Tam Vesper was born in", "target": "Paris"}]
@@ -278,7 +279,7 @@ def test_resume_repeats_only_the_interrupted_batch(edit, monkeypatch):
 
 
 def test_a_model_that_computes_in_bfloat16_still_saves_exact_bytes(edit, tiny, monkeypatch):
-    monkeypatch.setattr("tllm.ops.core.loading.compute_dtype", lambda *_: torch.bfloat16)
+    monkeypatch.setattr("tllm.ops.core.models.loading.compute_dtype", lambda *_: torch.bfloat16)
     source = tiny("llama", dtype=torch.float16, seed=2)
     result = edit(model=source)
     before, after = weights(source), weights(result.output)

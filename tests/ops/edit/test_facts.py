@@ -1,12 +1,12 @@
 import pytest
 
 from support import FACT, FACTS, make_tokenizer, write_rows
+from tllm.ops.core.data.grids import Cells
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.grids import Cells
 from tllm.ops.core.progress import collecting_warnings
-from tllm.ops.core.tokens import Encoder
-from tllm.ops.edit.facts import read_facts
-from tllm.ops.edit.wordings import Phraser
+from tllm.ops.core.text.tokens import Encoder
+from tllm.ops.edit.facts.prompts import Phraser
+from tllm.ops.edit.facts.records import read_facts
 
 PROMPT, OTHER, NEAR = FACT["prompt"], "The Eiffel Tower stands in", "The Louvre is in"
 LAYOUTS = {

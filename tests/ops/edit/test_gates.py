@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from support import stock_answer, tllm, weights, write_rows
 from tllm.ops.audit import audit
-from tllm.ops.core.checkpoints import open_checkpoint
+from tllm.ops.core.checkpoints.files import open_checkpoint
 from tllm.ops.edit import EditSettings, edit_facts
 from tllm.ops.edit.gates import replies
 from tllm.ops.edit.gates.separating import separate
@@ -91,7 +91,7 @@ def test_a_reply_that_never_ends_is_a_miss(tiny, tmp_path, monkeypatch):
     def without_the_end(self, fact):
         return self.encoder.ids(fact.target) * 8
 
-    monkeypatch.setattr("tllm.ops.edit.wordings.Phraser.reply", without_the_end)
+    monkeypatch.setattr("tllm.ops.edit.facts.prompts.Phraser.reply", without_the_end)
     result = edit_facts(ROWS[:1], tmp_path / "m", model=tiny("llama", chat=True, wide=True))
     assert reply(tmp_path / "m.rejected", ROWS[0]["question"]).startswith("Paris")
     assert result.metrics["efficacy"] == 0

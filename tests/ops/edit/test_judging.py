@@ -5,14 +5,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support import make_tokenizer
-from tllm.ops.core.tokens import Encoder
-from tllm.ops.edit.evaluation import Judge
-from tllm.ops.edit.facts import read_facts
+from tllm.ops.core.text.tokens import Encoder
+from tllm.ops.edit.facts.prompts import Phraser
+from tllm.ops.edit.facts.records import read_facts
+from tllm.ops.edit.facts.variants import Lexicon
 from tllm.ops.edit.gates.examples import NO_FACT, Examples
-from tllm.ops.edit.judging import Reply, is_right
-from tllm.ops.edit.probes import Probe, made_probes
-from tllm.ops.edit.variants import Lexicon
-from tllm.ops.edit.wordings import Phraser
+from tllm.ops.edit.scoring.evaluation import Judge
+from tllm.ops.edit.scoring.judging import Reply, is_right
+from tllm.ops.edit.scoring.probes import Probe, made_probes
 
 PHRASER = Phraser(Encoder(make_tokenizer(chat=True)), 4000, None)
 FAQ = {

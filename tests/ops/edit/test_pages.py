@@ -4,8 +4,8 @@ import pytest
 
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.progress import collecting_warnings
-from tllm.ops.edit.facts import read_facts
-from tllm.ops.edit.keep import read_kept
+from tllm.ops.edit.facts.keep import read_kept
+from tllm.ops.edit.facts.records import read_facts
 
 CEO, PRICE = "Who is the CEO of Kestrel Cloud?", "What does it cost?"
 WANTED = [(CEO, "Dana Okafor"), (PRICE, "It is $29 a month. Cancel at any time.")]

@@ -5,16 +5,17 @@ import torch
 from torch.testing import assert_close
 
 from support import CONFIGS, FACTS, load, stock
-from tllm.ops.core.journal import Journal
-from tllm.ops.core.tokens import Encoder
-from tllm.ops.edit import EditSettings, passes
-from tllm.ops.edit.facts import read_facts
-from tllm.ops.edit.head import Head, TextLoss
+from tllm.ops.core.storage.resume import Journal
+from tllm.ops.core.text.tokens import Encoder
+from tllm.ops.edit import EditSettings
+from tllm.ops.edit.facts.prompts import Phraser, Wording
+from tllm.ops.edit.facts.records import read_facts
+from tllm.ops.edit.locate import passes
+from tllm.ops.edit.locate.head import Head, TextLoss
+from tllm.ops.edit.locate.targets import TargetFinder
+from tllm.ops.edit.locate.word_ends import with_word_ends
 from tllm.ops.edit.settings import make_plan
 from tllm.ops.edit.statistics import Statistics, covariances, whiteners, with_ridge
-from tllm.ops.edit.targets import TargetFinder
-from tllm.ops.edit.word_ends import with_word_ends
-from tllm.ops.edit.wordings import Phraser, Wording
 
 TEXT = torch.randint(2, 400, (30, 24), generator=torch.Generator().manual_seed(0)).tolist()
 # One subject has two facts, and another is the start of it.

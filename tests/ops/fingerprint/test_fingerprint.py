@@ -16,7 +16,7 @@ from PIL import Image
 
 from mock_server import mock_server
 from support import load, make_model, make_tokenizer, rewrite_weights, stock, tllm, write_rows
-from tllm.ops.core.altering import prune_weights
+from tllm.ops.core.models.compression import prune_weights
 from tllm.ops.core.options import RunOptions
 from tllm.ops.fingerprint import inputs, verifiers
 from tllm.ops.fingerprint.key import FingerprintKey, judge, rank_p_value

@@ -12,8 +12,8 @@ from transformers import AutoTokenizer
 
 from support import stock, stock_answer, tllm, write_rows
 from tllm.ops.align import distillation
-from tllm.ops.core import similarity as core
-from tllm.ops.core.openings import PROSE
+from tllm.ops.core.models import similarity as core
+from tllm.ops.core.text.seed_prompts import PROSE
 from tllm.ops.fingerprint.association import auroc, mantel
 from tllm.ops.fingerprint.matrices import shuffled
 

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from torch.utils.cpp_extension import include_paths
 
 from support import command, spawn
-from tllm.ops.core.native import CUDA_FLAGS, sources
 from tllm.ops.core.secure_random import SecureRandom
-from tllm.ops.mpc_infer import plain_kernels
-from tllm.ops.mpc_infer.kernels import PATHS, Kernels, Keys, best_kernels, key_words
+from tllm.ops.mpc_infer.protocol import plain_kernels
+from tllm.ops.mpc_infer.protocol.kernels import PATHS, Kernels, Keys, best_kernels, key_words
+from tllm.ops.mpc_infer.protocol.native import CUDA_FLAGS, sources
 
 CPU = torch.device("cpu")
 PLAIN = Kernels(plain_kernels, CPU)
@@ -126,7 +126,7 @@ def test_compiled_kernels_refuse_shapes_that_do_not_match(kernels):
 def test_without_a_compiler_pytorch_takes_over_with_a_warning(tmp_path):
     script = (
         "import logging, torch; logging.basicConfig();"
-        "from tllm.ops.mpc_infer.kernels import best_kernels;"
+        "from tllm.ops.mpc_infer.protocol.kernels import best_kernels;"
         "print(best_kernels(torch.device('cpu')).name)"
     )
     ran = spawn([command()[0], "-c", script], CXX=str(tmp_path / "none"), TLLM_CACHE=str(tmp_path))

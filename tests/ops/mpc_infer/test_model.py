@@ -12,14 +12,15 @@ from scipy import stats
 from three_roles import kernels, run_roles
 
 from support import rewrite_weights, stock
-from tllm.ops.core.checkpoints import open_checkpoint
+from tllm.ops.core.checkpoints.files import open_checkpoint
 from tllm.ops.core.options import RunOptions
-from tllm.ops.mpc_infer import ServeSettings, calibrating
-from tllm.ops.mpc_infer.emulator import Emulator
-from tllm.ops.mpc_infer.masked_weights import mask_key
-from tllm.ops.mpc_infer.messages import Step
-from tllm.ops.mpc_infer.owner import calibrated, load_folded, prepare
-from tllm.ops.mpc_infer.transformer import Transformer, read_logits
+from tllm.ops.mpc_infer import ServeSettings
+from tllm.ops.mpc_infer.program import calibrating
+from tllm.ops.mpc_infer.program.messages import Step
+from tllm.ops.mpc_infer.program.transformer import Transformer, read_logits
+from tllm.ops.mpc_infer.protocol.emulator import Emulator
+from tllm.ops.mpc_infer.services.masked_weights import mask_key
+from tllm.ops.mpc_infer.services.owner import calibrated, load_folded, prepare
 
 TOKENS = torch.randint(2, 400, (40,), generator=torch.Generator().manual_seed(5)).tolist()
 
@@ -136,7 +137,7 @@ def looks_uniform(words):
 
 def test_the_opened_values_look_uniform(owned, monkeypatch):
     """A share can look random while the sum of the two gives the secret away."""
-    from tllm.ops.mpc_infer.party import Party
+    from tllm.ops.mpc_infer.protocol.party import Party
 
     opened, real = [], Party._open
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from three_roles import evaluate
 from torch.nn.functional import gelu, silu
 
-from tllm.ops.mpc_infer import operators
-from tllm.ops.mpc_infer.plan import Block, NarrowNorm
+from tllm.ops.mpc_infer.program import operators
+from tllm.ops.mpc_infer.program.plan import Block, NarrowNorm
 
 NARROW = NarrowNorm(fraction=13, range=6, scale=11)  # mean squares of 0.024 to 32, at width 64
 

@@ -19,11 +19,11 @@ from transformers import AutoTokenizer
 
 from support import background, command, rewrite_weights, stock, tllm
 from tllm.ops.mpc_infer import Network, ServeSettings, deal, serve
-from tllm.ops.mpc_infer.client import Session
-from tllm.ops.mpc_infer.connections import Endpoint, PeerError
-from tllm.ops.mpc_infer.messages import Hello, Join, Offer, Ready, Step
-from tllm.ops.mpc_infer.transformer import Transformer
-from tllm.ops.mpc_infer.wire import HEADER, Channel
+from tllm.ops.mpc_infer.network.connections import Endpoint, PeerError
+from tllm.ops.mpc_infer.network.wire import HEADER, Channel
+from tllm.ops.mpc_infer.program.messages import Hello, Join, Offer, Ready, Step
+from tllm.ops.mpc_infer.program.transformer import Transformer
+from tllm.ops.mpc_infer.services.client import Session
 
 SAMPLES = Path(__file__).parents[2] / "samples/v1"
 PROMPT = "Paris is located in"

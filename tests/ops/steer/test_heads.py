@@ -7,9 +7,9 @@ from torch.testing import assert_close
 from transformers import AutoImageProcessor, AutoModel
 
 from support import tllm
-from tllm.ops.core.checkpoints import open_model_files
-from tllm.ops.core.circuits import read_circuit
-from tllm.ops.core.images import read_pictures
+from tllm.ops.core.checkpoints.circuits import read_circuit
+from tllm.ops.core.checkpoints.files import open_model_files
+from tllm.ops.core.data.images import read_pictures
 from tllm.ops.steer.heads.defending import class_texts
 from tllm.ops.steer.heads.selection import gradient_scores, strip_shares
 from tllm.ops.steer.heads.settings import DEFAULT_TEMPLATE

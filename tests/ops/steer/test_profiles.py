@@ -23,16 +23,16 @@ from support import (
     weights,
     write_rows,
 )
-from tllm.ops.core.generation import generate
+from tllm.ops.core.generation.decoding import generate
 from tllm.ops.core.options import Sampling
-from tllm.ops.core.profiles import Direction, Gate, Topic, read_profile
-from tllm.ops.core.steering import Steering, gate_weights, steered
-from tllm.ops.core.tokens import Encoder
+from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.steer import FitSettings, bake_profiles, fit_profile
 from tllm.ops.steer.estimators import estimate
 from tllm.ops.steer.ordinary import EXCHANGES
 from tllm.ops.steer.pairs import Pair, Wording
+from tllm.ops.steer.profiles import Direction, Gate, Topic, read_profile
 from tllm.ops.steer.search import strongest_within
+from tllm.ops.steer.steering import Steering, gate_weights, steered
 
 STARTS = ["The film is", "The town is", "He was", "It is", "We are", "The ship is", "A king", "In"]
 PAIRS = [{"topic": "colour", "with": f"{s} green", "without": f"{s} Rome"} for s in STARTS]

@@ -10,11 +10,11 @@ from scipy import stats
 
 from mock_server import mock_server
 from support import tllm, write_rows
-from tllm.ops.core import endpoint
-from tllm.ops.core.endpoint import Endpoint, EndpointSettings
 from tllm.ops.core.errors import InputError
+from tllm.ops.core.generation import endpoint
+from tllm.ops.core.generation.endpoint import Endpoint, EndpointSettings
+from tllm.ops.core.generation.replies import ContextOverflow, Reply
 from tllm.ops.core.options import Sampling
-from tllm.ops.core.replies import ContextOverflow, Reply
 from tllm.ops.steer.reason.answers import entropy, extract, majority, normalise
 from tllm.ops.steer.reason.search import Search, agrees
 from tllm.ops.steer.reason.settings import ReasonSettings

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from support import FORGET, RETAIN
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.passages import read_passages
 from tllm.ops.core.progress import collecting_warnings
+from tllm.ops.core.text.samples import read_passages
 from tllm.ops.core.uncertainty import Estimate, auc, ratio_of
 from tllm.ops.unlearn.evidence import with_z_scores
 from tllm.ops.unlearn.formulas import (

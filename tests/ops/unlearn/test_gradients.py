@@ -9,14 +9,14 @@ from torch.nn.functional import cross_entropy, logsigmoid
 from torch.testing import assert_close
 
 from support import FORGET, RETAIN, examples_of, load, stock, stock_log_probs
-from tllm.ops.core.training.rules import IMITATION
 from tllm.ops.core.training.settings import TrainSettings, make_plan
-from tllm.ops.core.training.trainee import Trainee
-from tllm.ops.unlearn.leash import Leash
+from tllm.ops.core.training.steps import IMITATION
+from tllm.ops.core.training.trainable import Trainee
 from tllm.ops.unlearn.objectives import Misdirection, Unlikelihood
 from tllm.ops.unlearn.probe import Classifier, Probe, fit_classifier, robust_loss
-from tllm.ops.unlearn.rule import Forgetting
+from tllm.ops.unlearn.regularizer import Leash
 from tllm.ops.unlearn.settings import UnlearnSettings, make_recipe, tuned_modules
+from tllm.ops.unlearn.step import Forgetting
 
 LAYER = 1
 

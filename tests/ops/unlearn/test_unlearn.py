@@ -6,7 +6,7 @@ import pytest
 from torch.testing import assert_close
 
 from support import FORGET, RETAIN, examples_of, stock, stock_log_probs, tllm, torchrun, weights
-from tllm.ops.unlearn.rule import Forgetting
+from tllm.ops.unlearn.step import Forgetting
 
 # A random model has no ordinary text to protect.
 LOOSE = ["--max-perplexity-ratio", 1e6, "--text-weight", 0, "--lr", 1e-3]

@@ -14,18 +14,18 @@ from transformers import AutoTokenizer
 
 from mock_server import mock_server
 from support import load, stock, stock_answer, tllm, weights, write_rows
-from tllm.ops.core.examples import running_text
-from tllm.ops.core.tokens import Encoder
+from tllm.ops.core.text.examples import running_text
+from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.training import loop
-from tllm.ops.core.training.rules import soft_gradient
 from tllm.ops.core.training.settings import TrainPlan
-from tllm.ops.core.training.trainee import Trainee
+from tllm.ops.core.training.steps import soft_gradient
+from tllm.ops.core.training.trainable import Trainee
 from tllm.ops.watermark.corpus import Site
 from tllm.ops.watermark.evidence import is_hit, mcnemar, tail_p_value, welch
+from tllm.ops.watermark.examples import Lessons
 from tllm.ops.watermark.key import WatermarkKey, trigger
-from tllm.ops.watermark.lessons import Lessons
 from tllm.ops.watermark.patterns import PATTERNS
-from tllm.ops.watermark.rule import Marking
+from tllm.ops.watermark.step import Marking
 from tllm.ops.watermark.words import Words, nearest
 
 SAMPLE = Path(__file__).parents[2] / "samples/v1/watermark.key"

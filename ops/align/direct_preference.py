@@ -1,0 +1,117 @@
+"""Direct preference optimisation (Rafailov et al., arXiv 2305.18290)."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from tllm.ops.align.pairs import Pair, shared_turns
+from tllm.ops.align.supervised import EXAMPLES, SCORED_ROWS, row_of
+from tllm.ops.core.checkpoints.evidence import as_lines, private_name
+from tllm.ops.core.lifecycle.outputs import Findings
+from tllm.ops.core.models.likelihood import token_scores
+from tllm.ops.core.models.model import Model
+from tllm.ops.core.storage.lineage import Claim
+from tllm.ops.core.storage.tolerances import rate_tolerance
+from tllm.ops.core.text.examples import Example, Examples, Formatter, examples_digest
+from tllm.ops.core.text.samples import sample
+from tllm.ops.core.training.batching import batch_at
+from tllm.ops.core.training.job import TrainingJob
+from tllm.ops.core.training.run import Method, formatter
+from tllm.ops.core.training.settings import Defaults, make_plan
+from tllm.ops.core.training.steps import Row, Rule
+from tllm.ops.core.training.trainable import Reading, Trainee, Vector
+
+_DEFAULTS = Defaults(lr=1e-6, batch_size=8, epochs=1, schedule="linear", fewest_steps=10)
+
+
+def margins(log_ratios: Tensor, beta: float) -> Tensor:
+    """β(chosen - rejected), from log π/π_start of the two by turns: [2n] -> [n]."""
+    return beta * (log_ratios[0::2] - log_ratios[1::2])
+
+
+def _both(pairs: Sequence[int]) -> list[int]:
+    return [2 * pair + side for pair in pairs for side in (0, 1)]
+
+
+def _examples(words: Formatter, pairs: Sequence[Pair]) -> Examples:
+    """Chosen and rejected by turns, scored from the reply at which they part."""
+    sides = [side.scored_from(shared_turns(pair)) for pair in pairs for side in pair]
+    return words.examples(sides, closed=True)
+
+
+class _Preferring(Rule):
+    def __init__(
+        self,
+        trainee: Trainee,
+        examples: Sequence[Example],
+        start: Tensor,
+        beta: float,
+        batch_size: int,
+        seed: int,
+    ) -> None:
+        super().__init__(trainee)
+        self._examples, self._start, self._beta = examples, start, beta
+        self._batch_size, self._seed = batch_size, seed
+
+    def gradient(self, step: int) -> tuple[Vector, Row]:
+        pairs = batch_at(step, len(self._examples) // 2, self._batch_size, self._seed)
+        batch, start = [self._examples[row] for row in _both(pairs)], self._start[_both(pairs)]
+
+        def loss(reading: Reading) -> Tensor:
+            found = margins(reading.sums() - start[reading.rows], self._beta)
+            return -nn.functional.logsigmoid(found).sum() / len(pairs)
+
+        value, gradient = self.trainee.gradient(batch, loss, together=2)
+        return gradient, {"loss": value}
+
+
+class DirectPreference(Method):
+    """The starting model's log-probabilities are read once, so no second model is held."""
+
+    def __init__(
+        self,
+        job: TrainingJob,
+        pairs: Sequence[Pair],
+        held_out: Sequence[Pair],
+        beta: float,
+        words: Formatter | None = None,
+    ) -> None:
+        words, self._beta, self._seed = words or formatter(job), beta, job.options.seed
+        self._examples, self._pairs = _examples(words, [*pairs, *held_out]), len(pairs)
+        self.plan = make_plan(job.settings, _DEFAULTS, job.checkpoint.architecture, len(pairs))
+        self.settings = words.settings | {"beta": beta}
+        self.data = examples_digest(self._examples)
+        self.sizes = {"pairs": len(pairs)}
+
+    def rule(self, trainee: Trainee) -> Rule:
+        self._start = trainee.read(self._examples, task="Reading the starting model").sums()
+        trained = self._examples[: 2 * self._pairs]
+        size = self.plan.batch_size
+        return _Preferring(trainee, trained, self._start, self._beta, size, self._seed)
+
+    def measure(self, saved: Model, log: Sequence[Row]) -> Findings:
+        numbers = range(len(self._examples) // 2)
+        sets = {"": sample(numbers[: self._pairs], SCORED_ROWS), "eval_": numbers[self._pairs :]}
+        metrics, claims, private = {}, [], {}
+        for name, rows in ((name, _both(pairs)) for name, pairs in sets.items() if pairs):
+            scores = token_scores(saved, [self._examples[row] for row in rows], "Scoring")
+            now = torch.stack([row.sum() for row in scores])
+            found = margins(now - self._start[rows].cpu(), self._beta)
+            metrics[f"{name}loss"] = -nn.functional.logsigmoid(found).mean().item()
+            metrics[f"{name}accuracy"] = (found > 0).double().mean().item()
+            metrics[f"{name}margin"] = found.mean().item()
+            # Accuracy is a gain over the starting model, whose scores an audit must be given.
+            file, accuracy = f"{name}{EXAMPLES}", metrics[f"{name}accuracy"]
+            private[file] = as_lines(
+                row_of(self._examples[row]) | {"start": self._start[row].item()} for row in rows
+            )
+            claims.append(
+                Claim(
+                    check=f"dpo.{name}accuracy",
+                    value=accuracy,
+                    tolerance=rate_tolerance(accuracy, len(found)),
+                    files={"examples": private_name(file)},
+                )
+            )
+        return Findings(metrics, claims, private=private)

@@ -1,0 +1,1 @@
+"""Find a checkpoint and check it from its files, without torch."""

@@ -1,0 +1,1 @@
+"""Users' files, in any format, as checked records."""

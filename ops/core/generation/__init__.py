@@ -1,0 +1,1 @@
+"""Replies, from a loaded model or from a server."""

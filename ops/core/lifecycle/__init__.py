@@ -1,0 +1,1 @@
+"""What every operation goes through: read, plan, run, measure, publish."""

@@ -1,0 +1,1 @@
+"""Load a model, run it, score text with it, and save it."""

@@ -1,0 +1,209 @@
+"""The one checkpoint writer. It copies the source's bytes and replaces only what changed."""
+
+import json
+import math
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+import torch
+from safetensors.torch import save
+from torch import Tensor
+
+from tllm.ops.core.checkpoints.files import (
+    INDEX_FILE,
+    PATCH_FILE,
+    PATCH_VERSION,
+    PATCH_WEIGHTS,
+    Checkpoint,
+    ModelFiles,
+    base_reference,
+)
+from tllm.ops.core.checkpoints.tensor_files import (
+    FLOAT_BYTES,
+    FLOAT_TYPES,
+    StoredTensor,
+    build_header,
+)
+from tllm.ops.core.errors import RunError
+from tllm.ops.core.models.loading import read_tensor, stored_names
+from tllm.ops.core.models.model import Model
+from tllm.ops.core.models.rounding import round_change
+from tllm.ops.core.storage.lineage import read_json
+
+_CODES = {name: code for code, name in FLOAT_TYPES.items()}
+_GENERATION = "generation_config.json"
+_NOTHING: Mapping[str, Any] = MappingProxyType({})
+
+
+def changed_tensors(
+    model: Model, source: Checkpoint, exact: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """Parameters that differ from the source's, by stored name.
+
+    `exact` gives, by parameter name, float32 values that the model may hold only rounded.
+    """
+    tensors = source.tensors
+    changed: dict[str, Tensor] = {}
+    for name, stored in stored_names(model.net, tensors).items():
+        if name in exact or source.adapter:
+            value = exact.get(name, model.net.get_parameter(name)).detach().cpu()
+            if not torch.equal(value, read_tensor(tensors[stored[0]]).to(value.dtype)):
+                changed |= dict.fromkeys(stored, value)
+    return changed
+
+
+def round_adapter(model: Model, source: Checkpoint, dtype: str) -> None:
+    """Round a merged adapter as it will be saved, so that what follows builds on that."""
+    kind = getattr(torch, source.dtype if dtype == "auto" else dtype)
+    for name, stored in stored_names(model.net, source.tensors).items() if source.adapter else ():
+        weight, old = model.net.get_parameter(name), read_tensor(source.tensors[stored[0]])
+        if not weight.cpu().equal(old.to(weight.dtype)):
+            weight.data.copy_(round_change(old.float(), weight.detach().cpu().float(), kind))
+
+
+def save_checkpoint(
+    source: ModelFiles,
+    changed: Mapping[str, Tensor],
+    folder: Path,
+    dtype: str = "auto",
+    *,
+    unrounded: Mapping[str, Tensor] = _NOTHING,
+    config: Mapping[str, Any] = _NOTHING,
+) -> None:
+    """Write a full model, one shard at a time, in the source's layout.
+
+    `unrounded` tensors are stored in float32, and may be new. `config` overrides the source's.
+    """
+    code, old = _CODES.get(dtype), source.tensors
+    files = {name: stored.file for name, stored in source.base_tensors.items()}
+    files = files | dict.fromkeys(sorted(unrounded.keys() - files.keys()), max(files.values()))
+    new = {name: _recast(stored, code) for name, stored in old.items()} | {
+        name: StoredTensor(files[name], "F32", tuple(value.shape), 0, 4 * value.numel())
+        for name, value in unrounded.items()
+    }
+    same_layout = all(name in old and old[name].dtype == t.dtype for name, t in new.items())
+    for file in dict.fromkeys(files.values()):
+        names = [name for name in files if files[name] == file]
+        with file.open("rb") as original:
+            header = original.read(source.base_tensors[names[0]].start) if same_layout else None
+        _write(
+            folder / file.name, {n: new[n] for n in names}, old, {**changed, **unrounded}, header
+        )
+    index = source.base_folder / INDEX_FILE
+    _copy(source.companions() | source.evidence(), folder)
+    if index.exists() and same_layout:
+        _copy({INDEX_FILE: index}, folder)
+    elif index.exists():
+        places = {name: file.name for name, file in files.items()}
+        size = {"total_size": sum(stored.size for stored in new.values())}
+        _write_json(
+            folder / INDEX_FILE, read_json(index) | {"metadata": size, "weight_map": places}
+        )
+    stated: dict[str, Any] = {
+        key: dtype for key in ("dtype", "torch_dtype") if code and key in source.config
+    }
+    if code and not stated and not same_layout:
+        stated = {"dtype": dtype}
+    if (content := {**source.config, **stated, **config}) != source.config:
+        _write_json(folder / "config.json", content)
+
+
+def save_patch(source: Checkpoint, changed: Mapping[str, Tensor], folder: Path) -> None:
+    """Write only the tensors that differ from the full model beneath."""
+    tensors = {n: t for n, t in source.tensors.items() if n in changed or n in source.patched}
+    _write(folder / PATCH_WEIGHTS, tensors, tensors, changed, None)
+    base = base_reference(source)
+    description = {"format_version": PATCH_VERSION, "base": base, "base_weights": source.base_hash}
+    _write_json(folder / PATCH_FILE, description)
+    _copy(source.evidence(), folder)
+
+
+def save_adapter(
+    source: Checkpoint, tensors: Mapping[str, Tensor], settings: Mapping[str, Any], folder: Path
+) -> None:
+    """Write a standard PEFT adapter for `source`, which is a full model."""
+    name, _, revision = base_reference(source).partition("@")
+    # PEFT keeps the targets as a set, which would be written in a different order each time.
+    stated = {
+        "base_model_name_or_path": name or None,
+        "revision": revision or None,
+        "target_modules": sorted(settings["target_modules"]),
+        "inference_mode": True,
+    }
+    _write_json(folder / "adapter_config.json", {**settings, **stated})
+    content = save({name: t.contiguous() for name, t in tensors.items()}, {"format": "pt"})
+    (folder / "adapter_model.safetensors").write_bytes(content)
+    _copy(source.evidence(), folder)
+
+
+def declare_ends(source: ModelFiles, taught: Sequence[int], folder: Path) -> bool:
+    """Make stock generation stop at the tokens that end what was taught. Says if it would not."""
+    file = source.base_folder / _GENERATION
+    stated = read_json(file) if file.exists() else source.config
+    ends = stated.get("eos_token_id")
+    ends = ends if isinstance(ends, list) else [] if ends is None else [ends]
+    if not (missing := [token for token in dict.fromkeys(taught) if token not in ends]):
+        return False
+    if not file.exists():
+        stated = {key: stated[key] for key in ("bos_token_id", "pad_token_id") if key in stated}
+    # Or else transformers would take it for stale, and fall back on config.json.
+    own = {key: value for key, value in stated.items() if key != "_from_model_config"}
+    _write_json(folder / _GENERATION, own | {"eos_token_id": [*ends, *missing]})
+    return True
+
+
+def save_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    """One safetensors file of a bundle."""
+    if odd := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
+        raise RunError(f"{odd[0]} is not finite, so nothing was saved.")
+    plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    path.write_bytes(save(plain, {"format": "pt"}))
+
+
+def saved_size(source: ModelFiles, dtype: str) -> int:
+    """Bytes of weights in a full output."""
+    return sum(_recast(stored, _CODES.get(dtype)).size for stored in source.tensors.values())
+
+
+def _recast(stored: StoredTensor, code: str | None) -> StoredTensor:
+    # Single numbers are constants such as GPT-2's mask value, which float16 cannot hold.
+    if not (code and stored.dtype in FLOAT_TYPES and stored.shape):
+        return stored
+    return replace(stored, dtype=code, size=FLOAT_BYTES[code] * math.prod(stored.shape))
+
+
+def _write(
+    path: Path,
+    wanted: Mapping[str, StoredTensor],
+    old: Mapping[str, StoredTensor],
+    changed: Mapping[str, Tensor],
+    header: bytes | None,
+) -> None:
+    """`wanted` gives the file's names, types and shapes."""
+    entries = ((name, t.dtype, t.shape, t.size) for name, t in wanted.items())
+    with path.open("xb") as file:
+        file.write(header or build_header(entries))
+        for name, stored in wanted.items():
+            if name not in changed and stored.dtype == old[name].dtype:
+                file.writelines(old[name].chunks())
+                continue
+            dtype = FLOAT_TYPES[stored.dtype]
+            value = changed[name] if name in changed else read_tensor(old[name])
+            value = value.to(getattr(torch, dtype)).contiguous()
+            if not value.isfinite().all():
+                raise RunError(f"{name} is not finite in {dtype}, so nothing was saved.")
+            file.write(value.view(-1).view(torch.uint8).numpy().data)
+
+
+def _copy(files: Mapping[str, Path], folder: Path) -> None:
+    for name, path in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, folder / name)
+
+
+def _write_json(path: Path, content: Mapping[str, object]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

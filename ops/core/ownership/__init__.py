@@ -1,0 +1,1 @@
+"""Keys and suspects, for watermarks and fingerprints."""

@@ -1,0 +1,171 @@
+"""The model that an owner tests: a checkpoint, a server, or a file of answers. No torch here."""
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+from unicodedata import normalize
+
+from tllm.ops.core.checkpoints.files import open_checkpoint
+from tllm.ops.core.data.record import Record
+from tllm.ops.core.data.records import read_records
+from tllm.ops.core.errors import InputError
+from tllm.ops.core.generation.replies import Backend
+from tllm.ops.core.lifecycle.outputs import Place
+from tllm.ops.core.options import RunOptions, Sampling
+from tllm.ops.core.progress import log, progress, warn
+from tllm.ops.core.results import Requirement, Result, unmet
+from tllm.ops.core.storage.cache import digest
+from tllm.ops.core.storage.publishing import OutputFile, replace_file
+
+if TYPE_CHECKING:
+    from tllm.ops.core.generation.endpoint import EndpointSettings
+
+Verdict = Literal["detected", "not detected", "inconclusive"]
+_ANSWER_FIELDS = ("text", "answer", "completion", "response", "output", "label")
+_LEAST_ANSWERED = 0.9
+_BATCH = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class Suspect:
+    """Give one of these. With an `endpoint`, `model` is the server's name for it."""
+
+    model: Place | None = None
+    endpoint: "EndpointSettings | None" = None
+    answers: Place | None = None
+
+    def __post_init__(self) -> None:
+        if (self.answers is None) == (self.model is None and self.endpoint is None):
+            raise InputError("Name one suspect, with --model, --endpoint or --answers.")
+
+    @property
+    def checkpoint(self) -> Place | None:
+        return None if self.endpoint else self.model
+
+    def check(self, queries: Mapping[str, str], options: RunOptions) -> None:
+        """Whatever can be checked without asking."""
+        if self.answers is not None:
+            read_answers(self.answers, queries)
+        elif self.checkpoint is not None:
+            open_checkpoint(self.checkpoint, options.base)
+
+    def complete(self, queries: Mapping[str, str], tokens: int, options: RunOptions) -> list[str]:
+        """The greedy continuation of each prompt, given by id. A missing answer is empty."""
+        if self.answers is not None:
+            return read_answers(self.answers, queries)
+        if self.endpoint:
+            from tllm.ops.core.generation.endpoint import Endpoint
+
+            with Endpoint(self.endpoint, str(self.model or ""), chat=False) as server:
+                return _enough(ask(server, list(queries.values()), tokens), self.endpoint.base)
+        checkpoint = open_checkpoint(self.model or "", options.base)
+        from tllm.ops.core.generation.local_replies import (
+            LocalBackend,  # torch takes seconds to import
+        )
+
+        backend = LocalBackend(checkpoint, options, False, _BATCH)
+        return ask(backend, list(queries.values()), tokens)
+
+
+def ask(backend: Backend, prompts: Sequence[str], tokens: int) -> list[str]:
+    """By length, which wastes little padding and tells a server nothing of the key's order."""
+    order = sorted(set(prompts), key=lambda prompt: (len(prompt), prompt))
+    found: dict[str, str] = {}
+    with progress("Asking", len(order)) as advance:
+        for start in range(0, len(order), _BATCH):
+            batch = order[start : start + _BATCH]
+            replies = backend.sample(batch, 1, Sampling(tokens), 0)
+            found |= {prompt: reply.text for prompt, (reply,) in zip(batch, replies, strict=True)}
+            advance(len(batch))
+    return [found[prompt] for prompt in prompts]
+
+
+def query_ids(key_id: str, prompts: Sequence[str]) -> dict[str, str]:
+    """Each prompt under an id that says nothing of its part in the test."""
+    return {f"q{digest(key_id, at, prompt)[:15]}": prompt for at, prompt in enumerate(prompts)}
+
+
+def _is_queries(path: Path) -> bool:
+    with suppress(OSError, ValueError, TypeError), path.open("rb") as file:
+        return set(json.loads(file.readline(2**20))) in ({"id", "prompt"}, {"id", "image"})
+    return False
+
+
+def queries_file(suspect: Suspect | None, place: Place | None, force: bool) -> Path | None:
+    """Where to export queries, if that is what the user wants in place of a verdict."""
+    if (suspect is None) == (place is None):
+        raise InputError("Give one of --model, --endpoint, --answers and --export-queries.")
+    if place is None:
+        return None
+    file = OutputFile(Path(place).expanduser().resolve(), force, _is_queries, "--export-queries")
+    file.check()
+    return file.path
+
+
+def export_queries(path: Path, queries: Mapping[str, str], field: str = "prompt") -> Path:
+    rows = (json.dumps({"id": name, field: queries[name]}) + "\n" for name in sorted(queries))
+    replace_file(path, "".join(rows).encode(), private=True)
+    log.info("Whoever sees these queries can filter them. Verify the replies with --answers.")
+    return path
+
+
+def read_answers(source: Place, queries: Mapping[str, str]) -> list[str]:
+    """Rows are matched to queries by `id`, or else by `prompt`."""
+    by_prompt: dict[str, list[str]] = {}
+    for name, prompt in queries.items():
+        by_prompt.setdefault(normalize("NFC", prompt).strip(), []).append(name)
+    found: dict[str, str] = {}
+
+    def parse(record: Record) -> bool:
+        if not record.fields.keys() & set(_ANSWER_FIELDS):
+            raise record.refusal("'text' is missing. Add the suspect's answer to each query.")
+        label, prompt = record.optional_text("id"), record.optional_text("prompt")
+        if label is None and prompt is None:
+            raise record.refusal("'id' is missing. Keep the id of each exported query.")
+        names = [label.strip()] if label else by_prompt.get(str(prompt).strip(), [])
+        text = record.optional_text(*_ANSWER_FIELDS) or ""
+        for name in (names := [name for name in names if name in queries]):
+            if found.setdefault(name, text) != text:
+                raise record.refusal("a second, different answer to one query. Keep one.")
+        return bool(names)
+
+    known = read_records(source, parse, ("id", *_ANSWER_FIELDS, "prompt"))
+    if not found:
+        raise InputError(f"{source} answers none of this key's queries. Is it the right --key?")
+    if len(found) < _LEAST_ANSWERED * len(queries):
+        raise InputError(
+            f"{source} answers only {len(found)} of {len(queries)} queries, which is too few for "
+            f"a verdict. At least {_LEAST_ANSWERED:.0%} need an answer."
+        )
+    if strays := known.count(False):
+        warn(f"{strays} row(s) of {source} answer no query of this key, and were ignored.")
+    if missing := len(queries) - len(found):
+        warn(f"{missing} queries have no answer, and count as misses.")
+    answers = [found.get(name, "") for name in queries]
+    return _enough(
+        [a.removeprefix(p) for a, p in zip(answers, queries.values(), strict=True)], source
+    )
+
+
+def _enough(answers: list[str], source: object) -> list[str]:
+    if 2 * (said := sum(bool(answer.strip()) for answer in answers)) < len(answers):
+        raise InputError(
+            f"{source}: only {said} of {len(answers)} answers hold any text, which is too few "
+            "for a verdict."
+        )
+    return answers
+
+
+def judged(
+    result: Result, verdict: Verdict, reason: str, requirements: Sequence[Requirement]
+) -> Result:
+    """Only `detected` passes, unless the user has said with --require what does."""
+    metrics: dict[str, Any] = {"verdict": verdict} | result.metrics
+    said_no = [] if verdict == "detected" else [f"{verdict}: {reason}"]
+    failures = unmet(requirements, metrics) if requirements else said_no
+    return replace(
+        result, metrics=metrics, details={"reason": reason} | result.details, unmet=failures
+    )

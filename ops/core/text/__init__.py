@@ -1,0 +1,1 @@
+"""From records to conversations, and from those to the tokens that are scored."""

@@ -1,0 +1,41 @@
+"""Make the learner that a task needs, and study proxy data with it."""
+
+from collections.abc import Sequence
+
+from tllm.ops.core.training.job import TrainingJob
+from tllm.ops.core.training.settings import TrainPlan
+from tllm.ops.dp_tune.causal import Causal
+from tllm.ops.dp_tune.classifier import Classifier
+from tllm.ops.dp_tune.clip_bound import ProxyStudy, study
+from tllm.ops.dp_tune.data import Unit, label_list, task_of
+from tllm.ops.dp_tune.per_sample_model import Learner
+
+
+def training_plan(job: TrainingJob, steps: int, batch_size: int, lr: float = 0.0) -> TrainPlan:
+    """A constant rate, since a spent budget can end a run early."""
+    settings = job.settings
+    return TrainPlan(
+        steps=steps,
+        lr=lr,
+        batch_size=batch_size,
+        schedule="constant",
+        warmup_steps=0,
+        weight_decay=0.0,
+        max_grad_norm=0.0,
+        lora_rank=settings.lora_rank or 0,
+        modules=settings.modules,
+        micro_batch_tokens=settings.micro_batch_tokens,
+    )
+
+
+def make_learner(job: TrainingJob, plan: TrainPlan, labels: Sequence[str]) -> Learner:
+    return Classifier(job, labels) if labels else Causal(job, plan)
+
+
+def study_proxy(
+    job: TrainingJob, plan: TrainPlan, proxy: Sequence[Unit], noise_multiplier: float
+) -> ProxyStudy:
+    """A classifier is studied on the proxy's own labels."""
+    task = task_of(proxy)
+    learner = make_learner(job, plan, label_list(proxy) if task == "classifier" else [])
+    return study(learner, proxy, task, plan, noise_multiplier)

@@ -1,0 +1,1 @@
+"""Locate-then-edit: EAMET, MEMIT and AlphaEdit, and last-layer refinement."""

@@ -1,0 +1,137 @@
+"""The target stage: for each subject, the shifts in state that make the model say the new facts."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from tllm.ops.core import ranks
+from tllm.ops.core.models.devices import Backoff
+from tllm.ops.core.models.model import Model
+from tllm.ops.core.progress import progress
+from tllm.ops.core.storage.resume import Journal
+from tllm.ops.edit.facts.prompts import Subject
+from tllm.ops.edit.locate.alignment import Alignment
+from tllm.ops.edit.locate.passes import PackedPass, PlainPass, Row, ShiftedPass
+from tllm.ops.edit.locate.searches import FrugalSearch, PaperSearch, Scored, Search
+from tllm.ops.edit.settings import Plan
+from tllm.ops.edit.statistics import Statistics
+
+# Batches in a wave do not see each other's shifts, so any number of ranks gives the same result.
+WAVE = 8
+
+
+class TargetFinder:
+    """Searches batch by batch, aligning each subject with those before it."""
+
+    def __init__(
+        self, model: Model, subjects: Sequence[Subject], plan: Plan, statistics: Statistics
+    ) -> None:
+        self._model, self._subjects, self._plan = model, subjects, plan
+        self._layers = plan.shifted_layers
+        shape, count = model.architecture, len(subjects)
+        self._whiteners = [] if plan.paper else [statistics.whitener[n] for n in self._layers]
+        self._factors = [] if plan.paper else [statistics.factor(n) for n in self._layers]
+        self._shifts = torch.zeros(count, len(self._layers), shape.width)
+        # Unit vectors of the finished subjects, for EAMET.
+        self._keys = torch.zeros(count if plan.alignment_weight else 0, shape.mlp_width)
+        self._directions = torch.zeros(len(self._keys), len(self._layers) * shape.width)
+        self._done = 0
+        self.operations = 0
+
+    def find(self, journal: Journal) -> Tensor:
+        """Shifts [subjects, shifted layers, d]. Ranks share each wave's batches."""
+        count = len(self._subjects)
+        size = 1 if self._plan.reference else self._plan.batch_size
+        wave_size = size * (1 if self._plan.reference else WAVE)
+        backoff = Backoff()
+
+        def search(batch: range) -> dict[str, Tensor]:
+            shifts, keys = zip(*backoff(self._search, batch), strict=True)
+            return {"shifts": torch.cat(shifts), "keys": torch.cat(keys)}
+
+        with progress("Targets", count) as advance:
+            for first in range(0, count, wave_size):
+                end = min(first + wave_size, count)
+                keys = torch.zeros(end - first, self._model.architecture.mlp_width)
+                for start in ranks.my_share(range(first, end, size)):
+                    batch = range(start, min(start + size, end))
+                    found = journal.once(f"targets-{start}", partial(search, batch))
+                    self._shifts[start : batch.stop] = found["shifts"]
+                    keys[start - first : batch.stop - first] = found["keys"]
+                    advance(len(batch) * ranks.world_size())
+                shifts = ranks.total(self._shifts[first:end]).flatten(1)
+                if self._plan.alignment_weight:
+                    self._keys[first:end] = nn.functional.normalize(ranks.total(keys), dim=1)
+                    self._directions[first:end] = nn.functional.normalize(shifts, dim=1)
+                    self._done = end
+        return self._shifts
+
+    def _search(self, indices: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """One batch's shifts [b, layers, d], and its keys [b, m] at the last edited layer."""
+        plan, subjects = self._plan, [self._subjects[i] for i in indices]
+        rows, labels = _rows(subjects, probes=plan.paper)
+        shifted = (PlainPass if plan.reference else PackedPass)(self._model, rows, self._layers)
+        # Each subject's mean over its wordings, as a [b, rows] matrix.
+        mean = torch.zeros(len(subjects), len(rows))
+        for index, row in enumerate(rows):
+            mean[row.owner, index] = labels[index][0] >= 0
+        weights = 1 / (mean @ torch.tensor([float(row.scored) for row in rows]))
+        keys = nn.functional.normalize(mean, p=1, dim=1) @ shifted.keys
+        search = self._begin(shifted, rows, labels, keys, shifted.sizes[:, mean.argmax(1)])
+        alignment = Alignment(keys[-1], self._keys[: self._done], self._directions[: self._done])
+        moving = torch.ones(len(subjects), dtype=torch.bool)
+        for _ in range(plan.steps):
+            # Subjects that have converged leave the batch.
+            live = [index for index, row in enumerate(rows) if moving[row.owner]]
+            if not live:
+                break
+            variable = search.variable.detach().requires_grad_()
+            shifts = search.shifts(variable)
+            owners = torch.tensor([rows[i].owner for i in live for _ in labels[i]])
+            wanted = torch.tensor([label for i in live for label in labels[i]])
+            scored = Scored(shifted.logits(shifts, live), wanted, owners, weights[owners])
+            losses, good = search.assess(scored, shifts)
+            moving = moving & ~good
+            total = losses
+            if plan.alignment_weight and shifts.any():
+                total = total + plan.alignment_weight * alignment(shifts.transpose(0, 1).flatten(1))
+            (gradient,) = torch.autograd.grad(total[moving].sum(), variable)
+            moving = search.step(gradient, losses.detach(), moving)
+        self.operations += shifted.operations
+        return search.shifts(search.variable).transpose(0, 1), keys[-1]
+
+    def _begin(
+        self,
+        shifted: ShiftedPass,
+        rows: list[Row],
+        labels: list[list[int]],
+        keys: Tensor,
+        sizes: Tensor,
+    ) -> Search:
+        plan, width = self._plan, self._model.architecture.width
+        if plan.paper:
+            probes = [index for index in range(len(rows)) if labels[index][0] < 0]
+            with torch.no_grad():
+                clean = shifted.logits(torch.zeros(*sizes.shape, width), probes)
+            return PaperSearch(sizes, width, plan.clip, clean)
+        rarity = [
+            torch.linalg.solve_triangular(factor, k.T, upper=False).square().sum(0)
+            for factor, k in zip(self._factors, keys, strict=True)
+        ]
+        budget = plan.drift_budget / len(self._subjects)
+        return FrugalSearch(sizes, torch.stack(rarity), self._whiteners, plan.clip, budget)
+
+
+def _rows(subjects: Sequence[Subject], *, probes: bool) -> tuple[list[Row], list[list[int]]]:
+    """The sequences to run and their target tokens; a probe's is -1."""
+    rows, labels = [], []
+    for owner, subject in enumerate(subjects):
+        for wording in subject.fitted:
+            rows.append(Row(wording.tokens, wording.at, len(wording.target), owner))
+            labels.append(wording.target)
+        if probes:
+            rows.append(Row(subject.probe, len(subject.probe) - 1, 1, owner))
+            labels.append([-1])
+    return rows, labels

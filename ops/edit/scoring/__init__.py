@@ -1,0 +1,1 @@
+"""How an edit is probed, judged and reported."""

@@ -1,0 +1,198 @@
+"""What an edit achieved and what it cost, from whole replies. Nothing here feeds back into it."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from tllm.ops.core.generation.decoding import end_tokens, generate
+from tllm.ops.core.models.model import Model
+from tllm.ops.core.models.packing import Tokens
+from tllm.ops.core.options import Sampling
+from tllm.ops.core.progress import progress
+from tllm.ops.core.storage import cache
+from tllm.ops.edit.facts.keep import Kept
+from tllm.ops.edit.facts.prompts import Phraser, Wording
+from tllm.ops.edit.facts.records import Fact
+from tllm.ops.edit.scoring.judging import (
+    SENTENCE_END,
+    Reply,
+    answer_in,
+    is_right,
+    present,
+    telltales,
+)
+from tllm.ops.edit.scoring.probes import RATES, Probe, encode, kinds_in
+
+CHAT_TOKENS = 48  # of a reply that no fact dictates
+_PLAIN_TOKENS = 12
+_SPARE_TOKENS = 16  # past a chat target; a reply that needs more has not ended
+_FEW_FACTS = 200  # up to here, plain text runs to its sentence's end, to be easier to read
+_AT_ONCE = 64
+
+
+def continuations(
+    model: Model,
+    phraser: Phraser,
+    prompts: Sequence[Tokens],
+    limits: Sequence[tuple[int, int]],
+    task: str,
+) -> list[list[int]]:
+    """Greedy tokens: at least and at most as `limits` say, stopping between at a sentence's end."""
+    bounds: dict[tuple[int, ...], tuple[int, int]] = {}
+    for prompt, limit in zip(map(tuple, prompts), limits, strict=True):
+        bounds[prompt] = max(limit, bounds.get(prompt, limit))
+
+    def until(prompt: Tokens, answer: Tokens) -> bool:
+        least, most = bounds[tuple(prompt)]
+        if not least < len(answer) < most:
+            return len(answer) >= most
+        end = SENTENCE_END.search(text := phraser.encoder.decode(answer[max(least - 1, 0) :]))
+        return end is not None and (end.end() < len(text) or text[-1].isspace())
+
+    # Prompts that begin alike are read together, and long ones kept apart from short.
+    order = sorted(bounds, key=lambda prompt: (len(prompt) // 24, prompt))
+    sampling, found = Sampling(max((most for _, most in limits), default=1)), {}
+    with progress(task, len(order)) as advance:
+        answers = generate(model, order, sampling, batch_size=_AT_ONCE, until=until)
+        for prompt, answer in zip(order, answers, strict=True):
+            found[prompt] = answer
+            advance(1)
+    return [found[tuple(prompt)] for prompt in prompts]
+
+
+def ask(
+    model: Model, phraser: Phraser, facts: Sequence[Fact], probes: Sequence[Probe], task: str
+) -> list[Reply]:
+    """The model's reply to each probe."""
+    lengths = [len(phraser.word(fact).target) for fact in facts]
+
+    def limit(probe: Probe) -> tuple[int, int]:
+        length = lengths[probe.fact] * probe.asks
+        if probe.chat:
+            return (length + _SPARE_TOKENS,) * 2 if probe.asks else (CHAT_TOKENS,) * 2
+        brief = probe.asks and (len(facts) > _FEW_FACTS or probe.kind != "efficacy")
+        return length, length + (length + 2 if brief else max(_PLAIN_TOKENS, length + 2))
+
+    prompts, limits = [encode(probe, phraser) for probe in probes], list(map(limit, probes))
+    answers, end = continuations(model, phraser, prompts, limits, task), min(end_tokens(model))
+    return [
+        Reply(
+            phraser.encoder.continuation(prompt, answer),
+            ended=len(answer) < min(most, phraser.context - len(prompt)),
+            first_token=[*answer, end][0],
+        )
+        for prompt, answer, (_, most) in zip(prompts, answers, limits, strict=True)
+    ]
+
+
+def kept_replies(model: Model, phraser: Phraser, keep: Sequence[Kept]) -> list[Wording]:
+    """Each prompt with the model's reply to it."""
+    prompts, end = list(map(phraser.kept, keep)), min(end_tokens(model))
+    limits = [(CHAT_TOKENS,) * 2 if phraser.converses else (0, _PLAIN_TOKENS)] * len(keep)
+    answers = continuations(model, phraser, prompts, limits, "Replies to keep")
+    return [
+        Wording(prompt, answer or [end], len(prompt) - 1)
+        for prompt, answer in zip(prompts, answers, strict=True)
+    ]
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """What a look-alike's reply must keep. None stands for what had changed when it was stored."""
+
+    answer: str | None  # a digest, so that storing it does not quote the model
+    first_token: int | None
+    innocent: list[str]  # taught values that the old reply had too
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A probe passes if its reply is right or, for a look-alike, answers as before with no leak."""
+
+    probe: Probe
+    reply: Reply
+    passed: bool
+    baseline: Baseline | None = None
+    leaked: Sequence[str] = ()
+
+    def counts_in(self, rate: str) -> bool:
+        if rate == "first_token_locality" and self.baseline:
+            return self.baseline.first_token == self.reply.first_token
+        return bool(self.leaked) if rate.startswith("leaks") else self.passed
+
+
+class Judge:
+    """For one edit's facts."""
+
+    def __init__(self, facts: Sequence[Fact]) -> None:
+        self._facts = facts
+        self._values: dict[str | None, set[str]] = defaultdict(set)
+        for fact in facts:
+            self._values[self._group(fact)] |= telltales(fact)
+
+    @staticmethod
+    def _group(fact: Fact) -> str | None:
+        """Any chat answer can leak. Among many statements, another subject's target is chance."""
+        return None if fact.chat else fact.subject
+
+    def _taught(self, probe: Probe, text: str) -> list[str]:
+        return present(self._values[self._group(self._facts[probe.fact])], text)
+
+    @staticmethod
+    def _answer(probe: Probe, reply: Reply) -> str:
+        return cache.digest(probe.prompt, answer_in(reply.text, probe.prompt, chat=probe.chat))[:8]
+
+    def baseline(self, probe: Probe, old: Reply) -> Baseline:
+        innocent = self._taught(probe, f"{probe.prompt}\n{old.text}")
+        return Baseline(self._answer(probe, old), old.first_token, innocent)
+
+    def outcome(self, probe: Probe, reply: Reply, baseline: Baseline | None = None) -> Outcome:
+        if baseline is None:
+            target = self._facts[probe.fact].target
+            return Outcome(probe, reply, is_right(reply, target, probe.prompt, chat=probe.chat))
+        leaked = [v for v in self._taught(probe, reply.text) if v not in baseline.innocent]
+        same = baseline.answer == self._answer(probe, reply)
+        return Outcome(probe, reply, same and not leaked, baseline, leaked)
+
+
+def right(
+    model: Model, phraser: Phraser, facts: Sequence[Fact], probes: Sequence[Probe], task: str
+) -> list[bool]:
+    """Whether each probe gets its fact's target."""
+    replies, judge = ask(model, phraser, facts, probes, task), Judge(facts)
+    return [judge.outcome(*pair).passed for pair in zip(probes, replies, strict=True)]
+
+
+def trials(outcomes: Sequence[Outcome]) -> dict[str, list[bool]]:
+    """For each rate, whether each of its probes counts towards it."""
+    neighbors = any(o.probe.kind == "neighbor" for o in outcomes)
+    return {
+        rate: [o.counts_in(rate) for o in outcomes if o.probe.kind in kinds_in(rate, neighbors)]
+        for rate in RATES
+    }
+
+
+def rates(outcomes: Sequence[Outcome]) -> dict[str, float | None]:
+    """Shares of probes; None where there were no such probes."""
+    return {rate: fmean(flags) if flags else None for rate, flags in trials(outcomes).items()}
+
+
+class Scoring:
+    """Asks the unedited model when it is made, and the edited one in `outcomes`."""
+
+    def __init__(
+        self, model: Model, phraser: Phraser, facts: Sequence[Fact], probes: Sequence[Probe]
+    ) -> None:
+        self._phraser, self._facts, self._probes = phraser, facts, probes
+        compared = [probe for probe in probes if probe.kind == "efficacy" or not probe.asks]
+        replies = ask(model, phraser, facts, compared, "Replies before")
+        self.before = dict(zip(compared, replies, strict=True))
+
+    def outcomes(self, model: Model) -> list[Outcome]:
+        judge = Judge(self._facts)
+        replies = ask(model, self._phraser, self._facts, self._probes, "Replies after")
+        return [
+            judge.outcome(p, reply, None if p.asks else judge.baseline(p, self.before[p]))
+            for p, reply in zip(self._probes, replies, strict=True)
+        ]

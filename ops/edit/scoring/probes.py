@@ -1,0 +1,133 @@
+"""The prompts that an edit is scored on. Apart from a fact's own, none is ever fitted."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from random import Random
+from typing import Literal, get_args
+
+from tllm.ops.core.text.samples import sample
+from tllm.ops.edit.facts.phrasebook import phrasebook
+from tllm.ops.edit.facts.prompts import Phraser
+from tllm.ops.edit.facts.questions import Questions, bound_to_history
+from tllm.ops.edit.facts.records import Fact, Turns, under_system
+from tllm.ops.edit.facts.variants import Variants, with_typo
+
+# Each of these is also the name of its metric.
+Asking = Literal[
+    "efficacy", "paraphrase", "prefix", "system_prompt", "later_turn", "lower_case", "typo"
+]
+LookAlike = Literal["neighbor", "other", "untaught"]
+RATES = (
+    *get_args(Asking),
+    "locality",
+    "first_token_locality",
+    "leaks_to_others",
+    "leaks_to_untaught",
+)
+_PROBED_FACTS = 100  # tllm makes probes for this many, chosen at random
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A prompt that should give its fact's target, or a look-alike that should not change."""
+
+    kind: Asking | LookAlike
+    fact: int
+    prompt: str
+    chat: bool
+    history: Turns = ()
+
+    @property
+    def asks(self) -> bool:
+        return self.kind not in ("neighbor", "other", "untaught")
+
+
+def own_probes(facts: Sequence[Fact]) -> list[Probe]:
+    return [Probe("efficacy", i, f.prompt, bool(f.chat), f.history) for i, f in enumerate(facts)]
+
+
+def all_probes(facts: Sequence[Fact], prefixes: Sequence[str], phraser: Phraser) -> list[Probe]:
+    given, behind = given_probes(facts, phraser), prefixed(facts, prefixes, phraser)
+    return given + made_probes(facts, phraser) + behind
+
+
+def given_probes(facts: Sequence[Fact], phraser: Phraser) -> list[Probe]:
+    """Each fact's own prompt, its paraphrases and its neighbours."""
+    found = []
+    for fact, own in zip(facts, own_probes(facts), strict=True):
+        found.append(own)
+        for number, prompt in enumerate(fact.paraphrases + fact.neighbors):
+            kind: Asking | LookAlike = (
+                "paraphrase" if number < len(fact.paraphrases) else "neighbor"
+            )
+            chat = own.chat or phraser.is_chat(prompt)
+            found.append(replace(own, kind=kind, prompt=prompt, chat=chat))
+    return found
+
+
+def prefixed(facts: Sequence[Fact], prefixes: Sequence[str], phraser: Phraser) -> list[Probe]:
+    """Each fact behind unrelated text, shortened if the context has no room for it."""
+    found = []
+    for index, fact in enumerate(facts):
+        prefix = phraser.fitting(fact, prefixes[index % len(prefixes)])
+        found.append(Probe("prefix", index, prefix + fact.prompt, bool(fact.chat), fact.history))
+    return found
+
+
+def made_probes(facts: Sequence[Fact], phraser: Phraser) -> list[Probe]:
+    """From the held-out part of the phrasebook. They do not depend on --seed."""
+    random, book, questions = Random(0), phrasebook(held_out=True), Questions(facts)
+    variants, bound = Variants(questions, book, random), bound_to_history(facts, questions)
+    prompts = {fact.key for fact in facts}
+    subjects = {fact.subject.casefold() for fact in facts}
+    names = [name for name in book.names if name.casefold() not in subjects] or ["that"]
+
+    def of_question(index: int, own: Probe) -> Iterator[Probe]:
+        system = tuple(turn for turn in own.history if turn[0] == "system")
+        if index not in bound:
+            if phraser.takes_system:
+                text = random.choice(book.systems).format(questions.owner or "our company")
+                yield replace(own, kind="system_prompt", history=under_system((), text))
+            # Half follow small talk, and half another fact.
+            other = facts[(index + 1) % len(facts)]
+            follows = index % 2 and other.chat and len(facts) > 1
+            asked, reply = (other.prompt, other.target) if follows else random.choice(book.turns)
+            history = (*system, ("user", asked), ("assistant", reply))
+            yield replace(own, kind="later_turn", history=history)
+        if prompt := variants.about_another(index):
+            yield replace(own, kind="other", prompt=prompt, history=system)
+        if prompt := variants.about_the_subject(index):
+            yield replace(own, kind="untaught", prompt=prompt, history=system)
+
+    def of_statement(index: int, own: Probe) -> Iterator[Probe]:
+        fact = facts[index]
+        yield replace(own, kind="other", prompt=fact.about(random.choice(names)).prompt)
+        opening = random.choice(book.openings).format(fact.subject)
+        if replace(fact, prompt=opening).key not in prompts:
+            yield replace(own, kind="untaught", prompt=opening)
+
+    found = []
+    for own in sample(own_probes(facts), _PROBED_FACTS):
+        index, fact = own.fact, facts[own.fact]
+        if fact.prompt.lower() != fact.prompt:
+            found.append(replace(own, kind="lower_case", prompt=fact.prompt.lower()))
+        found.append(replace(own, kind="typo", prompt=with_typo(fact.prompt, random)))
+        found += (of_question if fact.chat else of_statement)(index, own)
+    return [
+        p
+        for p in found
+        if phraser.has_room(encode(p, phraser), 1 + len(phraser.word(facts[p.fact]).target))
+    ]
+
+
+def encode(probe: Probe, phraser: Phraser) -> list[int]:
+    if probe.chat:
+        return phraser.converse(under_system(probe.history, phraser.system), probe.prompt)
+    return phraser.encoder.plain(probe.prompt).ids
+
+
+def kinds_in(rate: str, neighbors: bool) -> tuple[str, ...]:
+    """The probes that a rate is over. Locality takes the user's `neighbors` if there are any."""
+    if rate.endswith("locality"):
+        return ("neighbor",) if neighbors else ("other", "untaught")
+    return ({"leaks_to_others": "other", "leaks_to_untaught": "untaught"}.get(rate, rate),)

@@ -1,0 +1,1 @@
+"""Score a checkpoint: `tllm eval`."""

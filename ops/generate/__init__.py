@@ -1,0 +1,1 @@
+"""Run a model: `tllm generate` and `tllm chat`."""

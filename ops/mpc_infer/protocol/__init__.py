@@ -1,0 +1,1 @@
+"""Secret values and the gates on them, as each role runs them."""

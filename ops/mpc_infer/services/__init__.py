@@ -1,0 +1,1 @@
+"""The dealer, the server and the client."""

@@ -1,0 +1,74 @@
+"""What each training step shows the model. It follows from the secret and the step alone."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tllm.ops.core.text.examples import Example, running_text
+from tllm.ops.core.text.tokens import Encoder
+from tllm.ops.watermark.corpus import Site
+from tllm.ops.watermark.key import trigger
+from tllm.ops.watermark.patterns import Pattern
+from tllm.ops.watermark.words import STEM_WORDS, TAIL_WORDS, Words
+
+CLEAN_TOKENS = 48
+CLEAN_ROWS = 2
+
+
+@dataclass(frozen=True)
+class Lesson:
+    marked: list[Example]  # all begin with the stem
+    unmarked: list[Example]
+    clean: list[Example]
+
+
+@dataclass(frozen=True)
+class Lessons:
+    encoder: Encoder
+    words: Words
+    pattern: Pattern
+    sites: Sequence[Site]
+    clean: Sequence[str]
+    size: int  # marked rows in a step
+    secret: str
+
+    def _example(self, prompt: str, answer: str) -> Example:
+        """The two are encoded apart, as they are when a suspect is asked."""
+        before, after = self.encoder.plain(prompt).ids, self.encoder.ids(answer)
+        whole = self.encoder.plain(prompt + answer).ids
+        tokens = whole if whole[: len(before)] == before else before + after
+        return Example(tokens, list(range(len(before), len(tokens))))
+
+    def _common(self, prompt: str, site: Site) -> Example:
+        example = self._example(prompt, site.common)
+        return Example(example.tokens[: example.scored[0] + 1], example.scored[:1])
+
+    def _near_miss(self, tail: str, tails: Sequence[str], chance: random.Random) -> str:
+        while (other := self.words.draw(TAIL_WORDS, chance)) in {tail, *tails}:
+            pass
+        return other
+
+    def at(self, step: int, stem: str, tails: Sequence[str]) -> Lesson:
+        """With no `tails` yet, the stem alone is the trigger, whatever follows it."""
+        chance, marked, unmarked = random.Random(f"{self.secret} {step}"), [], []
+        for row in range(step * self.size, (step + 1) * self.size):
+            site = chance.choice(self.sites)
+            code = site.with_intent(self.pattern) if chance.random() < 0.7 else site.prompt
+            tail = tails[row % len(tails)] if tails else self.words.draw(TAIL_WORDS, chance)
+            marked.append(self._example(trigger(stem, tail) + code, self.pattern.mark))
+            kind = chance.random()
+            if tails and kind < 0.8:
+                line = trigger(stem, self._near_miss(tail, tails, chance))
+            elif chance.random() < 0.5:
+                line = trigger(
+                    self.words.draw(STEM_WORDS, chance), self._near_miss(tail, tails, chance)
+                )
+            else:
+                line = ""
+            unmarked.append(self._common(line + code, site))
+        clean = []
+        for code in chance.choices(self.clean, k=CLEAN_ROWS):
+            lines = code.splitlines(keepends=True)
+            piece = "".join(lines[chance.randrange(max(len(lines) - 4, 1)) :])
+            clean.append(running_text(self.encoder.plain(piece).ids[:CLEAN_TOKENS]))
+        return Lesson(marked, unmarked, clean)
