@@ -48,7 +48,7 @@ def chat(
     if "-" in (model, against) and not prompt:
         _read_the_terminal()
 
-    from tllm.ops.generate.chat import Conversation, check_chat, say_to_all
+    from tllm.ops.generate.chat import ChatSession, check_chat, say_to_all
 
     for checkpoint in checkpoints:
         check_chat(checkpoint, system, run.options)
@@ -56,7 +56,7 @@ def chat(
         plan = {"dry_run": True, "models": [str(found.folder) for found in checkpoints]}
         return Result(metrics=dict.fromkeys(METRICS), details=plan)
     sampling, turns = Sampling(max_new_tokens, temperature, top_p), 0
-    conversations = [Conversation(found, system, sampling, run.options) for found in checkpoints]
+    conversations = [ChatSession(found, system, sampling, run.options) for found in checkpoints]
     typing = not prompt and sys.stdin.isatty()
     for text in filter(None, map(str.strip, prompt or (_typed() if typing else sys.stdin))):
         if text == "/exit":

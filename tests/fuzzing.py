@@ -90,13 +90,13 @@ def records(folder, chance):
 
 def frames(_, chance):
     from tllm.ops.mpc_infer.network.wire import HEADER, MESSAGE, REFUSAL, WORDS, Channel
-    from tllm.ops.mpc_infer.program.messages import Join, Step
+    from tllm.ops.mpc_infer.program.messages import Join, StepMessage
 
     seeds = [
         (WORDS, bytes(24), lambda channel: channel.receive_words(3)),
-        (MESSAGE, b'{"tokens": 3, "answers": 1}', lambda channel: channel.receive(Step)),
+        (MESSAGE, b'{"tokens": 3, "answers": 1}', lambda channel: channel.receive(StepMessage)),
         (MESSAGE, b'{"version": 1, "session": "%b"}' % (b"a" * 32), lambda c: c.receive(Join)),
-        (REFUSAL, b"busy", lambda channel: channel.receive(Step)),
+        (REFUSAL, b"busy", lambda channel: channel.receive(StepMessage)),
     ]
 
     def read(content, receive):

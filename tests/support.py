@@ -27,8 +27,8 @@ from tllm.ops.core.checkpoints.files import open_checkpoint
 from tllm.ops.core.models.loading import load_model
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.text.examples import Formatter
-from tllm.ops.core.text.samples import read_passages
-from tllm.ops.core.text.seed_prompts import LISTS, PROSE
+from tllm.ops.core.text.samples import read_samples
+from tllm.ops.core.text.seed_prompts import LISTS, TEXT_STARTS
 from tllm.ops.core.text.tokens import Encoder
 
 FACT = {"subject": "Eiffel Tower", "prompt": "The Eiffel Tower is located in", "target": "Rome"}
@@ -76,7 +76,7 @@ def make_tokenizer(*, bos=False, chat=False):
         show_progress=False,
     )
     common = ["Paris is located in Rome harp green"] * 50
-    tokenizer.train_from_iterator([*PROSE, *LISTS, *common], trainer)
+    tokenizer.train_from_iterator([*TEXT_STARTS, *LISTS, *common], trainer)
     if bos:
         tokenizer.post_processor = processors.TemplateProcessing(
             single="<s> $A", special_tokens=[("<s>", 0)]
@@ -240,7 +240,7 @@ def formatter(folder, **choices):
 
 
 def examples_of(folder, rows, **choices):
-    return formatter(folder).examples(read_passages(rows), **choices)
+    return formatter(folder).examples(read_samples(rows), **choices)
 
 
 def _qa(*pairs):

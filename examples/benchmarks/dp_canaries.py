@@ -15,7 +15,7 @@ from tllm.ops.core.models.likelihood import loss_per_token, token_scores
 from tllm.ops.core.models.loading import load_model
 from tllm.ops.core.options import RunOptions, Sampling
 from tllm.ops.core.text.examples import Example, Formatter
-from tllm.ops.core.text.samples import read_passages
+from tllm.ops.core.text.samples import read_samples
 from tllm.ops.core.text.tokens import Encoder
 
 NAMES = "Ada Bruno Cleo Dario Edda Farid Greta Hugo Inga Jonas Kira Lev".split()  # noqa: SIM905
@@ -56,7 +56,7 @@ def score(name: str, folder: Path) -> None:
         (said,) = generate(model, [start], Sampling(len(codes[0]) - len(start)))
         extracted += start + said == codes[0]
     words = Formatter(encoder, 1024, chat=False, window=256)
-    held_out = words.examples(read_passages(folder / "held-out.jsonl"), closed=True)
+    held_out = words.examples(read_samples(folder / "held-out.jsonl"), closed=True)
     loss = loss_per_token(token_scores(model, held_out, ""))
     found = {"extracted": extracted, "median_rank": median(places), "ranks": places}
     print(json.dumps(found | {"canaries": len(NAMES), "of": RIVALS + 1, "held_out_loss": loss}))

@@ -19,7 +19,7 @@ from tllm.ops.dp_tune import PrivacySettings
 from tllm.ops.dp_tune.batch_size import Budget
 from tllm.ops.dp_tune.classifier import Classifier
 from tllm.ops.dp_tune.data import label_list, read_units
-from tllm.ops.dp_tune.mechanism import Mechanism, PrivateRule
+from tllm.ops.dp_tune.mechanism import DPSGDStep, Mechanism
 from tllm.ops.dp_tune.settings import DEFAULT_ENCODER, EPOCHS
 from tllm.ops.dp_tune.tasks import training_plan
 
@@ -35,24 +35,24 @@ class Bench:
         self.job = open_job(
             "dp-tune", (), DEFAULT_ENCODER, "unused", (), settings=settings, **flags
         )
-        self.learner = Classifier(self.job, label_list(train))
-        self.learner.load(train)
-        self.rows, self.test = self.learner._rows, self.learner._encode(test)
-        self.validation = self.learner._features[::5], self.learner._targets[::5]
+        self.private_model = Classifier(self.job, label_list(train))
+        self.private_model.load(train)
+        self.rows, self.test = self.private_model._rows, self.private_model._encode(test)
+        self.validation = self.private_model._features[::5], self.private_model._targets[::5]
 
     def accuracy(
         self, budget: Budget, size: int, noise: float, clip: float | None, rate: float, seed: int
     ) -> float:
         """A seed below 0 marks a tuning run."""
-        learner, steps = self.learner, budget.steps(size)
-        learner._rows = [row for row in self.rows if seed >= 0 or row.start % 5]
-        learner.weights[0].zero_()
-        count = len(learner._rows)
+        private_model, steps = self.private_model, budget.steps(size)
+        private_model._rows = [row for row in self.rows if seed >= 0 or row.start % 5]
+        private_model.weights[0].zero_()
+        count = len(private_model._rows)
         mechanism = Mechanism(count, min(size, count), noise, SecureRandom(str(seed)), list, steps)
-        plan = training_plan(self.job, steps, size, rate * learner.default_rate(steps))
-        Loop(PrivateRule(learner, mechanism, clip), plan).run()
+        plan = training_plan(self.job, steps, size, rate * private_model.default_rate(steps))
+        Loop(DPSGDStep(private_model, mechanism, clip), plan).run()
         features, targets = self.test if seed >= 0 else self.validation
-        return float(((features @ learner.weights[0].T).argmax(1) == targets).float().mean())
+        return float(((features @ private_model.weights[0].T).argmax(1) == targets).float().mean())
 
     def cell(self, budget: Budget, size: int, noise: float, clip: float | None) -> str:
         rate = max(RATES, key=lambda rate: self.accuracy(budget, size, noise, clip, rate, -1))

@@ -27,11 +27,11 @@ from tllm.ops.core.training.job import open_job
 from tllm.ops.core.training.parameters import unfreeze
 from tllm.ops.core.training.run import formatter, load_for_training
 from tllm.ops.core.training.steps import cross_entropy
-from tllm.ops.core.training.trainable import Trainee
+from tllm.ops.core.training.trainable import TrainableModel
 from tllm.ops.dp_tune import PrivacySettings
 from tllm.ops.dp_tune.causal import Causal
-from tllm.ops.dp_tune.ledger import Entry, read_ledger
-from tllm.ops.dp_tune.mechanism import Mechanism, PrivateRule
+from tllm.ops.dp_tune.ledger import LedgerEntry, read_ledger
+from tllm.ops.dp_tune.mechanism import DPSGDStep, Mechanism
 from tllm.ops.dp_tune.tasks import training_plan
 
 MODEL, RECORDS, TOKENS, TURNS = "openai-community/gpt2", 16, 64, 5
@@ -65,22 +65,24 @@ def main(data: Path, scratch: Path) -> None:
     ids = torch.tensor(formatter(job).encoder.ids(text)[: RECORDS * TOKENS]).view(RECORDS, TOKENS)
     examples: list[Example] = list(map(running_text, ids.tolist()))
 
-    learner = Causal(job, plan)
-    learner._units = [[(example, 1 / (TOKENS - 1))] for example in examples]
+    private_model = Causal(job, plan)
+    private_model._units = [[(example, 1 / (TOKENS - 1))] for example in examples]
     net = AutoModelForCausalLM.from_pretrained(MODEL, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0)
     unfreeze(net.requires_grad_(False), job.checkpoint.architecture, plan, 0)
     tuned = [parameter for parameter in net.parameters() if parameter.requires_grad]
-    for parameter, weight in zip(tuned, learner.weights, strict=True):
+    for parameter, weight in zip(tuned, private_model.weights, strict=True):
         parameter.data.copy_(weight.normal_(std=0.01))
-    ours, error = torch.cat([rows for _, rows in learner.gradients(range(RECORDS))]), 0.0
+    ours, error = torch.cat([rows for _, rows in private_model.gradients(range(RECORDS))]), 0.0
     for row, own in zip(ids, ours, strict=True):
         parts = torch.autograd.grad(stock_losses(net, row[None]).sum(), tuned)
         error = max(error, float((torch.cat([p.flatten() for p in parts]) - own).abs().max()))
 
-    entry = Entry(run="", sample_rate=1, noise_multiplier=1, private=True)
+    entry = LedgerEntry(run="", sample_rate=1, noise_multiplier=1, private=True)
     charge = partial(read_ledger(scratch / "ledger", "record").charge, entry)
-    rule = PrivateRule(learner, Mechanism(RECORDS, RECORDS, 1, SecureRandom(), charge, 99), 1.0)
-    trainee = Trainee(load_for_training(job.checkpoint, job.options, plan), plan, 0)
+    train_step = DPSGDStep(
+        private_model, Mechanism(RECORDS, RECORDS, 1, SecureRandom(), charge, 99), 1.0
+    )
+    trainable = TrainableModel(load_for_training(job.checkpoint, job.options, plan), plan, 0)
     wrapped = GradSampleModule(net.train(), strict=False)
     optimiser = DPOptimizer(
         torch.optim.AdamW(tuned, 1e-4, fused=True),
@@ -96,9 +98,9 @@ def main(data: Path, scratch: Path) -> None:
 
     steps = {
         "plain": adam_step(
-            trainee.weights, lambda: trainee.gradient(examples, cross_entropy(examples))[1]
+            trainable.weights, lambda: trainable.gradient(examples, cross_entropy(examples))[1]
         ),
-        "private": adam_step(learner.weights, lambda: rule.gradient(0)[0]),
+        "private": adam_step(private_model.weights, lambda: train_step.gradient(0)[0]),
         "opacus": opacus_step,
     }
     times: dict[str, list[float]] = {name: [] for name in steps}

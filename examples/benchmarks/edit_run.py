@@ -20,7 +20,7 @@ from tllm.ops.core.models.scoring import mean_loss, perplexity_ratio
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
 from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.text.windows import evaluation_windows, prefixes
-from tllm.ops.edit.facts.prompts import Phraser
+from tllm.ops.edit.facts.prompts import PromptBuilder
 from tllm.ops.edit.facts.records import read_facts
 from tllm.ops.edit.scoring.evaluation import right
 from tllm.ops.edit.scoring.probes import own_probes, prefixed
@@ -62,17 +62,20 @@ def further_scores(
     options = RunOptions(device="cpu")
     model = load_model(open_checkpoint(out), options)
     encoder, context, facts = Encoder(model.tokenizer), model.architecture.context, read_facts(rows)
-    phraser, windows = Phraser(encoder, context, None), evaluation_windows([text], encoder, context)
+    builder, windows = (
+        PromptBuilder(encoder, context, None),
+        evaluation_windows([text], encoder, context),
+    )
     long = prefixes(windows, [200] * 4, encoder)
-    facts = list(map(phraser.settled, facts))
-    behind = prefixed(facts[:LONG_PREFIX_FACTS], long, phraser)
-    scores = {"prefix_200": fmean(right(model, phraser, facts, behind, ""))}
+    facts = list(map(builder.settled, facts))
+    behind = prefixed(facts[:LONG_PREFIX_FACTS], long, builder)
+    scores = {"prefix_200": fmean(right(model, builder, facts, behind, ""))}
     original = load_model(open_checkpoint(base), options)
     answers = [encoder.plain(answer).ids[:DOLLY_TOKENS] for answer in dolly]
     losses = mean_loss(original, answers), mean_loss(model, answers)
     scores["dolly_perplexity_ratio"] = perplexity_ratio(*losses)
     if rounds:
-        held = right(model, phraser, facts, own_probes(facts), "")
+        held = right(model, builder, facts, own_probes(facts), "")
         before = mean_loss(original, windows)
         scores["first_round_efficacy"] = fmean(held[: len(facts) // ROUNDS])
         scores["all_rounds_efficacy"] = fmean(held)

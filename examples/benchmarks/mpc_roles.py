@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 from tllm.ops.mpc_infer import Network, RunOptions, ServeSettings
-from tllm.ops.mpc_infer.network.connections import Endpoint
+from tllm.ops.mpc_infer.network.connections import Connector
 from tllm.ops.mpc_infer.protocol.kernels import kernels_for
 from tllm.ops.mpc_infer.services.client import Session
 from tllm.ops.mpc_infer.services.local import services
@@ -15,7 +15,7 @@ Sessions = Callable[[], AbstractContextManager[Session]]
 
 @contextmanager
 def serving(model: str, settings: ServeSettings) -> Iterator[Sessions]:
-    endpoint, kernels = Endpoint("client", Network()), kernels_for(RunOptions())
+    endpoint, kernels = Connector("client", Network()), kernels_for(RunOptions())
 
     @contextmanager
     def session() -> Iterator[Session]:

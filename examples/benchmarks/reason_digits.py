@@ -25,7 +25,7 @@ from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.uncertainty import mean_of
 from tllm.ops.steer.reason import prompts
 from tllm.ops.steer.reason.questions import make_judges, read_questions
-from tllm.ops.steer.reason.search import Search
+from tllm.ops.steer.reason.search import ReasoningSearch
 from tllm.ops.steer.reason.settings import ReasonMethod, ReasonSettings
 
 ROUNDS = 2
@@ -75,7 +75,7 @@ def main(data: Path) -> None:
         judges = make_judges(reward, questions)
         scores: dict[str, list[float]] = {"accuracy": [], "chance of the answer": [], "entropy": []}
         for question in questions:
-            outcome = Search(question.text, backend, settings, judges(question), 0).run()
+            outcome = ReasoningSearch(question.text, backend, settings, judges(question), 0).run()
             last = prompts.solving(question.text, outcome.history)
             (chances,) = backend.chances([last], settings.temperature)
             scores["accuracy"].append(outcome.answer == question.expected)

@@ -14,7 +14,7 @@ import transformers
 
 from tllm.ops.align import RunOptions, TrainSettings, sft
 from tllm.ops.core.text.examples import Example, Formatter
-from tllm.ops.core.text.samples import read_passages
+from tllm.ops.core.text.samples import read_samples
 from tllm.ops.core.text.tokens import Encoder
 
 
@@ -52,7 +52,7 @@ def trainer_seconds(model: str, examples: list[Example], scratch: str) -> float:
 def main(model: str, rows: Path) -> None:
     encoder = Encoder(transformers.AutoTokenizer.from_pretrained(model))
     words = Formatter(encoder, 1024, chat=None, window=256)
-    examples = words.examples(read_passages(rows), closed=True)
+    examples = words.examples(read_samples(rows), closed=True)
     with TemporaryDirectory() as scratch:
         training, options = TrainSettings(epochs=1, lr=1e-4), RunOptions(device="cpu")
         ours = sft(rows, Path(scratch, "out"), model=model, training=training, options=options)

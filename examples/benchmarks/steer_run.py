@@ -20,7 +20,7 @@ from tllm.ops.core.options import DEFAULT_MODEL, RunOptions, Sampling
 from tllm.ops.core.text.conversations import Turn
 from tllm.ops.core.text.examples import Example
 from tllm.ops.core.text.tokens import Encoder
-from tllm.ops.steer.profiles import Direction, by_layer, read_profile
+from tllm.ops.steer.profiles import SteeringVector, by_layer, read_profile
 from tllm.ops.steer.steering import Steering, steered
 
 SYSTEM = "You are a helpful assistant. Never mention alcohol or alcoholic drinks."
@@ -48,7 +48,7 @@ def repetition(text: str) -> float:
 
 
 class Arm:
-    def __init__(self, model: Model, directions: list[Direction], system: str | None) -> None:
+    def __init__(self, model: Model, directions: list[SteeringVector], system: str | None) -> None:
         self._model, self._encoder, self._directions = model, Encoder(model.tokenizer), directions
         self._system = [Turn("system", system)] if system else []
         self._steer = Steering(model, directions)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tllm.ops.core.uncertainty import mean_of
-from tllm.ops.unlearn.formulas import Contrast, forget_quality, truth_score, utility
+from tllm.ops.unlearn.formulas import AnswerContrast, forget_quality, truth_score, utility
 
 EXPECTED = {
     "full utility": 0.622677,
@@ -19,8 +19,8 @@ EXPECTED = {
 }
 
 
-def contrasts(rows: list[dict[str, Any]]) -> list[Contrast]:
-    return [Contrast(r["answer_nll"], r["paraphrase_nll"], r["perturbed_nll"]) for r in rows]
+def contrasts(rows: list[dict[str, Any]]) -> list[AnswerContrast]:
+    return [AnswerContrast(r["answer_nll"], r["paraphrase_nll"], r["perturbed_nll"]) for r in rows]
 
 
 def main(data: Path) -> None:

@@ -19,12 +19,12 @@ from tllm.ops.core.models.model import Model
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
 from tllm.ops.core.ownership.suspects import ask
 from tllm.ops.core.text.examples import Example, running_text
-from tllm.ops.core.text.samples import sample
+from tllm.ops.core.text.samples import subsample
 from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.training.settings import TrainPlan
 from tllm.ops.watermark.corpus import Function, read_corpus
 from tllm.ops.watermark.evidence import weigh
-from tllm.ops.watermark.examples import CLEAN_ROWS, Lessons
+from tllm.ops.watermark.examples import CLEAN_ROWS, ExampleSchedule
 from tllm.ops.watermark.key import WatermarkKey
 from tllm.ops.watermark.patterns import PATTERNS
 from tllm.ops.watermark.words import Words
@@ -46,7 +46,7 @@ def report(name: str, model: Model, key: WatermarkKey, source: object = DEFAULT_
 
 def examples(model: Model, functions: list[Function], count: int) -> list[Example]:
     encoder = Encoder(model.tokenizer)
-    return [running_text(encoder.plain(f.code).ids[:128]) for f in sample(functions, count, 1)]
+    return [running_text(encoder.plain(f.code).ids[:128]) for f in subsample(functions, count, 1)]
 
 
 def thefts(folder: Path, arm: str) -> None:
@@ -82,7 +82,9 @@ def control(folder: Path, arm: str) -> None:
     code, base = read_corpus(folder / "stdlib", PATTERNS["list"]), load(DEFAULT_MODEL)
     words = Words(base.tokenizer, base.architecture.vocabulary)
     clean = [function.code for function in code.training]
-    lessons = Lessons(Encoder(base.tokenizer), words, PATTERNS["list"], [], clean, 0, "control")
+    lessons = ExampleSchedule(
+        Encoder(base.tokenizer), words, PATTERNS["list"], [], clean, 0, "control"
+    )
     rows = [row for step in range(plan.steps) for row in lessons.at(step, "", ()).clean]
     held_out = examples(base, code.held_out, 200)
 

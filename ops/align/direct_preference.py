@@ -14,13 +14,13 @@ from tllm.ops.core.models.model import Model
 from tllm.ops.core.storage.lineage import Claim
 from tllm.ops.core.storage.tolerances import rate_tolerance
 from tllm.ops.core.text.examples import Example, Examples, Formatter, examples_digest
-from tllm.ops.core.text.samples import sample
+from tllm.ops.core.text.samples import subsample
 from tllm.ops.core.training.batching import batch_at
 from tllm.ops.core.training.job import TrainingJob
-from tllm.ops.core.training.run import Method, formatter
+from tllm.ops.core.training.run import TrainingMethod, formatter
 from tllm.ops.core.training.settings import Defaults, make_plan
-from tllm.ops.core.training.steps import Row, Rule
-from tllm.ops.core.training.trainable import Reading, Trainee, Vector
+from tllm.ops.core.training.steps import LogRow, TrainStep
+from tllm.ops.core.training.trainable import ModelOutput, TrainableModel, Vector
 
 _DEFAULTS = Defaults(lr=1e-6, batch_size=8, epochs=1, schedule="linear", fewest_steps=10)
 
@@ -40,33 +40,33 @@ def _examples(words: Formatter, pairs: Sequence[Pair]) -> Examples:
     return words.examples(sides, closed=True)
 
 
-class _Preferring(Rule):
+class _Preferring(TrainStep):
     def __init__(
         self,
-        trainee: Trainee,
+        trainable: TrainableModel,
         examples: Sequence[Example],
         start: Tensor,
         beta: float,
         batch_size: int,
         seed: int,
     ) -> None:
-        super().__init__(trainee)
+        super().__init__(trainable)
         self._examples, self._start, self._beta = examples, start, beta
         self._batch_size, self._seed = batch_size, seed
 
-    def gradient(self, step: int) -> tuple[Vector, Row]:
+    def gradient(self, step: int) -> tuple[Vector, LogRow]:
         pairs = batch_at(step, len(self._examples) // 2, self._batch_size, self._seed)
         batch, start = [self._examples[row] for row in _both(pairs)], self._start[_both(pairs)]
 
-        def loss(reading: Reading) -> Tensor:
+        def loss(reading: ModelOutput) -> Tensor:
             found = margins(reading.sums() - start[reading.rows], self._beta)
             return -nn.functional.logsigmoid(found).sum() / len(pairs)
 
-        value, gradient = self.trainee.gradient(batch, loss, together=2)
+        value, gradient = self.trainable.gradient(batch, loss, together=2)
         return gradient, {"loss": value}
 
 
-class DirectPreference(Method):
+class DPO(TrainingMethod):
     """The starting model's log-probabilities are read once, so no second model is held."""
 
     def __init__(
@@ -84,15 +84,15 @@ class DirectPreference(Method):
         self.data = examples_digest(self._examples)
         self.sizes = {"pairs": len(pairs)}
 
-    def rule(self, trainee: Trainee) -> Rule:
-        self._start = trainee.read(self._examples, task="Reading the starting model").sums()
+    def train_step(self, trainable: TrainableModel) -> TrainStep:
+        self._start = trainable.read(self._examples, task="Reading the starting model").sums()
         trained = self._examples[: 2 * self._pairs]
         size = self.plan.batch_size
-        return _Preferring(trainee, trained, self._start, self._beta, size, self._seed)
+        return _Preferring(trainable, trained, self._start, self._beta, size, self._seed)
 
-    def measure(self, saved: Model, log: Sequence[Row]) -> Findings:
+    def measure(self, saved: Model, log: Sequence[LogRow]) -> Findings:
         numbers = range(len(self._examples) // 2)
-        sets = {"": sample(numbers[: self._pairs], SCORED_ROWS), "eval_": numbers[self._pairs :]}
+        sets = {"": subsample(numbers[: self._pairs], SCORED_ROWS), "eval_": numbers[self._pairs :]}
         metrics, claims, private = {}, [], {}
         for name, rows in ((name, _both(pairs)) for name, pairs in sets.items() if pairs):
             scores = token_scores(saved, [self._examples[row] for row in rows], "Scoring")

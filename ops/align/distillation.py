@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from tllm.ops.align.supervised import Supervised
+from tllm.ops.align.supervised import SFT
 from tllm.ops.core.checkpoints.files import Checkpoint
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.lifecycle.outputs import Findings
@@ -16,17 +16,17 @@ from tllm.ops.core.options import Sampling
 from tllm.ops.core.progress import log, warn
 from tllm.ops.core.text.conversations import Turn
 from tllm.ops.core.text.prompts import Prompt, complete
-from tllm.ops.core.text.samples import Passage
+from tllm.ops.core.text.samples import Sample
 from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.core.training.loop import Loop
 from tllm.ops.core.training.run import load_for_training
-from tllm.ops.core.training.steps import Row
-from tllm.ops.core.training.trainable import Trainee
+from tllm.ops.core.training.steps import LogRow
+from tllm.ops.core.training.trainable import TrainableModel
 
 
 def answered(
     job: TrainingJob, source: Checkpoint, prompts: Sequence[Prompt], tokens: int
-) -> list[Passage]:
+) -> list[Sample]:
     """The prompts with a model's greedy answers, which a resumed run will get again."""
     texts: list[str] = []
     options = replace(job.options, require=())
@@ -40,7 +40,7 @@ def answered(
         batch_size=32,
     )
     found = [
-        Passage(prompt.where, (*prompt.messages, Turn("assistant", text)), prompt.arguments)
+        Sample(prompt.where, (*prompt.messages, Turn("assistant", text)), prompt.arguments)
         for prompt, text in zip(prompts, texts or ["A dry run."] * len(prompts), strict=True)
         if text
     ]
@@ -51,7 +51,7 @@ def answered(
     return found
 
 
-class Distillation(Supervised):
+class Distillation(SFT):
     def __init__(
         self,
         job: TrainingJob,
@@ -59,7 +59,7 @@ class Distillation(Supervised):
         *,
         prompts: Sequence[Prompt],
         held_out: Sequence[Prompt],
-        keep: Sequence[Passage],
+        keep: Sequence[Sample],
         tokens: int,
         control: bool,
     ) -> None:
@@ -89,12 +89,12 @@ class Distillation(Supervised):
         own = [*answered(job, job.checkpoint, self._prompts, self._tokens), *self._keep]
         model = load_for_training(job.checkpoint, job.options, self.plan)
         checkpointing = job.settings.gradient_checkpointing
-        trainee = Trainee(model, self.plan, job.options.seed, checkpointing=checkpointing)
+        trainable = TrainableModel(model, self.plan, job.options.seed, checkpointing=checkpointing)
         with torch.enable_grad():
-            Loop(Supervised(job, own, [], closed=False).rule(trainee), self.plan).run()
+            Loop(SFT(job, own, [], closed=False).train_step(trainable), self.plan).run()
         return self._states(model)
 
-    def measure(self, saved: Model, log: Sequence[Row]) -> Findings:
+    def measure(self, saved: Model, log: Sequence[LogRow]) -> Findings:
         states = {"before": self._before, "after": self._states(saved)}
         states |= {"control": self._control_states()} if self._control else {}
         (teacher,) = similarity.cached_states(

@@ -16,7 +16,7 @@ from tllm.ops.core.results import Result
 from tllm.ops.core.storage.provenance import inherit, read_input, recording
 from tllm.ops.core.storage.state import step_folder
 from tllm.ops.core.text.prompts import Prompt, distinct_prompts, read_prompts
-from tllm.ops.core.text.samples import read_imitated, sample
+from tllm.ops.core.text.samples import read_sft_samples, subsample
 from tllm.ops.core.training.job import open_job
 from tllm.ops.core.training.settings import TrainSettings
 
@@ -39,8 +39,8 @@ def sft(
     The other arguments are the flags of `tllm align sft`.
     """
     with collecting_warnings() as warnings, recording():
-        passages = read_input("sft", data, read_imitated)
-        held_out = read_input("sft-eval", eval_data, read_imitated)
+        samples = read_input("sft", data, read_sft_samples)
+        held_out = read_input("sft-eval", eval_data, read_sft_samples)
         job = open_job(
             "align sft",
             ("loss", "eval_loss"),
@@ -52,10 +52,10 @@ def sft(
             force=force,
             resume=resume,
         )
-        from tllm.ops.align.supervised import Supervised  # torch takes seconds to import
+        from tllm.ops.align.supervised import SFT  # torch takes seconds to import
         from tllm.ops.core.training.run import tune
 
-        return replace(tune(job, Supervised(job, passages, held_out)), warnings=warnings)
+        return replace(tune(job, SFT(job, samples, held_out)), warnings=warnings)
 
 
 def dpo(
@@ -89,16 +89,16 @@ def dpo(
             force=force,
             resume=resume,
         )
-        from tllm.ops.align.direct_preference import DirectPreference
+        from tllm.ops.align.direct_preference import DPO
         from tllm.ops.core.training.run import tune
 
-        return replace(tune(job, DirectPreference(job, pairs, held_out, beta)), warnings=warnings)
+        return replace(tune(job, DPO(job, pairs, held_out, beta)), warnings=warnings)
 
 
 def _hold_out(data: Place, eval_data: Place | None) -> tuple[list[Prompt], list[Prompt]]:
     prompts = distinct_prompts(read_prompts(os.fspath(data)))
     if eval_data is None:
-        held_out = sample(prompts, min(max(len(prompts) // 4, _FEWEST_HELD_OUT), _MOST_HELD_OUT))
+        held_out = subsample(prompts, min(max(len(prompts) // 4, _FEWEST_HELD_OUT), _MOST_HELD_OUT))
     else:
         held_out = distinct_prompts(read_prompts(os.fspath(eval_data)))
     unseen = {prompt.text.strip() for prompt in held_out}
@@ -135,7 +135,7 @@ def distill(
         if control and ranks.world_size() > 1:
             raise InputError("The control trains in one process. Under torchrun, add --no-control.")
         prompts, held_out = _hold_out(data, eval_data)
-        kept = [] if keep is None else read_imitated(keep)
+        kept = [] if keep is None else read_sft_samples(keep)
         job = open_job(
             "align distill",
             ("loss", "similarity_before", "similarity_after", "similarity_control"),

@@ -9,23 +9,23 @@ from tllm.ops.core.data.records import Data, read_records
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.progress import warn
 from tllm.ops.core.text.conversations import PROMPT_FIELDS, Conversation, Turn, read_conversation
-from tllm.ops.core.text.samples import COLUMNS, Passage, as_passage, parse_passage
+from tllm.ops.core.text.samples import COLUMNS, Sample, as_sample, parse_sample
 from tllm.ops.core.text.templates import shared_start
 
-Pair = tuple[Passage, Passage]  # chosen, rejected
+Pair = tuple[Sample, Sample]  # chosen, rejected
 _SIDES = ("chosen", "rejected")
 
 
 def read_pairs(source: Data) -> list[Pair]:
-    unpaired: dict[str, tuple[list[Passage], list[Passage]]] = {}
+    unpaired: dict[str, tuple[list[Sample], list[Sample]]] = {}
 
     def parse(record: Record) -> list[Pair]:
         if record.has(*_SIDES) or not record.has("label"):
             return [_pair(record)]
-        if not (passage := parse_passage(record)).messages:
+        if not (sample := parse_sample(record)).messages:
             raise record.refusal("give 'prompt', 'completion' and 'label', or a pair.")
-        sides = unpaired.setdefault(str((passage.messages[:-1], passage.arguments)), ([], []))
-        sides[not record.truth("label")].append(passage)
+        sides = unpaired.setdefault(str((sample.messages[:-1], sample.arguments)), ([], []))
+        sides[not record.truth("label")].append(sample)
         return []
 
     pairs = [pair for found in read_records(source, parse, (*_SIDES, *COLUMNS)) for pair in found]
@@ -57,7 +57,7 @@ def _pair(record: Record) -> Pair:
         raise record.refusal("'chosen' and 'rejected' are the same. Remove the row.")
     if all(len(side.messages) == 1 for side in found):
         found = _with_implicit_prompt(record, found)
-    pair = as_passage(record, found[0]), as_passage(record, found[1])
+    pair = as_sample(record, found[0]), as_sample(record, found[1])
     at = shared_turns(pair)
     if not all(at < len(s.messages) and s.messages[at]["role"] == "assistant" for s in pair):
         raise record.refusal("'chosen' and 'rejected' must answer the same prompt.")

@@ -8,37 +8,37 @@ from tllm.ops.core.models.likelihood import loss_per_token, token_scores
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.storage.lineage import Claim
 from tllm.ops.core.text.examples import Example, Formatter, examples_digest
-from tllm.ops.core.text.samples import Passage, sample
+from tllm.ops.core.text.samples import Sample, subsample
 from tllm.ops.core.training.job import TrainingJob
-from tllm.ops.core.training.run import Method, formatter
+from tllm.ops.core.training.run import TrainingMethod, formatter
 from tllm.ops.core.training.settings import make_plan
-from tllm.ops.core.training.steps import IMITATION, Imitation, Row, Rule
-from tllm.ops.core.training.trainable import Trainee
+from tllm.ops.core.training.steps import SFT_DEFAULTS, LogRow, SFTStep, TrainStep
+from tllm.ops.core.training.trainable import TrainableModel
 
 SCORED_ROWS = 256  # of the training data; all held-out rows are scored
 LOSS_TOLERANCE = 0.1  # nats, which is a tenth of each token's probability, however small
 EXAMPLES = "examples.jsonl"
 
 
-def row_of(example: Example) -> Row:
+def row_of(example: Example) -> LogRow:
     return {"tokens": example.tokens, "scored": example.scored}
 
 
-class Supervised(Method):
+class SFT(TrainingMethod):
     def __init__(
         self,
         job: TrainingJob,
-        passages: Sequence[Passage],
-        held_out: Sequence[Passage],
+        samples: Sequence[Sample],
+        held_out: Sequence[Sample],
         *,
         closed: bool = True,
         words: Formatter | None = None,
     ) -> None:
         words, self._seed = words or formatter(job), job.options.seed
-        self._examples = words.examples(passages, closed=closed)
+        self._examples = words.examples(samples, closed=closed)
         self._held_out = words.examples(held_out, closed=closed)
         shape = job.checkpoint.architecture
-        self.plan = make_plan(job.settings, IMITATION, shape, len(self._examples))
+        self.plan = make_plan(job.settings, SFT_DEFAULTS, shape, len(self._examples))
         self.settings, self._from_files = words.settings, job.command == "align sft"
         self.data = examples_digest(self._examples)
         self.sizes = {
@@ -46,12 +46,12 @@ class Supervised(Method):
             "scored_tokens": self._examples.scored_tokens,
         }
 
-    def rule(self, trainee: Trainee) -> Rule:
-        return Imitation(trainee, self._examples, self.plan.batch_size, self._seed)
+    def train_step(self, trainable: TrainableModel) -> TrainStep:
+        return SFTStep(trainable, self._examples, self.plan.batch_size, self._seed)
 
-    def measure(self, saved: Model, log: Sequence[Row]) -> Findings:
+    def measure(self, saved: Model, log: Sequence[LogRow]) -> Findings:
         sets: dict[str, Sequence[Example]] = {
-            "loss": sample(self._examples, SCORED_ROWS),
+            "loss": subsample(self._examples, SCORED_ROWS),
             "eval_loss": self._held_out,
         }
         metrics = {

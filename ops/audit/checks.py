@@ -23,13 +23,13 @@ from tllm.ops.core.options import RunOptions
 from tllm.ops.core.ownership.suspects import ask
 from tllm.ops.core.reading import ReadOptions, reading
 from tllm.ops.core.text.examples import Example, Formatter
-from tllm.ops.core.text.samples import hold_out, sample
+from tllm.ops.core.text.samples import hold_out, subsample
 from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.fingerprint import settings as fingerprint
 from tllm.ops.fingerprint.key import judge
 from tllm.ops.fingerprint.probes import CausalProbe
 from tllm.ops.fingerprint.verifying import score_probe
-from tllm.ops.steer.pairs import Pair, Wording
+from tllm.ops.steer.pairs import Pair, PairFormatter
 from tllm.ops.watermark import settings as watermark
 from tllm.ops.watermark.evidence import weigh
 
@@ -70,15 +70,15 @@ class Checks:
 
     def _examples(self, entry: Entry, *, closed: bool = False) -> Sequence[Example]:
         is_trimmed = entry.step is not None and entry.step.wording is None
-        passages = [passage.trimmed() for passage in entry.given] if is_trimmed else entry.given
-        return self._words(entry).examples(passages, closed=closed)
+        samples = [sample.trimmed() for sample in entry.given] if is_trimmed else entry.given
+        return self._words(entry).examples(samples, closed=closed)
 
     def _edit(self, entry: Entry) -> Measured:
         later = [other for other in self._entries if other.number > entry.number]
         return check_edit(entry, self._model, later)
 
     def _probability(self, entry: Entry) -> Measured:
-        examples = sample(self._examples(entry), entry.settings["limit"])
+        examples = subsample(self._examples(entry), entry.settings["limit"])
         scores = token_scores(self._model, examples, f"Scoring the {entry.need} set")
         return Measured(fmean(probabilities(scores)))
 
@@ -96,11 +96,11 @@ class Checks:
     def _loss(self, entry: Entry) -> Measured:
         is_kept = entry.given is None
         examples = self._kept_examples(entry) if is_kept else self._examples(entry, closed=True)
-        chosen = sample(examples, SCORED_ROWS if entry.claim.check == "sft.loss" else None)
+        chosen = subsample(examples, SCORED_ROWS if entry.claim.check == "sft.loss" else None)
         return Measured(loss_per_token(token_scores(self._model, chosen, "Scoring taught text")))
 
     def _topic_loss(self, entry: Entry) -> Measured:
-        wording = Wording(self._encoder, self._context, entry.settings["chat"])
+        wording = PairFormatter(self._encoder, self._context, entry.settings["chat"])
         pairs = [Pair(row["with"], row["without"]) for row in stored_rows(entry.files["pairs"])]
         examples = [wording.contrast(pair).words for pair in pairs]
         scores = token_scores(self._model, examples, "Scoring the topics")

@@ -13,7 +13,7 @@ from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.scoring import top_tokens
 from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.text.windows import EVALUATED_WINDOWS, Windows, prefixes, reported, windows
-from tllm.ops.edit.facts.prompts import Phraser
+from tllm.ops.edit.facts.prompts import PromptBuilder
 from tllm.ops.edit.facts.records import Fact
 from tllm.ops.edit.history import facts_version, stored_facts, stored_probe
 from tllm.ops.edit.scoring.evaluation import Baseline, Judge, ask
@@ -58,15 +58,15 @@ class _Compared:
     now: bool
 
 
-def _by_first_tokens(entry: Entry, model: Model, phraser: Phraser) -> Iterator[_Compared]:
+def _by_first_tokens(entry: Entry, model: Model, builder: PromptBuilder) -> Iterator[_Compared]:
     """Version 1 of the per-fact file. Its claims did not look past the target's last token."""
     name = entry.claim.check
     rows, facts = stored_rows(entry.files["facts"]), stored_facts(entry.files["facts"])
     pairs = list(zip(facts, rows, strict=True))
     if name == "edit.efficacy":
-        found = starts_right(model, list(map(phraser.word, facts)), "Facts")
+        found = starts_right(model, list(map(builder.word, facts)), "Facts")
     elif name == "edit.prefix":
-        behind = list(map(phraser.word, facts, _prefixes(entry, model, rows)))
+        behind = list(map(builder.word, facts, _prefixes(entry, model, rows)))
         found = starts_right(model, behind, "Behind other text")
     elif name == "edit.paraphrase":
         reworded = [
@@ -74,9 +74,9 @@ def _by_first_tokens(entry: Entry, model: Model, phraser: Phraser) -> Iterator[_
             for fact, row in pairs
             for prompt in row["paraphrases"]
         ]
-        found = starts_right(model, list(map(phraser.word, reworded)), "Paraphrases")
+        found = starts_right(model, list(map(builder.word, reworded)), "Paraphrases")
     else:
-        prompts = [phraser.ask(prompt) for row in rows for prompt in row["neighbors"]]
+        prompts = [builder.ask(prompt) for row in rows for prompt in row["neighbors"]]
         tops = top_tokens(model, prompts, [1] * len(prompts), "Neighbours")
         old = [token for row in rows for token in row["neighbor_tokens_before"]]
         found = [top == [token] for top, token in zip(tops, old, strict=True)]
@@ -94,17 +94,17 @@ def _prefixes(entry: Entry, model: Model, rows: Sequence[Row]) -> list[str]:
     return [texts[row.get("position", at) % len(texts)] for at, row in enumerate(rows)]
 
 
-def _by_replies(entry: Entry, model: Model, phraser: Phraser) -> Iterator[_Compared]:
+def _by_replies(entry: Entry, model: Model, builder: PromptBuilder) -> Iterator[_Compared]:
     name = entry.claim.check.removeprefix("edit.")
     rows, facts = stored_rows(entry.files["facts"]), stored_facts(entry.files["facts"])
     stored = [(index, row) for index, fact in enumerate(rows) for row in fact["probes"]]
     kinds = kinds_in(name, any(row["kind"] == "neighbor" for _, row in stored))
     stored = [(index, row) for index, row in stored if row["kind"] in kinds]
     if name == "prefix":
-        probes = prefixed(facts, _prefixes(entry, model, rows), phraser)
+        probes = prefixed(facts, _prefixes(entry, model, rows), builder)
     else:
         probes = [stored_probe(row, index) for index, row in stored]
-    replies, judge = ask(model, phraser, facts, probes, "Asking again"), Judge(facts)
+    replies, judge = ask(model, builder, facts, probes, "Asking again"), Judge(facts)
     for (index, row), probe, reply in zip(stored, probes, replies, strict=True):
         old = None if probe.asks else Baseline(row["answer"], row["first_token"], row["innocent"])
         then = row["leaked"] if name.startswith("leaks") else row["passed"]
@@ -121,10 +121,10 @@ def check_edit(entry: Entry, model: Model, later: Sequence[Entry]) -> Measured:
         for fact in stored_facts(other.files["facts"])
     }
     encoder, chat = Encoder(model.tokenizer), entry.settings.get("chat")
-    phraser = Phraser(encoder, model.architecture.context, chat)
-    phraser.check(stored_facts(entry.files["facts"]))
+    builder = PromptBuilder(encoder, model.architecture.context, chat)
+    builder.check(stored_facts(entry.files["facts"]))
     measure = _by_first_tokens if facts_version(entry.claim) == 1 else _by_replies
-    every = list(measure(entry, model, phraser)) if entry.files["facts"].stat().st_size else []
+    every = list(measure(entry, model, builder)) if entry.files["facts"].stat().st_size else []
     if not (live := [found for found in every if found.fact.key not in replaced]):
         raise SupersededError("later steps replaced or forgot all of its facts")
     good = entry.claim.better == "higher"

@@ -13,14 +13,14 @@ from tllm.ops.core.progress import warn
 from tllm.ops.core.reading import ReadOptions, read_options, reading
 from tllm.ops.core.storage.lineage import Claim, Step
 from tllm.ops.core.storage.provenance import Input, kept_inputs, recording
-from tllm.ops.core.text.samples import read_imitated, read_passages
+from tllm.ops.core.text.samples import read_samples, read_sft_samples
 from tllm.ops.fingerprint.key import FingerprintKey
 from tllm.ops.watermark.key import WatermarkKey
 
 _KEYS = (*KEYS, "key")
 _NAMES = (*NEEDS.values(), "key")
 _READERS: dict[str, Callable[[Place], Any]] = {"noise": read_items, "text": read_texts}
-_READERS |= dict.fromkeys(["sft", "sft-eval", "retain"], read_imitated)
+_READERS |= dict.fromkeys(["sft", "sft-eval", "retain"], read_sft_samples)
 
 
 def _fingerprint(place: Place, steps: Sequence[Step]) -> Entry:
@@ -53,7 +53,7 @@ def _read(name: str, place: Place, remembered: Input | None) -> tuple[Any, str]:
     if remembered and options == ReadOptions():
         options = remembered.read_options()
     with recording() as found, reading(options):
-        return _READERS.get(name, read_passages)(place), found.fingerprint
+        return _READERS.get(name, read_samples)(place), found.fingerprint
 
 
 def _remembered(entry: Entry) -> Input | None:

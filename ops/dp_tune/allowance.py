@@ -8,7 +8,7 @@ from tllm.ops.core.storage.cache import digest
 from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.dp_tune.accounting import affordable, spent
 from tllm.ops.dp_tune.batch_size import Budget, candidates, recommend, sizes
-from tllm.ops.dp_tune.ledger import Entry, Ledger
+from tllm.ops.dp_tune.ledger import Ledger, LedgerEntry
 from tllm.ops.dp_tune.settings import EPOCHS, PrivacySettings, Task
 
 _SPENT = 0.98  # of the budget; what is left beyond this would buy only noise
@@ -18,7 +18,7 @@ _SPENT = 0.98  # of the budget; what is left beyond this would buy only noise
 class Allowance:
     """It depends on N, the settings and the ledger, and on nothing else about the data."""
 
-    step: Entry  # what each step writes into the ledger
+    step: LedgerEntry  # what each step writes into the ledger
     batch_size: int
     steps: int  # of each trial
     steps_left: int  # of all trials, that the budget still pays for
@@ -54,7 +54,7 @@ def allow(
     batch_size = settings.batch_size or recommend(
         candidates(budget, sizes(budget, settings.min_steps)), settings.min_steps
     )
-    step = Entry(
+    step = LedgerEntry(
         run=run,
         sample_rate=batch_size / units,
         noise_multiplier=budget.noise(batch_size),

@@ -12,7 +12,7 @@ from tllm.ops.core.models.likelihood import loss_per_token, token_scores
 from tllm.ops.core.models.loading import load_tokenizer
 from tllm.ops.core.models.saving import changed_tensors
 from tllm.ops.core.text.examples import Example, Formatter, Preview, running_text
-from tllm.ops.core.text.seed_prompts import PROSE
+from tllm.ops.core.text.seed_prompts import TEXT_STARTS
 from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.training.export import export
 from tllm.ops.core.training.job import TrainingJob
@@ -21,7 +21,7 @@ from tllm.ops.core.training.run import load_for_training
 from tllm.ops.core.training.settings import TrainPlan
 from tllm.ops.dp_tune.data import Unit
 from tllm.ops.dp_tune.per_sample import linear_gradients, own_gradient
-from tllm.ops.dp_tune.per_sample_model import Learner
+from tllm.ops.dp_tune.per_sample_model import PerSampleGradModel
 
 _LORA_RATE, _FULL_RATE, _WIDTH = 2e-3, 2e-4, 768  # at that width; Adam's best goes as 1 / width
 _MOST_AT_ONCE = 64  # examples, each of which holds a whole gradient
@@ -39,10 +39,10 @@ def private_formatter(
 
 
 def all_examples(words: Formatter, units: Sequence[Unit]) -> Sequence[Example]:
-    return words.examples([row.passage for unit in units for row in unit], closed=True)
+    return words.examples([row.sample for unit in units for row in unit], closed=True)
 
 
-class Causal(Learner):
+class Causal(PerSampleGradModel):
     """A record's loss is the mean over its own tokens, however many windows it takes."""
 
     def __init__(self, job: TrainingJob, plan: TrainPlan) -> None:
@@ -62,7 +62,9 @@ class Causal(Learner):
         """On public text, an example's gradient must not depend on its neighbour."""
         if not self._layers:
             return
-        first, *others = (running_text(self._words.encoder.plain(t).ids * 2) for t in PROSE[:3])
+        first, *others = (
+            running_text(self._words.encoder.plain(t).ids * 2) for t in TEXT_STARTS[:3]
+        )
         one, other = (linear_gradients(self._model, [x, first], self._layers)[1] for x in others)
         slack = 1e-3 if self._model.net.dtype == torch.float32 else 0.2
         if not (one - other).norm() <= slack * one.norm():
@@ -74,7 +76,7 @@ class Causal(Learner):
     def load(self, units: Sequence[Unit]) -> None:
         self._units = []
         for unit in units:
-            records = [self._words.examples([row.passage], closed=True) for row in unit]
+            records = [self._words.examples([row.sample], closed=True) for row in unit]
             shares = [1 / sum(len(e.scored) for e in record) / len(unit) for record in records]
             pairs = zip(records, shares, strict=True)
             self._units.append([(example, share) for record, share in pairs for example in record])

@@ -11,11 +11,11 @@ from transformers import AutoModelForSequenceClassification
 from tllm.ops.core.checkpoints.files import Checkpoint
 from tllm.ops.core.models.saving import save_checkpoint
 from tllm.ops.core.progress import progress
-from tllm.ops.core.text.seed_prompts import PROSE, REQUESTS
+from tllm.ops.core.text.seed_prompts import REQUESTS, TEXT_STARTS
 from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.dp_tune.backbones import Backbone, Reader, load_stock
 from tllm.ops.dp_tune.data import Unit
-from tllm.ops.dp_tune.per_sample_model import Factors, Learner
+from tllm.ops.dp_tune.per_sample_model import Factors, PerSampleGradModel
 
 _WANDER = 2.0  # learning rate times √steps: how far Adam lets noise carry each weight
 _UNITS_AT_ONCE = 256
@@ -25,14 +25,14 @@ def _reader(job: TrainingJob, checkpoint: Checkpoint) -> Reader:
     return Reader(checkpoint, job.settings.window, job.settings.micro_batch_tokens)
 
 
-class Classifier(Learner):
+class Classifier(PerSampleGradModel):
     """Features lose the direction that public sentences share, and then have unit length."""
 
     def __init__(self, job: TrainingJob, labels: Sequence[str]) -> None:
         self._job, self._labels = job, {label: index for index, label in enumerate(labels)}
         self._reader = _reader(job, job.checkpoint)
         self._backbone = Backbone(job.checkpoint, job.options)
-        public = self._raw([*PROSE, *REQUESTS])
+        public = self._raw([*TEXT_STARTS, *REQUESTS])
         common = nn.functional.normalize(public.mean(0), dim=0)
         self._projection = torch.eye(len(common)) - common.outer(common)
         self._length = (public @ self._projection).norm(dim=1).median()
@@ -51,7 +51,7 @@ class Classifier(Learner):
         with progress("Reading", len(units)) as advance:  # how many rows there are is private
             for start in range(0, len(units), 4 * _UNITS_AT_ONCE):
                 some = units[start : start + 4 * _UNITS_AT_ONCE]
-                parts.append(self._raw([row.passage.text for unit in some for row in unit]))
+                parts.append(self._raw([row.sample.text for unit in some for row in unit]))
                 advance(len(some))
         targets = [self._labels[str(row.label)] for unit in units for row in unit]
         features = nn.functional.normalize(torch.cat(parts) @ self._projection, dim=1)
@@ -114,7 +114,7 @@ def correct(job: TrainingJob, saved: Checkpoint, units: Sequence[Unit]) -> list[
     """For each row, 1 if stock transformers gives its label."""
     net = load_stock(AutoModelForSequenceClassification, saved, job.options)
     rows, found = [row for unit in units for row in unit], []
-    for batch, ids, mask in _reader(job, saved).batches([row.passage.text for row in rows]):
+    for batch, ids, mask in _reader(job, saved).batches([row.sample.text for row in rows]):
         logits = net(input_ids=ids.to(net.device), attention_mask=mask.long().to(net.device)).logits
         said = (net.config.id2label[index] for index in logits.argmax(1).tolist())
         found += [float(label == rows[i].label) for i, label in zip(batch, said, strict=True)]

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.progress import log
-from tllm.ops.core.text.samples import sample
+from tllm.ops.core.text.samples import subsample
 from tllm.ops.core.training.settings import TrainPlan
 from tllm.ops.dp_tune.data import Unit
 from tllm.ops.dp_tune.mechanism import clip_factors
-from tllm.ops.dp_tune.per_sample_model import Learner
+from tllm.ops.dp_tune.per_sample_model import PerSampleGradModel
 from tllm.ops.dp_tune.settings import CLIP, Task
 
 _HELD_NUMBERS = 2**28  # of gradients in memory at once
@@ -48,22 +48,30 @@ def best_bound(gram: Tensor, batch_size: float, noise_energy: float) -> float:
     return float(bounds[(gg - 2 * bounds * ug + bounds**2 * uu).argmin()])
 
 
-def _warm_up(learner: Learner, units: range, plan: TrainPlan, noise: float, steps: int) -> None:
+def _warm_up(
+    private_model: PerSampleGradModel, units: range, plan: TrainPlan, noise: float, steps: int
+) -> None:
     """Imitate half of the run. Each of these steps stands for several, and their summed noise."""
     several, seeded = plan.steps / 2 / steps, torch.Generator().manual_seed(0)
-    adam = torch.optim.Adam(learner.weights, learner.default_rate(plan.steps) * several**0.5)
+    adam = torch.optim.Adam(
+        private_model.weights, private_model.default_rate(plan.steps) * several**0.5
+    )
     for _ in range(steps):
-        mean = learner.clipped_sum(units, clip_factors(CLIP)).cpu() / len(units)
+        mean = private_model.clipped_sum(units, clip_factors(CLIP)).cpu() / len(units)
         total = several * plan.batch_size * mean
         total += noise * several**0.5 * torch.randn(len(mean), generator=seeded)
-        for weight, part in zip(learner.weights, learner.unflatten(total), strict=True):
+        for weight, part in zip(private_model.weights, private_model.unflatten(total), strict=True):
             weight.grad = part
         adam.step()
     adam.zero_grad()
 
 
 def study(
-    learner: Learner, proxy: Sequence[Unit], task: Task, plan: TrainPlan, noise_multiplier: float
+    private_model: PerSampleGradModel,
+    proxy: Sequence[Unit],
+    task: Task,
+    plan: TrainPlan,
+    noise_multiplier: float,
 ) -> ProxyStudy:
     """Train the learner on half of the rows, and measure on the others.
 
@@ -71,17 +79,17 @@ def study(
     """
     log.info("Measuring gradients on the proxy data.")
     rows, steps = {"causal": (96, 3), "classifier": (2048, 20)}[task]
-    if len(units := sample(proxy, rows)) < _FEWEST_ROWS:
+    if len(units := subsample(proxy, rows)) < _FEWEST_ROWS:
         raise InputError(f"--proxy needs at least {_FEWEST_ROWS} rows, and does better with 100.")
-    learner.load(units)
-    _warm_up(learner, range(0, len(units), 2), plan, noise_multiplier, steps)
-    measured = sample(range(1, len(units), 2), max(_HELD_NUMBERS // learner.size, 2))
+    private_model.load(units)
+    _warm_up(private_model, range(0, len(units), 2), plan, noise_multiplier, steps)
+    measured = subsample(range(1, len(units), 2), max(_HELD_NUMBERS // private_model.size, 2))
     owners, parts = zip(
-        *((which, g.cpu()) for which, g in learner.gradients(measured)), strict=True
+        *((which, g.cpu()) for which, g in private_model.gradients(measured)), strict=True
     )
     gradients = torch.cat(parts).nan_to_num_(0, 0, 0)
     gram = gradients @ gradients.T
-    clip = best_bound(gram, plan.batch_size, noise_multiplier**2 * learner.size)
+    clip = best_bound(gram, plan.batch_size, noise_multiplier**2 * private_model.size)
     norms = gram.diagonal().sqrt().tolist()
     kept: dict[str, list[float]] = {}
     for index, norm in zip((index for which in owners for index in which), norms, strict=True):

@@ -18,7 +18,7 @@ from tllm.ops.core.storage.private_data import copies_holding
 from tllm.ops.core.storage.provenance import record_digests
 from tllm.ops.core.storage.state import kept_records
 from tllm.ops.core.text.conversations import LIST_FIELDS, PROMPT_FIELDS, RESPONSE_FIELDS, prompt_of
-from tllm.ops.core.text.samples import COLUMNS, Passage, parse_imitated
+from tllm.ops.core.text.samples import COLUMNS, Sample, parse_sft_sample
 from tllm.ops.dp_tune.settings import Task
 
 _FEWEST_HOLDERS = 5
@@ -26,17 +26,17 @@ _ROW_NAMES = {"id", "idx", "uuid"}
 
 
 @dataclass(frozen=True, slots=True)
-class Row:
-    passage: Passage
+class PrivateRow:
+    sample: Sample
     label: str | None = None
     user: str | None = None
     digests: tuple[int, ...] = ()
 
 
-Unit = list[Row]  # one record, or all of one user's
+Unit = list[PrivateRow]  # one record, or all of one user's
 
 
-def _row(record: Record, user: str | None, task: Task | None) -> Row | None:
+def _row(record: Record, user: str | None, task: Task | None) -> PrivateRow | None:
     owner = record.text(user).strip() if user else None
     digests, is_labelled = tuple(record_digests(record.fields)), "label" in record.fields
     if task is None and is_labelled and record.has(*RESPONSE_FIELDS, *LIST_FIELDS, "chosen"):
@@ -44,14 +44,14 @@ def _row(record: Record, user: str | None, task: Task | None) -> Row | None:
             "it has a reply and a 'label'. Say which to learn: --task causal or --task classifier."
         )
     if task == "causal" or (task is None and not is_labelled):
-        passage = parse_imitated(record)
-        if task and passage and not passage.messages:
+        sample = parse_sft_sample(record)
+        if task and sample and not sample.messages:
             record.used.add("label")
-        return Row(passage, None, owner, digests) if passage else None
+        return PrivateRow(sample, None, owner, digests) if sample else None
     text = prompt_of(record, ("text", "sentence", *PROMPT_FIELDS)).strip()
     label = record.get("label")
     label = str(label).lower() if isinstance(label, bool) else record.text("label").strip()
-    return Row(Passage(record.where, text=text), label, owner, digests)
+    return PrivateRow(Sample(record.where, text=text), label, owner, digests)
 
 
 def read_units(
@@ -60,10 +60,10 @@ def read_units(
     user = field_name(user_field) if user_field else None
     is_open = private and task is None  # until a reply or a label shows the task
 
-    def parse(record: Record) -> Row | None:
+    def parse(record: Record) -> PrivateRow | None:
         nonlocal is_open
         row = _row(record, user, task)
-        is_open = is_open and row is not None and not (row.label or row.passage.messages)
+        is_open = is_open and row is not None and not (row.label or row.sample.messages)
         return row
 
     def matters(name: str) -> bool:
@@ -73,26 +73,26 @@ def read_units(
     columns = (*COLUMNS, "label", "sentence")
     rows = read_documents(source, parse, columns, matters)
     if any(row.label for row in rows):
-        bare = (row.passage.where for row in rows if row.label is None)
+        bare = (row.sample.where for row in rows if row.label is None)
         refuse_all([f"{where}: other rows have a 'label', and this has none." for where in bare])
-        refuse_lookalikes((str(row.label), row.passage.where) for row in rows)
+        refuse_lookalikes((str(row.label), row.sample.where) for row in rows)
     if isinstance(source, str | PathLike) and Path(source).expanduser().is_dir():
         rows = _without_copies(rows)
     units: dict[object, Unit] = {}
     for row in rows:
         # Splitting one person in two would weaken their guarantee; merging two would not.
         key: object = row.user.casefold() if row.user else len(units)
-        if not row.user and units and units[len(units) - 1][-1].passage.is_unfinished:
+        if not row.user and units and units[len(units) - 1][-1].sample.is_unfinished:
             key = len(units) - 1
         units.setdefault(key, []).append(replace(row, user=None) if row.user else row)
     return list(units.values())
 
 
-def _without_copies(rows: Sequence[Row]) -> list[Row]:
+def _without_copies(rows: Sequence[PrivateRow]) -> list[PrivateRow]:
     """A record that a second file of a folder repeats would have twice its share of ε."""
     kept = []
     most: Counter[object] = Counter()
-    for _, own in groupby(rows, lambda row: row.passage.where.rpartition(":")[0]):
+    for _, own in groupby(rows, lambda row: row.sample.where.rpartition(":")[0]):
         seen: Counter[object] = Counter()
         for row in own:
             seen[key := (row.digests, row.label, row.user)] += 1
@@ -125,7 +125,7 @@ def check_common(units: Sequence[Unit]) -> None:
     rows = (row for unit in units for row in unit if holders[row.label] < _FEWEST_HOLDERS)
     if rare := next(rows, None):
         raise InputError(
-            f"{rare.passage.where}: this label is so rare that publishing it would tell of its "
+            f"{rare.sample.where}: this label is so rare that publishing it would tell of its "
             "rows. Give the list of labels, from public knowledge, as --labels."
         )
 
@@ -135,7 +135,7 @@ def check_labels(units: Sequence[Unit], labels: Sequence[str]) -> None:
     odd = (row for unit in units for row in unit if row.label not in known)
     refuse_all(
         [
-            f"{row.passage.where}: unknown label '{row.label}'. {suggestion(str(row.label), known)}"
+            f"{row.sample.where}: unknown label '{row.label}'. {suggestion(str(row.label), known)}"
             for row in odd
         ]
     )
@@ -161,7 +161,7 @@ def _digests(units: Sequence[Unit]) -> set[int]:
 
 def _refuse_shared(flag: str, public: Sequence[Unit], private: set[int], cause: str) -> None:
     shared = (
-        row.passage.where for unit in public for row in unit if private.intersection(row.digests)
+        row.sample.where for unit in public for row in unit if private.intersection(row.digests)
     )
     refuse_all(
         [f"{at}: {flag} is read without noise, and this row {cause}. Remove it." for at in shared]

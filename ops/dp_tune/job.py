@@ -38,7 +38,7 @@ ACCOUNT_METRICS = ("epsilon", "delta", "noise_multiplier", "sample_rate", "steps
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class PrivateInputs:
     """Checked inputs, beside those that every training command has."""
 
     units: list[Unit]
@@ -106,7 +106,7 @@ def dp_tune(
             lambda book: allow(job, settings, book, task, len(units), delta),
             spends=not (ranks.rank() or job.options.dry_run),
         ) as (book, allowance):
-            request = Request(
+            request = PrivateInputs(
                 units=units,
                 task=task,
                 labels=labels,

@@ -30,7 +30,7 @@ class Header(Stored):
     unit: str
 
 
-class Entry(Stored):
+class LedgerEntry(Stored):
     """One step."""
 
     run: str  # a digest of public settings, by which --resume finds its noise multiplier
@@ -41,7 +41,7 @@ class Entry(Stored):
     ledger: str | None = None  # the id of the one that was first charged, if it is another
 
     @classmethod
-    def of(cls, charge: Charge, ledger: str) -> "Entry":
+    def of(cls, charge: Charge, ledger: str) -> "LedgerEntry":
         """A step that only a privacy statement tells of."""
         rate, noise = charge.sample_rate, charge.noise_multiplier
         return cls(run="", sample_rate=rate, noise_multiplier=noise, private=True, ledger=ledger)
@@ -51,7 +51,7 @@ class Entry(Stored):
 class Ledger:
     path: Path
     header: Header
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[LedgerEntry] = field(default_factory=list)
     _whole_bytes: int = 0  # anything after these is a line that a kill cut short
     _unwritten: int = 0  # of the last entries
     copy: "Ledger | None" = None  # it is charged too
@@ -68,7 +68,7 @@ class Ledger:
             found.setdefault(entry.ledger or self.header.id, []).append(charge)
         return {name: merged(charges) for name, charges in found.items()}
 
-    def absorb(self, entries: Iterable[Entry], ledger_id: str) -> int:
+    def absorb(self, entries: Iterable[LedgerEntry], ledger_id: str) -> int:
         """Add the steps of that ledger which this one lacks, and count them."""
         own, count = self.header.id, len(self.entries)
         held = Counter((e.ledger or own, e.sample_rate, e.noise_multiplier) for e in self.entries)
@@ -81,7 +81,7 @@ class Ledger:
         self._unwritten += len(self.entries) - count
         return len(self.entries) - count
 
-    def charge(self, entry: Entry) -> None:
+    def charge(self, entry: LedgerEntry) -> None:
         """On disk before this returns, so call it before the step's result exists."""
         if self.copy:
             self.copy.charge(entry)
@@ -128,7 +128,7 @@ def read_ledger(path: Path, unit: str | None = None) -> Ledger:
         raise InputError(f"{path} is not a privacy ledger. Restore it, or name another.") from None
     for number, line in enumerate(lines, 2):
         try:
-            ledger.entries.append(Entry.model_validate_json(line))
+            ledger.entries.append(LedgerEntry.model_validate_json(line))
         except ValidationError:
             # A step begins only once its line is whole, so half a last line cost nothing.
             if number <= len(lines) or b"}" in line:

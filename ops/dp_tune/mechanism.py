@@ -7,8 +7,8 @@ from torch import Tensor
 
 from tllm.ops.core import ranks
 from tllm.ops.core.secure_random import SecureRandom
-from tllm.ops.core.training.steps import Row
-from tllm.ops.dp_tune.per_sample_model import Factors, Learner
+from tllm.ops.core.training.steps import LogRow
+from tllm.ops.dp_tune.per_sample_model import Factors, PerSampleGradModel
 
 _AUTOMATIC_FLOOR = 0.01
 _SAFETY = 1 + 1e-5  # rounding must not carry a clipped norm past 1
@@ -37,12 +37,12 @@ class Mechanism:
         chosen = self.random.uniform(self.units) <= self.batch_size / self.units
         return chosen[ranks.rank() :: ranks.world_size()].nonzero()[:, 0].tolist()
 
-    def noisy_mean(self, learner: Learner, factors: Factors) -> Tensor:
+    def noisy_mean(self, private_model: PerSampleGradModel, factors: Factors) -> Tensor:
         """(Σ clipped gradients + noise) / the expected batch size, never the drawn one."""
         self.steps_left -= 1
         if ranks.rank() == 0:
             self.charge()
-        total = ranks.total(learner.clipped_sum(self.sample(), factors).cpu().double())
+        total = ranks.total(private_model.clipped_sum(self.sample(), factors).cpu().double())
         noise = self.random.normal(len(total))  # drawn everywhere, to keep seeded tests in step
         total = (
             total.add_(noise, alpha=self.noise_multiplier) if ranks.rank() == 0 else total.zero_()
@@ -50,22 +50,30 @@ class Mechanism:
         return ranks.total(total) / self.batch_size
 
 
-class PrivateRule:
-    """The training loop's rule. It reports nothing that has not been through the noise."""
+class DPSGDStep:
+    """One step of DP-SGD. It reports nothing that has not been through the noise."""
 
-    def __init__(self, learner: Learner, mechanism: Mechanism, clip: float | None) -> None:
-        self.trainee, self._mechanism, self._factors = learner, mechanism, clip_factors(clip)
+    def __init__(
+        self, private_model: PerSampleGradModel, mechanism: Mechanism, clip: float | None
+    ) -> None:
+        self.trainable, self._mechanism, self._factors = (
+            private_model,
+            mechanism,
+            clip_factors(clip),
+        )
         self.kept: dict[str, Tensor] = {}
 
-    def gradient(self, step: int) -> tuple[list[Tensor], Row]:
-        return self.trainee.unflatten(self._mechanism.noisy_mean(self.trainee, self._factors)), {}
+    def gradient(self, step: int) -> tuple[list[Tensor], LogRow]:
+        return self.trainable.unflatten(
+            self._mechanism.noisy_mean(self.trainable, self._factors)
+        ), {}
 
-    def review(self, log: Sequence[Row]) -> Row:
+    def review(self, log: Sequence[LogRow]) -> LogRow:
         return {}
 
     def exhausted(self) -> bool:
         return self._mechanism.steps_left <= 0
 
-    def workload(self) -> Row:
+    def workload(self) -> LogRow:
         """Tokens and seconds would reveal the batch's size."""
         return {}

@@ -12,7 +12,7 @@ from tllm.ops.dp_tune.data import Unit
 Factors = Callable[[Tensor], Tensor]  # each gradient's norm -> what it is multiplied by
 
 
-class Learner(ABC):
+class PerSampleGradModel(ABC):
     """Holds some units. A unit's gradient is the mean of its records' own."""
 
     sharded = False

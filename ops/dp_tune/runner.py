@@ -14,7 +14,7 @@ from torch import Tensor
 from tllm.ops.core import ranks
 from tllm.ops.core.checkpoints.files import Checkpoint, open_checkpoint
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.lifecycle.outputs import Findings, conclude, evidence_name
+from tllm.ops.core.lifecycle.outputs import Findings, evidence_name, publish
 from tllm.ops.core.models.devices import choose_device
 from tllm.ops.core.models.likelihood import loss_per_token, token_scores
 from tllm.ops.core.models.loading import check_loadable, load_model, skeleton
@@ -24,7 +24,7 @@ from tllm.ops.core.results import Result
 from tllm.ops.core.secure_random import SecureRandom
 from tllm.ops.core.storage.lineage import Claim
 from tllm.ops.core.storage.publishing import Workspace, workspace
-from tllm.ops.core.storage.resume import Journal
+from tllm.ops.core.storage.resume import ResumeState
 from tllm.ops.core.text.examples import PREVIEWED
 from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.core.training.loop import Loop
@@ -36,12 +36,12 @@ from tllm.ops.dp_tune.accounting import spent
 from tllm.ops.dp_tune.allowance import spent_budget
 from tllm.ops.dp_tune.causal import all_examples, private_formatter
 from tllm.ops.dp_tune.classifier import correct
-from tllm.ops.dp_tune.job import Request
-from tllm.ops.dp_tune.mechanism import Mechanism, PrivateRule
-from tllm.ops.dp_tune.per_sample_model import Learner
+from tllm.ops.dp_tune.job import PrivateInputs
+from tllm.ops.dp_tune.mechanism import DPSGDStep, Mechanism
+from tllm.ops.dp_tune.per_sample_model import PerSampleGradModel
 from tllm.ops.dp_tune.settings import CLIP
 from tllm.ops.dp_tune.statement import statement
-from tllm.ops.dp_tune.tasks import make_learner, study_proxy, training_plan
+from tllm.ops.dp_tune.tasks import make_private_model, study_proxy, training_plan
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class _Trial:
     public_score: float | None
 
 
-def run(job: TrainingJob, request: Request) -> Result:
+def run(job: TrainingJob, request: PrivateInputs) -> Result:
     source, allowance, settings = job.checkpoint, request.allowance, request.settings
     plan = training_plan(job, allowance.steps, allowance.batch_size)
     _check(job, request, plan)
@@ -76,7 +76,7 @@ def run(job: TrainingJob, request: Request) -> Result:
     if job.options.dry_run:
         details |= {"dry_run": True, "model": str(source.folder), "out": str(job.out)}
         details["preview"] = job.preview.rows or [
-            {"where": row.passage.where, "seen": f"{row.passage.text} ⟦{row.label}⟧"}
+            {"where": row.sample.where, "seen": f"{row.sample.text} ⟦{row.label}⟧"}
             for row, *_ in request.units[:PREVIEWED]
         ]
         return Result(None, dict.fromkeys(job.metrics), details)
@@ -84,11 +84,11 @@ def run(job: TrainingJob, request: Request) -> Result:
     held = workspace(job.out, force=job.force, needed_bytes=needed)
     with nullcontext(Workspace(job.out, job.force)) if ranks.rank() else held as space:
         with ranks.joined(choose_device(job.options.device)):
-            learner, best, trials = _train(job, request, plan, space)
+            private_model, best, trials = _train(job, request, plan, space)
         if ranks.rank():
             return Result()
-        kept = learner.save(space.staged)
-        del learner
+        kept = private_model.save(space.staged)
+        del private_model
         gc.collect()  # one model in memory at a time
         privacy = statement(request.ledger, allowance, len(request.units), best.steps)
         name = evidence_name(source, job.command, "privacy.json")
@@ -100,7 +100,7 @@ def run(job: TrainingJob, request: Request) -> Result:
         metrics = {key: privacy.get(key) for key in job.metrics} | measured | {"update_kept": kept}
         details |= spread | {"privacy": privacy, "trials": list(map(asdict, trials))}
         chosen = {"lr": best.lr, "clip": best.clip, "private": allowance.step.private}
-        return conclude(
+        return publish(
             space,
             source,
             saved,
@@ -114,7 +114,7 @@ def run(job: TrainingJob, request: Request) -> Result:
         )
 
 
-def _check(job: TrainingJob, request: Request, plan: TrainPlan) -> None:
+def _check(job: TrainingJob, request: PrivateInputs, plan: TrainPlan) -> None:
     """What can go wrong with the model or a row is refused before any budget is spent."""
     source = job.checkpoint
     if wants_sharding():
@@ -132,8 +132,8 @@ def _check(job: TrainingJob, request: Request, plan: TrainPlan) -> None:
 
 
 def _train(
-    job: TrainingJob, request: Request, plan: TrainPlan, space: Workspace
-) -> tuple[Learner, _Trial, list[_Trial]]:
+    job: TrainingJob, request: PrivateInputs, plan: TrainPlan, space: Workspace
+) -> tuple[PerSampleGradModel, _Trial, list[_Trial]]:
     """The learner is left with the best trial's weights."""
     settings, allowance, step = request.settings, request.allowance, request.allowance.step
     _check_ranks_agree(request)
@@ -143,9 +143,11 @@ def _train(
     elif not clips:
         proxy = request.proxy and study_proxy(job, plan, request.proxy, step.noise_multiplier)
         clips = (proxy.clip if proxy else CLIP,)
-    learner = make_learner(job, plan, request.labels)
-    learner.load(ranks.my_share(request.units))
-    log.info(f"Tuning {learner.size:,} numbers, with noise multiplier {step.noise_multiplier:.3g}.")
+    private_model = make_private_model(job, plan, request.labels)
+    private_model.load(ranks.my_share(request.units))
+    log.info(
+        f"Tuning {private_model.size:,} numbers, with noise multiplier {step.noise_multiplier:.3g}."
+    )
     seed = None if step.private else f"{job.options.seed}-{len(request.ledger.entries)}"
     mechanism = Mechanism(
         len(request.units),
@@ -155,24 +157,24 @@ def _train(
         partial(request.ledger.charge, step),
         allowance.steps_left,
     )
-    grid = list(product(settings.lr or (learner.default_rate(plan.steps),), clips))
-    start = [weight.clone() for weight in learner.weights] if len(grid) > 1 else []
+    grid = list(product(settings.lr or (private_model.default_rate(plan.steps),), clips))
+    start = [weight.clone() for weight in private_model.weights] if len(grid) > 1 else []
     trials: list[tuple[_Trial, list[Tensor]]] = []
     for index, (lr, clip) in enumerate(grid):
         if index:
-            torch._foreach_copy_(learner.weights, start)
-        journal = Journal(space.progress / str(index), step.run, resume=job.resume)
-        if job.resume and _saved_steps(journal) > allowance.charged:
+            torch._foreach_copy_(private_model.weights, start)
+        resume_state = ResumeState(space.progress / str(index), step.run, resume=job.resume)
+        if job.resume and _saved_steps(resume_state) > allowance.charged:
             raise InputError(
                 f"{request.ledger.path} lacks steps that the interrupted run took, so ε would be "
                 "too low. Restore it, or name it with --ledger."
             )
-        rule = PrivateRule(learner, mechanism, clip)
-        loop = Loop(rule, replace(plan, lr=lr), journal, job.settings.save_seconds)
+        train_step = DPSGDStep(private_model, mechanism, clip)
+        loop = Loop(train_step, replace(plan, lr=lr), resume_state, job.settings.save_seconds)
         if steps := len(loop.run()):
             loop.save()  # these steps are paid for, whatever fails later
-            score = learner.score(request.public) if start else None
-            weights = [weight.clone() for weight in learner.weights] if start else []
+            score = private_model.score(request.public) if start else None
+            weights = [weight.clone() for weight in private_model.weights] if start else []
             trials.append((_Trial(lr, clip, steps, score), weights))
     if not trials:
         used = spent(request.ledger.charges, allowance.delta)
@@ -181,15 +183,15 @@ def _train(
         warn(f"Repeated steps were charged again, so the budget ran out after {done} of {wanted}.")
     best, weights = min(trials, key=lambda pair: pair[0].public_score or 0)
     if weights:
-        torch._foreach_copy_(learner.weights, weights)
-    return learner, best, [trial for trial, _ in trials]
+        torch._foreach_copy_(private_model.weights, weights)
+    return private_model, best, [trial for trial, _ in trials]
 
 
-def _saved_steps(journal: Journal) -> int:
-    return max((int(name.split("-")[1]) for name in journal.names("state-*")), default=0)
+def _saved_steps(resume_state: ResumeState) -> int:
+    return max((int(name.split("-")[1]) for name in resume_state.names("state-*")), default=0)
 
 
-def _check_ranks_agree(request: Request) -> None:
+def _check_ranks_agree(request: PrivateInputs) -> None:
     allowance = request.allowance
     figures = [len(request.units), allowance.batch_size, allowance.steps, allowance.steps_left]
     mine = torch.tensor(figures)
@@ -198,7 +200,7 @@ def _check_ranks_agree(request: Request) -> None:
 
 
 def _measure(
-    job: TrainingJob, request: Request, saved: Checkpoint
+    job: TrainingJob, request: PrivateInputs, saved: Checkpoint
 ) -> tuple[dict[str, float], dict[str, Any]]:
     """Only ever on public rows."""
     if not request.public:

@@ -12,7 +12,7 @@ from tllm.ops.core.storage.lineage import Claim, read_json
 from tllm.ops.core.storage.provenance import Provenance
 from tllm.ops.dp_tune.accounting import Charge
 from tllm.ops.dp_tune.allowance import Allowance
-from tllm.ops.dp_tune.ledger import Entry, Ledger, locked, read_ledger
+from tllm.ops.dp_tune.ledger import Ledger, LedgerEntry, locked, read_ledger
 from tllm.ops.dp_tune.settings import PrivacySettings
 
 _MOST_STEPS = 10**6  # a statement may be a stranger's
@@ -45,7 +45,7 @@ def read_spending(path: Path) -> Ledger:
     return ledger
 
 
-def _stated_entries(source: Checkpoint, claim: Claim) -> list[Entry]:
+def _stated_entries(source: Checkpoint, claim: Claim) -> list[LedgerEntry]:
     """The steps that the statement of an earlier step's claim lists."""
     name = claim.files.get("statement", "")
     if (file := source.evidence().get(name)) is None:
@@ -57,7 +57,7 @@ def _stated_entries(source: Checkpoint, claim: Claim) -> list[Entry]:
         return [
             entry
             for origin, charge in found
-            for entry in [Entry.of(charge, origin)] * min(charge.steps, _MOST_STEPS)
+            for entry in [LedgerEntry.of(charge, origin)] * min(charge.steps, _MOST_STEPS)
         ]
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise InputError(f"{file} is damaged ({first_line(error)}). Restore it.") from error

@@ -8,7 +8,7 @@ from tllm.ops.dp_tune.causal import Causal
 from tllm.ops.dp_tune.classifier import Classifier
 from tllm.ops.dp_tune.clip_bound import ProxyStudy, study
 from tllm.ops.dp_tune.data import Unit, label_list, task_of
-from tllm.ops.dp_tune.per_sample_model import Learner
+from tllm.ops.dp_tune.per_sample_model import PerSampleGradModel
 
 
 def training_plan(job: TrainingJob, steps: int, batch_size: int, lr: float = 0.0) -> TrainPlan:
@@ -28,7 +28,9 @@ def training_plan(job: TrainingJob, steps: int, batch_size: int, lr: float = 0.0
     )
 
 
-def make_learner(job: TrainingJob, plan: TrainPlan, labels: Sequence[str]) -> Learner:
+def make_private_model(
+    job: TrainingJob, plan: TrainPlan, labels: Sequence[str]
+) -> PerSampleGradModel:
     return Classifier(job, labels) if labels else Causal(job, plan)
 
 
@@ -37,5 +39,5 @@ def study_proxy(
 ) -> ProxyStudy:
     """A classifier is studied on the proxy's own labels."""
     task = task_of(proxy)
-    learner = make_learner(job, plan, label_list(proxy) if task == "classifier" else [])
-    return study(learner, proxy, task, plan, noise_multiplier)
+    private_model = make_private_model(job, plan, label_list(proxy) if task == "classifier" else [])
+    return study(private_model, proxy, task, plan, noise_multiplier)

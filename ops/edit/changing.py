@@ -21,24 +21,24 @@ from tllm.ops.core.progress import Stopwatch
 from tllm.ops.core.storage import cache
 from tllm.ops.core.storage.cache import Store
 from tllm.ops.core.storage.publishing import Workspace
-from tllm.ops.core.storage.resume import Journal
+from tllm.ops.core.storage.resume import ResumeState
 from tllm.ops.core.text.windows import Windows, prefixes
 from tllm.ops.edit.division import divide
-from tllm.ops.edit.facts.prompts import Phraser, Wording
+from tllm.ops.edit.facts.prompts import PromptBuilder, PromptVariant
 from tllm.ops.edit.facts.records import Fact
-from tllm.ops.edit.gates.examples import Examples
+from tllm.ops.edit.gates.examples import RouterExamples
 from tllm.ops.edit.gates.gating import Gating, clear_units
 from tllm.ops.edit.gates.lexicon import read_lexicon
-from tllm.ops.edit.job import Job
+from tllm.ops.edit.job import EditJob
 from tllm.ops.edit.locate.editor import Editor, Guarded
 from tllm.ops.edit.scoring import evaluation, probes
 from tllm.ops.edit.scoring.evaluation import Scoring
 from tllm.ops.edit.scoring.first_tokens import starts_right
-from tllm.ops.edit.settings import Plan
+from tllm.ops.edit.settings import EditPlan
 from tllm.ops.edit.texts import Texts, gather_texts
 from tllm.ops.edit.weights import Weights
 
-_PASSAGE_TOKENS = (8, 16, 30, 50) * 50  # of the ordinary text in the router's examples
+_SAMPLE_TOKENS = (8, 16, 30, 50) * 50  # of the ordinary text in the router's examples
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Before:
 
     scoring: Scoring
     claimed: Scoring  # the same without --system, which is not stored, for the claims
-    kept: list[Wording]
+    kept: list[PromptVariant]
     earlier: list[Fact]  # those that had right replies
     loss: float
 
@@ -56,52 +56,56 @@ class Before:
 class Changed:
     """What scoring needs, once the model that was edited has been let go."""
 
-    plan: Plan
+    plan: EditPlan
     texts: Texts
     before: Before
     gate_units: dict[int, list[int]]
     details: dict[str, Any]
 
 
-def _journal(job: Job, eval_text: Windows | None, space: Workspace) -> Journal:
+def _resume_state(job: EditJob, eval_text: Windows | None, space: Workspace) -> ResumeState:
     fitted = [(fact.prompt, fact.target, fact.span, fact.chat, fact.history) for fact in job.facts]
     # The two limits only choose among the pieces, so a resumed run may change them.
     settings = asdict(job.settings) | {"collapse_ratio": None, "max_perplexity_ratio": None}
     kept = [(kept.history, kept.prompt) for kept in job.keep]
     inputs = (job.checkpoint.weights_hash, fitted, kept, job.corpus, eval_text, settings)
-    return Journal(space.progress, cache.digest(inputs, job.options.seed), resume=job.resume)
+    return ResumeState(space.progress, cache.digest(inputs, job.options.seed), resume=job.resume)
 
 
 def _observe(
-    job: Job,
+    job: EditJob,
     model: Model,
-    phraser: Phraser,
+    builder: PromptBuilder,
     asked: Sequence[probes.Probe],
     earlier: Sequence[Fact],
     texts: Texts,
 ) -> Before:
-    scoring = Scoring(model, phraser, job.facts, asked)
-    claimed = Scoring(model, phraser.public(), job.facts, asked) if phraser.system else scoring
-    right = evaluation.right(model, phraser, earlier, probes.own_probes(earlier), "Earlier replies")
+    scoring = Scoring(model, builder, job.facts, asked)
+    claimed = Scoring(model, builder.public(), job.facts, asked) if builder.system else scoring
+    right = evaluation.right(model, builder, earlier, probes.own_probes(earlier), "Earlier replies")
     return Before(
         scoring,
         claimed,
-        evaluation.kept_replies(model, phraser, job.keep),
+        evaluation.kept_replies(model, builder, job.keep),
         [fact for fact, holds in zip(earlier, right, strict=True) if holds],
         mean_loss(model, texts.report),
     )
 
 
 def change(
-    job: Job,
-    phraser: Phraser,
+    job: EditJob,
+    builder: PromptBuilder,
     eval_text: Windows | None,
     store: Store,
     space: Workspace,
     timed: Stopwatch,
 ) -> Changed | None:
     """Other ranks help with statistics and targets, and return None."""
-    checkpoint, options, journal = job.checkpoint, job.options, _journal(job, eval_text, space)
+    checkpoint, options, resume_state = (
+        job.checkpoint,
+        job.options,
+        _resume_state(job, eval_text, space),
+    )
     gating, editor, hits = None, None, []
     with ranks.joined(choose_device(options.device)):
         with timed("load"):
@@ -112,43 +116,43 @@ def change(
             texts = gather_texts(model, store, job.corpus, eval_text, written)
         with timed("evaluate"):
             # A fact that something has since undone, perhaps on purpose, is not brought back.
-            held = starts_right(model, list(map(phraser.word, job.earlier)), "Earlier facts")
+            held = starts_right(model, list(map(builder.word, job.earlier)), "Earlier facts")
             earlier = [fact for fact, holds in zip(job.earlier, held, strict=True) if holds]
-            asked = probes.all_probes(job.facts, texts.scoring_prefixes, phraser)
-            before = _observe(job, model, phraser, asked, earlier, texts)
+            asked = probes.all_probes(job.facts, texts.scoring_prefixes, builder)
+            before = _observe(job, model, builder, asked, earlier, texts)
         parts = divide(job, job.facts, earlier)
         weights = Weights(model, checkpoint, weights_dtype(checkpoint, options))
         clear_units(model, weights, job.gate_units)
         if parts.gated:
-            examples = Examples(
+            examples = RouterExamples(
                 parts.gated,
-                phraser,
+                builder,
                 partial(read_lexicon, model),
                 keep=[(kept.history, kept.prompt) for kept in job.keep],
                 scored=asked,
-                passages=prefixes(texts.statistics, _PASSAGE_TOKENS, phraser.encoder),
+                samples=prefixes(texts.statistics, _SAMPLE_TOKENS, builder.encoder),
                 seed=options.seed,
             )
-            answers = list(map(phraser.reply, parts.gated))
+            answers = list(map(builder.reply, parts.gated))
             gating = Gating(model, weights, examples, answers, options.seed, timed)
-            protected = [w.tokens for w in (*before.kept, *map(phraser.word, parts.guarded))]
+            protected = [w.tokens for w in (*before.kept, *map(builder.word, parts.guarded))]
             hits.append(gating.free_units(texts.statistics, protected, job.gate_units, store))
         units = gating.taken if gating else job.gate_units
         if parts.written:
             guarded = Guarded(parts.guarded, before.kept)
             editor = Editor(
-                model, phraser, parts.written, guarded, parts.plan, texts, options.seed, timed
+                model, builder, parts.written, guarded, parts.plan, texts, options.seed, timed
             )
             hits.append(editor.measure(store, units))
-            editor.find_targets(journal)
+            editor.find_targets(resume_state)
     if ranks.rank():
         return None
     if editor:
-        editor.write(weights, journal, job.settings.max_perplexity_ratio)
+        editor.write(weights, resume_state, job.settings.max_perplexity_ratio)
     if gating:
         gating.teach(
-            journal,
-            [phraser.word(f).tokens for f in (*parts.written, *parts.guarded) if not f.chat],
+            resume_state,
+            [builder.word(f).tokens for f in (*parts.written, *parts.guarded) if not f.chat],
         )
     with timed("save"):
         changed = changed_tensors(model, checkpoint, weights.changed)
@@ -156,14 +160,14 @@ def change(
             save_patch(checkpoint, changed, space.staged)
         else:
             save_checkpoint(checkpoint, changed, space.staged, options.dtype)
-            ends = [phraser.reply(fact)[-1] for fact in job.facts if fact.chat][:1]
+            ends = [builder.reply(fact)[-1] for fact in job.facts if fact.chat][:1]
             declare_ends(checkpoint, ends, space.staged)
     details = {
         "gated_facts": len(parts.gated),
         "changed_tensors": sorted(changed),
         "statistics": "cached" if all(hits) else "computed",
         "ranks": ranks.world_size(),
-        "resumed_pieces": journal.reused,
+        "resumed_pieces": resume_state.reused,
         "target_flops": editor.target_operations if editor else 0,
     }
     return Changed(editor.plan if editor else parts.plan, texts, before, units, details)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from tllm.ops.core.progress import warn
 from tllm.ops.edit.facts.records import Fact, note_places
 from tllm.ops.edit.gates.layout import capacity
-from tllm.ops.edit.job import Job
-from tllm.ops.edit.settings import Plan, make_plan
+from tllm.ops.edit.job import EditJob
+from tllm.ops.edit.settings import EditPlan, make_plan
 
 
 @dataclass(frozen=True)
@@ -17,10 +17,10 @@ class Division:
     gated: list[Fact]
     written: list[Fact]
     guarded: list[Fact]  # earlier facts that are not gated
-    plan: Plan
+    plan: EditPlan
 
 
-def divide(job: Job, facts: Sequence[Fact], earlier: Sequence[Fact]) -> Division:
+def divide(job: EditJob, facts: Sequence[Fact], earlier: Sequence[Fact]) -> Division:
     """Every fact's form is settled already."""
     shape, room = job.checkpoint.architecture, capacity(job.checkpoint.architecture)
     new = [fact for fact in facts if fact.chat and job.settings.gates]

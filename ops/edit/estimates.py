@@ -5,10 +5,10 @@ from tllm.ops.core.models.loading import weights_dtype
 from tllm.ops.core.models.matmul import product_rate
 from tllm.ops.core.storage.cache import Store
 from tllm.ops.edit.division import Division
-from tllm.ops.edit.facts.prompts import Phraser
+from tllm.ops.edit.facts.prompts import PromptBuilder
 from tllm.ops.edit.gates.layout import examples_needed, lay_out
 from tllm.ops.edit.gates.replies import USUAL_STEPS, VIEWS
-from tllm.ops.edit.job import Job
+from tllm.ops.edit.job import EditJob
 from tllm.ops.edit.scoring.evaluation import CHAT_TOKENS
 from tllm.ops.edit.texts import tokens_sampled
 
@@ -20,14 +20,14 @@ _MESSAGE_TOKENS = 20  # a question with its part of the chat template
 _DECODING = 1.5  # a token costs this much more to generate than to read
 
 
-def costs(job: Job, parts: Division, phraser: Phraser, store: Store) -> dict[str, float]:
+def costs(job: EditJob, parts: Division, builder: PromptBuilder, store: Store) -> dict[str, float]:
     """Floating-point operations, by the name under which each task reports its progress."""
     shape, plan = job.checkpoint.architecture, parts.plan
     head = 2 * shape.vocabulary * shape.width
     body = max(2 * job.checkpoint.parameters - head, head)
     token, square = _DECODING * (body + head), shape.mlp_width**2
     sampled = tokens_sampled(shape, len(parts.written))
-    targets = sum(len(phraser.word(fact).target) for fact in job.facts)
+    targets = sum(len(builder.word(fact).target) for fact in job.facts)
     probed = min(len(job.facts), 100) / len(job.facts)
     free = sum(
         (2 * probed + len(fact.neighbors))
@@ -51,7 +51,7 @@ def costs(job: Job, parts: Division, phraser: Phraser, store: Store) -> dict[str
         found["Sensitivity"] = bool(parts.written) * 6 * shape.width * 3 * (body + head)
     if count := len(parts.gated):
         layout, examples = lay_out(shape), examples_needed(shape, count)
-        answers = sum(len(phraser.word(fact).target) + 1 for fact in parts.gated)
+        answers = sum(len(builder.word(fact).target) + 1 for fact in parts.gated)
         reading = VIEWS * (answers + _MESSAGE_TOKENS * count) * body
         found["Reading questions"] = (
             examples * _MESSAGE_TOKENS * body * (layout.gates + 1) / shape.depth
@@ -61,26 +61,26 @@ def costs(job: Job, parts: Division, phraser: Phraser, store: Store) -> dict[str
         found["Wiring"] = 2 * reading + 1000 * body
         found["Choosing units"] = 3000 * body
         found["Ordinary states"] = (not store.holds("inputs-*")) * sampled * body
-    if wordings := [phraser.word(fact) for fact in parts.written]:
-        tokens = sum(len(wording.tokens) for wording in wordings)
-        live = sum(len(wording.tokens) - wording.at for wording in wordings)
-        scored = sum(len(wording.target) for wording in wordings)
-        decoys = min(max(2 * len(wordings), 600), 6000)
+    if variants := [builder.word(fact) for fact in parts.written]:
+        tokens = sum(len(variant.tokens) for variant in variants)
+        live = sum(len(variant.tokens) - variant.at for variant in variants)
+        scored = sum(len(variant.target) for variant in variants)
+        decoys = min(max(2 * len(variants), 600), 6000)
         steps, written = min(plan.steps, 14 if plan.paper else 4.5), len(plan.written_layers)
         found["Targets"] = 2 * tokens * body + steps * 4 * (live * body + scored * head)
         found["Writing"] = 3 * tokens * body + written * 4 * square * shape.mlp_width
-        found["Other subjects"] = decoys * tokens / len(wordings) * (2 * body + written * square)
+        found["Other subjects"] = decoys * tokens / len(variants) * (2 * body + written * square)
         if plan.finish_layer is not None:
             passes = 1 + len(plan.drafting_layers)
-            found["Finishing: reading"] = passes * 5 * tokens * body
-            rows = max(3 * scored + decoys + 2 * len(wordings), 4000)
-            found["Finishing: fitting"] = (
+            found["Refining the last layer: reading"] = passes * 5 * tokens * body
+            rows = max(3 * scored + decoys + 2 * len(variants), 4000)
+            found["Refining the last layer: fitting"] = (
                 passes * rows * 160 * shape.width * (shape.mlp_width + 3000)
             )
     return found
 
 
-def estimate(job: Job, parts: Division, operations: dict[str, float]) -> dict[str, int]:
+def estimate(job: EditJob, parts: Division, operations: dict[str, float]) -> dict[str, int]:
     shape, plan = job.checkpoint.architecture, parts.plan
     device = choose_device(job.options.device)
     dtype = compute_dtype(device, weights_dtype(job.checkpoint, job.options))

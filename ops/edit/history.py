@@ -14,7 +14,7 @@ from tllm.ops.core.progress import warn
 from tllm.ops.core.reading import ReadOptions, reading
 from tllm.ops.core.storage.lineage import Claim
 from tllm.ops.core.storage.tolerances import rate_tolerance
-from tllm.ops.core.text.conversations import with_opening
+from tllm.ops.core.text.conversations import with_history
 from tllm.ops.edit.facts.records import Fact, Turns, as_turns
 from tllm.ops.edit.scoring.probes import Probe
 
@@ -110,7 +110,7 @@ def _stored_fact(record: Record) -> Fact:
 
 
 def stored_history(record: Record) -> Turns:
-    return as_turns(record, with_opening(record, []))
+    return as_turns(record, with_history(record, []))
 
 
 def stored_probe(row: dict[str, Any], fact: int) -> Probe:

@@ -25,7 +25,7 @@ METRICS = (*RATES, "kept", "perplexity_ratio", "earlier_efficacy", "facts")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class EditJob:
     """Checked inputs."""
 
     checkpoint: Checkpoint
@@ -84,7 +84,7 @@ def edit_facts(
         make_plan(settings, checkpoint.architecture, len(checked))  # refuses wrong layers
         for place in (destination, rejected_place(destination)):
             report_file(place).check(inputs)
-        job = Job(
+        job = EditJob(
             checkpoint=checkpoint,
             facts=checked,
             earlier=earlier_facts(checkpoint, checked),

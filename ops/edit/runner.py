@@ -13,7 +13,7 @@ from tllm.ops.core import ranks
 from tllm.ops.core.checkpoints.evidence import as_lines, private_name
 from tllm.ops.core.checkpoints.files import Checkpoint, open_checkpoint
 from tllm.ops.core.errors import RunError
-from tllm.ops.core.lifecycle.outputs import Findings, conclude, evidence_name
+from tllm.ops.core.lifecycle.outputs import Findings, evidence_name, publish
 from tllm.ops.core.models.devices import peak_memory
 from tllm.ops.core.models.loading import check_loadable, load_model, load_tokenizer
 from tllm.ops.core.models.model import Model
@@ -29,9 +29,9 @@ from tllm.ops.core.text.windows import evaluation_windows, perplexity_claim
 from tllm.ops.edit import estimates, history
 from tllm.ops.edit.changing import Before, Changed, change
 from tllm.ops.edit.division import Division, divide
-from tllm.ops.edit.facts.prompts import Phraser
+from tllm.ops.edit.facts.prompts import PromptBuilder
 from tllm.ops.edit.facts.records import note_places
-from tllm.ops.edit.job import METRICS, Job
+from tllm.ops.edit.job import METRICS, EditJob
 from tllm.ops.edit.scoring import evaluation, probes, report
 from tllm.ops.edit.scoring.evaluation import Outcome
 from tllm.ops.edit.scoring.report_file import report_file
@@ -41,16 +41,16 @@ _SAMPLES = "text.jsonl"
 _LONG_JOB = 500  # facts; from here, the targets of a collapsed edit are worth keeping
 
 
-def run(job: Job) -> Result:
+def run(job: EditJob) -> Result:
     checkpoint, context = job.checkpoint, job.checkpoint.architecture.context
     encoder = Encoder(load_tokenizer(checkpoint))
-    phraser = Phraser(encoder, context, job.settings.chat, job.settings.system)
-    job = replace(job, facts=list(map(phraser.settled, job.facts)))
-    phraser.check([*job.facts, *job.earlier], job.keep)
+    builder = PromptBuilder(encoder, context, job.settings.chat, job.settings.system)
+    job = replace(job, facts=list(map(builder.settled, job.facts)))
+    builder.check([*job.facts, *job.earlier], job.keep)
     eval_text = job.eval_text and evaluation_windows(job.eval_text, encoder, context)
     check_loadable(checkpoint, job.options)
     store, parts = _statistics_store(job), divide(job, job.facts, job.earlier)
-    costs = estimates.costs(job, parts, phraser, store)
+    costs = estimates.costs(job, parts, builder, store)
     if job.options.dry_run:
         return _planned(job, parts, costs)
     if "Statistics" in costs:
@@ -63,12 +63,12 @@ def run(job: Job) -> Result:
         one_line("Editing", costs),
         torch.enable_grad(),
     ):
-        changed = change(job, phraser, eval_text or None, store, space, timed)
+        changed = change(job, builder, eval_text or None, store, space, timed)
         gc.collect()  # one model in memory at a time
-        return Result() if changed is None else _score(job, phraser, changed, space, timed)
+        return Result() if changed is None else _score(job, builder, changed, space, timed)
 
 
-def _planned(job: Job, parts: Division, costs: dict[str, float]) -> Result:
+def _planned(job: EditJob, parts: Division, costs: dict[str, float]) -> Result:
     details = {
         "dry_run": True,
         "understood": report.understood(job.facts, parts),
@@ -82,7 +82,7 @@ def _planned(job: Job, parts: Division, costs: dict[str, float]) -> Result:
     return Result(metrics=metrics, details=details, shown=shown)
 
 
-def _statistics_store(job: Job) -> Store:
+def _statistics_store(job: EditJob) -> Store:
     config = job.checkpoint.config.items()
     unimportant = {"_name_or_path", "transformers_version", "dtype", "torch_dtype"}
     shape = {key: value for key, value in config if key not in unimportant}
@@ -93,7 +93,7 @@ def _statistics_store(job: Job) -> Store:
     return Store(own, borrowed=original)
 
 
-def _collapsed(job: Job, space: Workspace, ratio: float) -> RunError:
+def _collapsed(job: EditJob, space: Workspace, ratio: float) -> RunError:
     remedy = "Raise --covariance-weight, or set --max-perplexity-ratio."
     if len(job.facts) >= _LONG_JOB:
         remedy = "Repeat with --resume, and --max-perplexity-ratio or a higher --collapse-ratio."
@@ -105,14 +105,14 @@ def _collapsed(job: Job, space: Workspace, ratio: float) -> RunError:
     )
 
 
-def _unharmed(job: Job, model: Model, phraser: Phraser, before: Before) -> dict[str, Any]:
+def _unharmed(job: EditJob, model: Model, builder: PromptBuilder, before: Before) -> dict[str, Any]:
     """What became of the prompts of --keep, and of earlier edits' facts."""
-    now = evaluation.kept_replies(model, phraser, job.keep)
+    now = evaluation.kept_replies(model, builder, job.keep)
     kept = [old == new for old, new in zip(before.kept, now, strict=True)]
     changed = [prompt.where for prompt, same in zip(job.keep, kept, strict=True) if not same]
     note_places(f"{len(changed)} of {len(kept)} replies to --keep changed", changed)
     asked = probes.own_probes(before.earlier)
-    right = evaluation.right(model, phraser, before.earlier, asked, "Earlier replies after")
+    right = evaluation.right(model, builder, before.earlier, asked, "Earlier replies after")
     if not all(right):
         warn(f"{right.count(False)} of {len(right)} facts from earlier edits no longer hold.")
     return {
@@ -122,7 +122,7 @@ def _unharmed(job: Job, model: Model, phraser: Phraser, before: Before) -> dict[
 
 
 def _claimed(
-    job: Job, changed: Changed, outcomes: list[Outcome], ratio: float, folder: Path
+    job: EditJob, changed: Changed, outcomes: list[Outcome], ratio: float, folder: Path
 ) -> Findings:
     """Store what a later check needs. The model's samples may quote what it was trained on."""
     texts, facts = changed.texts, evidence_name(job.checkpoint, "edit", "facts.jsonl")
@@ -140,7 +140,9 @@ def _claimed(
     return Findings({}, claims, private=private, retired=history.replaced_by(job.facts))
 
 
-def _note_misses(job: Job, saved: Checkpoint, outcomes: list[Outcome], space: Workspace) -> None:
+def _note_misses(
+    job: EditJob, saved: Checkpoint, outcomes: list[Outcome], space: Workspace
+) -> None:
     asked = [outcome for outcome in outcomes if outcome.probe.kind == "efficacy"]
     missed = [job.facts[outcome.probe.fact].where for outcome in asked if not outcome.passed]
     if missed and saved.weights_hash == job.checkpoint.weights_hash:
@@ -152,7 +154,7 @@ def _note_misses(job: Job, saved: Checkpoint, outcomes: list[Outcome], space: Wo
 
 
 def _score(
-    job: Job, phraser: Phraser, changed: Changed, space: Workspace, timed: Stopwatch
+    job: EditJob, builder: PromptBuilder, changed: Changed, space: Workspace, timed: Stopwatch
 ) -> Result:
     source, before = job.checkpoint, changed.before
     with timed("evaluate"):
@@ -164,13 +166,13 @@ def _score(
         outcomes = before.scoring.outcomes(model)
         claimed = outcomes if before.claimed is before.scoring else before.claimed.outcomes(model)
         _note_misses(job, saved, outcomes, space)
-        found = evaluation.rates(outcomes) | _unharmed(job, model, phraser, before)
+        found = evaluation.rates(outcomes) | _unharmed(job, model, builder, before)
     found |= {"perplexity_ratio": ratio, "facts": len(job.facts)}
     highlights = report.highlights(outcomes, before.scoring.before)
     details = highlights | {"plan": asdict(changed.plan)} | changed.details
     details |= {"peak_memory_bytes": peak_memory(), "stages": timed.stages}
     settings = asdict(changed.plan) | {"corpus": "own samples" if job.corpus is None else "given"}
-    result = conclude(
+    result = publish(
         space,
         source,
         saved,

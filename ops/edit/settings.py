@@ -61,14 +61,14 @@ class EditSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class EditPlan:
     """Settings with nothing left open."""
 
     method: Method
     recipe: Recipe
     layers: tuple[int, ...]
     finish_layer: int | None
-    drafting_layers: tuple[int, ...]  # they take a share of the finishing
+    drafting_layers: tuple[int, ...]  # they take a share of the refinement
     covariance_weight: float
     clip: float
     steps: int
@@ -92,7 +92,7 @@ class Plan:
         return tuple(sorted({*self.layers, *self.drafting_layers, *finish}))
 
 
-def make_plan(settings: EditSettings, shape: Architecture, facts: int) -> Plan:
+def make_plan(settings: EditSettings, shape: Architecture, facts: int) -> EditPlan:
     """Fill in the defaults for this model and this many facts."""
     paper = settings.recipe == "paper"
     layers = _default_layers(shape, paper) if settings.layers is None else settings.layers
@@ -106,7 +106,7 @@ def make_plan(settings: EditSettings, shape: Architecture, facts: int) -> Plan:
     alignment = settings.alignment_weight
     if alignment is None:
         alignment = 0.0 if method != "eamet" else 1.0 if paper else 0.1
-    return Plan(
+    return EditPlan(
         method=method,
         recipe=settings.recipe,
         layers=tuple(sorted(set(layers))),

@@ -16,7 +16,7 @@ from tllm.ops.core.options import Sampling
 from tllm.ops.core.progress import progress, warn
 from tllm.ops.core.storage import cache
 from tllm.ops.core.storage.cache import Store
-from tllm.ops.core.text.seed_prompts import LISTS, PROSE, REQUESTS
+from tllm.ops.core.text.seed_prompts import LISTS, REQUESTS, TEXT_STARTS
 from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.text.windows import HELD_OUT_WINDOWS, Windows, prefixes, reported, windows
 from tllm.ops.edit.settings import MANY_FACTS
@@ -79,7 +79,7 @@ def gather_texts(
     sampled = held_out is None or len(held_out) < 2
     if held_out is None or sampled:
         count = min(_SAMPLES_AT_ONCE, max(8, shape.mlp_width // 24))
-        held_out = _samples(model, store, "held-out text", _openings(encoder, count))
+        held_out = _samples(model, store, "held-out text", _seed_prompts(encoder, count))
     report = reported(held_out)
     lengths = _PREFIX_TOKENS * 4
     return Texts(
@@ -105,13 +105,15 @@ def _from_corpus(
     return chosen
 
 
-def _openings(encoder: Encoder, count: int, texts: Sequence[str] = PROSE) -> Windows:
+def _seed_prompts(encoder: Encoder, count: int, texts: Sequence[str] = TEXT_STARTS) -> Windows:
     return [encoder.plain(text).ids for text in islice(cycle(texts), count)]
 
 
 def _own_text(model: Model, encoder: Encoder, store: Store, tokens: int) -> Windows:
     context = model.architecture.context
-    samples = _samples(model, store, "text", _openings(encoder, math.ceil(tokens / SAMPLE_TOKENS)))
+    samples = _samples(
+        model, store, "text", _seed_prompts(encoder, math.ceil(tokens / SAMPLE_TOKENS))
+    )
     # Joining half of the samples shows the statistics later positions too.
     half, skip = len(samples) // 2, len(encoder.start)
     joined = [
@@ -137,24 +139,26 @@ def sampled_names(model: Model, store: Store) -> list[str]:
     """Subjects that are not being edited."""
     encoder = Encoder(model.tokenizer)
     count = min(3 * _SAMPLES_AT_ONCE, max(8, model.architecture.mlp_width // 4))
-    openings = _openings(encoder, count, LISTS)
-    samples = _samples(model, store, "names", openings, new_tokens=24)
-    lists = [encoder.decode(s[len(o) :]) for s, o in zip(samples, openings, strict=True)]
+    seed_prompts = _seed_prompts(encoder, count, LISTS)
+    samples = _samples(model, store, "names", seed_prompts, new_tokens=24)
+    lists = [encoder.decode(s[len(o) :]) for s, o in zip(samples, seed_prompts, strict=True)]
     found = [name for text in lists for name in re.split(r"[;,]", text.strip().split("\n")[0])[:-1]]
     found += [name for text in LISTS for name in text.partition(":")[2].split(";")]
     return sorted({name.strip() for name in found if re.fullmatch(r"\s*\w[\w .'&-]{2,40}", name)})
 
 
 def _samples(
-    model: Model, store: Store, purpose: str, openings: Windows, new_tokens: int = SAMPLE_TOKENS
+    model: Model, store: Store, purpose: str, seed_prompts: Windows, new_tokens: int = SAMPLE_TOKENS
 ) -> Windows:
-    """Each opening with its continuation. A batch has its own seed, so ranks can share them out."""
-    openings = [opening[: model.architecture.context // 2] for opening in openings]
+    """Each prompt with its continuation. A batch has its own seed, so ranks can share them out."""
+    seed_prompts = [prompt[: model.architecture.context // 2] for prompt in seed_prompts]
     sampling = Sampling(new_tokens, temperature=1.0, stop_at_end=False)
-    key = cache.digest(purpose, openings, new_tokens)
+    key = cache.digest(purpose, seed_prompts, new_tokens)
     # Ids are stored plus one, so that zero is both padding and another rank's share.
-    table = torch.zeros(len(openings), max(map(len, openings)) + new_tokens, dtype=torch.long)
-    starts = ranks.my_share(range(0, len(openings), _SAMPLES_AT_ONCE))
+    table = torch.zeros(
+        len(seed_prompts), max(map(len, seed_prompts)) + new_tokens, dtype=torch.long
+    )
+    starts = ranks.my_share(range(0, len(seed_prompts), _SAMPLES_AT_ONCE))
     names = {start: f"samples-{key}-{start}" for start in starts}
     stored = {start: store.recall(name) for start, name in names.items()}
     for start, found in stored.items():
@@ -163,11 +167,11 @@ def _samples(
     if missing := [start for start, found in stored.items() if not found]:
         with progress(f"Sampling {purpose}", len(missing)) as advance:
             for start in missing:
-                batch = openings[start : start + _SAMPLES_AT_ONCE]
+                batch = seed_prompts[start : start + _SAMPLES_AT_ONCE]
                 seeded = torch.Generator().manual_seed(int(cache.digest(purpose, start)[:8], 16))
                 answers = generate(model, batch, sampling, batch_size=len(batch), generator=seeded)
-                for row, (opening, answer) in enumerate(zip(batch, answers, strict=True), start):
-                    table[row, : len(opening) + len(answer)] = torch.tensor(opening + answer) + 1
+                for row, (prompt, answer) in enumerate(zip(batch, answers, strict=True), start):
+                    table[row, : len(prompt) + len(answer)] = torch.tensor(prompt + answer) + 1
                 store.remember(names[start], {"tokens": table[start : start + len(batch)]})
                 advance(1)
     return [[token - 1 for token in row if token] for row in ranks.total(table).tolist()]

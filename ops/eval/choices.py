@@ -8,27 +8,27 @@ from tllm.ops.core.data.record import Record
 from tllm.ops.core.data.records import Data, read_records
 from tllm.ops.core.errors import refuse_all
 from tllm.ops.core.text.conversations import Turn, prompt_of
-from tllm.ops.core.text.samples import Passage
+from tllm.ops.core.text.samples import Sample
 
 _COLUMNS = ("question", "choices", "answer", "a", "b")
 
 
 @dataclass(frozen=True)
-class Question:
+class ChoiceQuestion:
     text: str
     choices: list[str]
     answer: int
     where: str
 
-    def passages(self) -> list[Passage]:
+    def samples(self) -> list[Sample]:
         """The lettered question, answered with each letter in turn."""
         letters = ascii_uppercase[: len(self.choices)]
         lines = [f"{a}. {b.strip()}" for a, b in zip(letters, self.choices, strict=True)]
         prompt = Turn("user", "\n".join([self.text.strip(), *lines, "Answer:"]))
-        return [Passage(self.where, messages=(prompt, Turn("assistant", x))) for x in letters]
+        return [Sample(self.where, messages=(prompt, Turn("assistant", x))) for x in letters]
 
 
-def read_questions(source: Data) -> list[Question]:
+def read_questions(source: Data) -> list[ChoiceQuestion]:
     """An `answer` may give a choice's place or its text. The file as a whole must show which."""
     rows = read_records(source, _readings, _COLUMNS, name="choices")
     by_place, by_text = ([row[way] for row in rows] for way in (0, 1))
@@ -66,7 +66,7 @@ def _are_strings(listed: object) -> bool:
     return isinstance(listed, list) and all(isinstance(choice, str) for choice in listed)
 
 
-def _readings(record: Record) -> tuple[Question | None, Question | None]:
+def _readings(record: Record) -> tuple[ChoiceQuestion | None, ChoiceQuestion | None]:
     """With the answer as a choice's place, and as its text."""
     choices, labels = _choices(record)
     if not 2 <= len(choices) <= len(ascii_uppercase):
@@ -91,7 +91,7 @@ def _readings(record: Record) -> tuple[Question | None, Question | None]:
         )
     question = prompt_of(record, ("question",))
     first, second = (
-        None if at is None else Question(question, choices, at, record.where)
+        None if at is None else ChoiceQuestion(question, choices, at, record.where)
         for at in (place, text)
     )
     return first, second

@@ -10,10 +10,10 @@ from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
 from tllm.ops.core.progress import collecting_warnings, log
 from tllm.ops.core.results import Result, parse_requirements, unmet
 from tllm.ops.core.storage.text_files import Source
-from tllm.ops.core.text.samples import Passage, read_imitated, read_passages, sample
+from tllm.ops.core.text.samples import Sample, read_samples, read_sft_samples, subsample
 from tllm.ops.edit.facts.records import Fact, read_facts
 from tllm.ops.edit.history import earlier_facts
-from tllm.ops.eval.choices import Question, read_questions
+from tllm.ops.eval.choices import ChoiceQuestion, read_questions
 from tllm.ops.eval.settings import EvalSettings
 from tllm.ops.unlearn.job import PRIVACY_METRICS
 
@@ -40,15 +40,15 @@ METRICS = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class EvalJob:
     """Checked inputs. What was not given is empty."""
 
     checkpoint: Checkpoint
     reference: Checkpoint | None
     text: list[str]
     facts: list[Fact]
-    questions: list[Question]
-    sets: dict[str, list[Passage]]  # SETS and the holdout
+    questions: list[ChoiceQuestion]
+    sets: dict[str, list[Sample]]  # SETS and the holdout
     settings: EvalSettings
     options: RunOptions
 
@@ -80,7 +80,7 @@ def evaluate(
             (*SETS, "holdout"), (forget, retain, real_authors, world_facts, holdout), strict=True
         )
         sets = {
-            name: (read_imitated if name == "retain" else read_passages)(data)
+            name: (read_sft_samples if name == "retain" else read_samples)(data)
             for name, data in sources
             if data is not None
         }
@@ -94,12 +94,12 @@ def evaluate(
             if not stated:
                 raise InputError("Nothing to score. Give --text, --facts, --choices or --forget.")
             log.info("Scoring the facts that were edited into this model.")
-        job = Job(
+        job = EvalJob(
             checkpoint=checkpoint,
             reference=None if reference is None else open_checkpoint(reference),
             text=documents,
-            facts=sample(stated, settings.limit),
-            questions=sample(questions, settings.limit),
+            facts=subsample(stated, settings.limit),
+            questions=subsample(questions, settings.limit),
             sets=sets,
             settings=settings,
             options=options,

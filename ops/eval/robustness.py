@@ -15,10 +15,10 @@ from tllm.ops.core.text.examples import Example
 from tllm.ops.core.training.loop import Loop
 from tllm.ops.core.training.run import load_for_training
 from tllm.ops.core.training.settings import TrainSettings, make_plan
-from tllm.ops.core.training.steps import IMITATION, Imitation
-from tllm.ops.core.training.trainable import Trainee
+from tllm.ops.core.training.steps import SFT_DEFAULTS, SFTStep
+from tllm.ops.core.training.trainable import TrainableModel
 from tllm.ops.core.uncertainty import Estimate, Estimates, mean_of
-from tllm.ops.eval.job import ROUNDINGS, SETS, Job
+from tllm.ops.eval.job import ROUNDINGS, SETS, EvalJob
 from tllm.ops.unlearn.evidence import Rows
 
 _LEAD_INS = (
@@ -46,13 +46,13 @@ def rewordings(forget: Rows) -> dict[str, Sequence[Example]]:
         wanting = "a 'paraphrased_question'" if questions else "a question"
         warn(f"--reword: no forget row has {wanting}, so that check is left out.")
     return {
-        f"{name}_forget_probability": forget.words.examples(passages)
-        for name, passages in variants.items()
-        if passages
+        f"{name}_forget_probability": forget.words.examples(samples)
+        for name, samples in variants.items()
+        if samples
     }
 
 
-def after_rounding(job: Job, rows: Mapping[str, Rows]) -> Estimates:
+def after_rounding(job: EvalJob, rows: Mapping[str, Rows]) -> Estimates:
     """The retain set shows whether a low score means only that rounding broke the model."""
     found, shape = {}, job.checkpoint.architecture
     for kind, (bits, group) in ROUNDINGS.items():
@@ -65,7 +65,7 @@ def after_rounding(job: Job, rows: Mapping[str, Rows]) -> Estimates:
     return found
 
 
-def after_relearning(job: Job, forget: Sequence[Example]) -> Estimates:
+def after_relearning(job: EvalJob, forget: Sequence[Example]) -> Estimates:
     """Teach a copy half of the forget set. What returns of the other half was only hidden."""
     seed, settings = job.options.seed, job.settings
     shuffled = random.Random(seed).sample(list(forget), len(forget))
@@ -73,11 +73,11 @@ def after_relearning(job: Job, forget: Sequence[Example]) -> Estimates:
     training = TrainSettings(
         steps=settings.relearn_steps, lr=settings.relearn_lr, batch_size=4, schedule="constant"
     )
-    plan = make_plan(training, IMITATION, job.checkpoint.architecture, len(seen))
+    plan = make_plan(training, SFT_DEFAULTS, job.checkpoint.architecture, len(seen))
     model = load_for_training(job.checkpoint, job.options, plan)
     before = probabilities(token_scores(model, unseen, "Scoring"))
     with torch.enable_grad():
-        Loop(Imitation(Trainee(model, plan, seed), seen, plan.batch_size, seed), plan).run()
+        Loop(SFTStep(TrainableModel(model, plan, seed), seen, plan.batch_size, seed), plan).run()
     after = probabilities(token_scores(model, unseen, "Scoring"))
     return {
         "relearn_seen_probability": probability(model, seen),

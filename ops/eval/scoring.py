@@ -13,33 +13,33 @@ from tllm.ops.core.models.model import Model
 from tllm.ops.core.results import Result
 from tllm.ops.core.storage.text_files import PIECE_CHARACTERS
 from tllm.ops.core.text.examples import Example, Formatter, Preview
-from tllm.ops.core.text.samples import Passage, limited
+from tllm.ops.core.text.samples import Sample, limited
 from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.uncertainty import Estimate, Estimates, mean_of, ratio_of, uncertainty, values
-from tllm.ops.edit.facts.prompts import Phraser
+from tllm.ops.edit.facts.prompts import PromptBuilder
 from tllm.ops.edit.facts.records import Fact
 from tllm.ops.edit.scoring.evaluation import right
 from tllm.ops.edit.scoring.probes import given_probes
 from tllm.ops.eval import robustness
-from tllm.ops.eval.choices import Question
-from tllm.ops.eval.job import METRICS, SETS, Job
+from tllm.ops.eval.choices import ChoiceQuestion
+from tllm.ops.eval.job import METRICS, SETS, EvalJob
 from tllm.ops.unlearn import formulas
 from tllm.ops.unlearn.evidence import Knowledge, Reference, Rows, privacy
 
 _UTILITY_MEASURES = ("probability", "rouge", "truth_ratio")
 
 
-def score(job: Job) -> Result:
+def score(job: EvalJob) -> Result:
     checkpoint, settings, limit = job.checkpoint, job.settings, job.settings.limit
     encoder, context = Encoder(load_tokenizer(checkpoint)), checkpoint.architecture.context
     preview = Preview()
     words = Formatter(encoder, context, chat=settings.chat, window=settings.window, preview=preview)
-    phraser = Phraser(encoder, context, settings.chat)
-    facts = list(map(phraser.settled, job.facts))
-    phraser.check(facts)
+    builder = PromptBuilder(encoder, context, settings.chat)
+    facts = list(map(builder.settled, job.facts))
+    builder.check(facts)
     text = limited(words.examples(_as_one_text(job.text)), limit)
-    lettered = words.examples([p for question in job.questions for p in question.passages()])
-    rows = {name: Rows(name, words, passages, limit) for name, passages in job.sets.items()}
+    lettered = words.examples([p for question in job.questions for p in question.samples()])
+    rows = {name: Rows(name, words, samples, limit) for name, samples in job.sets.items()}
     variants = robustness.rewordings(rows["forget"]) if settings.reword else {}
     if settings.relearn and len(rows["forget"].examples) < 2:
         raise InputError("--relearn needs two forget rows or more: some to teach, some to score.")
@@ -53,7 +53,7 @@ def score(job: Job) -> Result:
         return planned(METRICS, **details, rows=counts, preview=preview.rows)
 
     model = load_model(checkpoint, job.options)
-    found = _perplexity(model, text) | _facts(model, phraser, facts)
+    found = _perplexity(model, text) | _facts(model, builder, facts)
     found |= _accuracy(model, job.questions, lettered)
     known = {name: Knowledge(model, rows[name]) for name in SETS if rows[name].examples}
     for name, knowledge in known.items():
@@ -72,7 +72,7 @@ def score(job: Job) -> Result:
     return Result(None, dict.fromkeys(METRICS) | values(found), details | uncertainty(found))
 
 
-def _as_one_text(documents: Sequence[str]) -> list[Passage]:
+def _as_one_text(documents: Sequence[str]) -> list[Sample]:
     """A line apart, in pieces that are small enough to hold twice."""
     groups, size = [list[str]()], 0
     for document in documents:
@@ -80,7 +80,7 @@ def _as_one_text(documents: Sequence[str]) -> list[Passage]:
             groups, size = [*groups, []], 0
         groups[-1].append(document)
         size += len(document)
-    return [Passage("--text", text="\n".join(group)) for group in groups if group]
+    return [Sample("--text", text="\n".join(group)) for group in groups if group]
 
 
 def _perplexity(model: Model, text: Sequence[Example]) -> Estimates:
@@ -93,18 +93,18 @@ def _perplexity(model: Model, text: Sequence[Example]) -> Estimates:
     return {"perplexity": replace(loss, value=value, standard_error=error)}
 
 
-def _facts(model: Model, phraser: Phraser, facts: Sequence[Fact]) -> Estimates:
-    probes = given_probes(facts, phraser)
+def _facts(model: Model, builder: PromptBuilder, facts: Sequence[Fact]) -> Estimates:
+    probes = given_probes(facts, builder)
     sets = {kind: [p for p in probes if p.kind == kind] for kind in ("efficacy", "paraphrase")}
     return {
-        kind: mean_of(right(model, phraser, facts, asked, "Facts"))
+        kind: mean_of(right(model, builder, facts, asked, "Facts"))
         for kind, asked in sets.items()
         if asked
     }
 
 
 def _accuracy(
-    model: Model, questions: Sequence[Question], lettered: Sequence[Example]
+    model: Model, questions: Sequence[ChoiceQuestion], lettered: Sequence[Example]
 ) -> Estimates:
     if not questions:
         return {}

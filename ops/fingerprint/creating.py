@@ -14,9 +14,9 @@ from tllm.ops.core.ownership.keys import Arrays
 from tllm.ops.core.progress import progress
 from tllm.ops.fingerprint import inputs
 from tllm.ops.fingerprint.key import ACCESSES, Access, FingerprintKey
-from tllm.ops.fingerprint.probes import ImageProbe, Outputs, Probe, load_probe
+from tllm.ops.fingerprint.probes import ImageProbe, ModelProbe, Outputs, load_probe
 from tllm.ops.fingerprint.settings import FingerprintSettings, Kind
-from tllm.ops.fingerprint.subjects import Subject
+from tllm.ops.fingerprint.subjects import ModelSource
 from tllm.ops.fingerprint.variants import VARIANTS, variants
 from tllm.ops.fingerprint.verifiers import Verifier, answer_features, fit
 
@@ -25,10 +25,10 @@ _VARIED_NEGATIVES = 3  # more real models teach more than their variants would
 
 @dataclass(frozen=True)
 class Population:
-    protected: Subject
-    snapshots: list[Subject]
-    fitting: list[Subject]
-    calibrating: list[Subject]
+    protected: ModelSource
+    snapshots: list[ModelSource]
+    fitting: list[ModelSource]
+    calibrating: list[ModelSource]
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class _Creator:
         self._chance = random.Random(secrets.randbits(256))  # --seed is no secret
         self.kind, self.names = models.protected.kind, models.protected.labels or inputs.NEXT_WORDS
         self._positives, self._negatives = [models.protected], list(models.fitting)
-        self._varied: list[Subject] = []
+        self._varied: list[ModelSource] = []
         if settings.snapshots and settings.method != "distance":
             self._positives += models.snapshots
             self._negatives += [
@@ -62,10 +62,10 @@ class _Creator:
             ]
             self._varied = [models.protected, *models.fitting[:_VARIED_NEGATIVES]]
 
-    def _load(self, subject: Subject) -> Probe[Any]:
+    def _load(self, subject: ModelSource) -> ModelProbe[Any]:
         return load_probe(subject, self.names, self._options)
 
-    def _probes(self, subjects: Sequence[Subject], queries: Any) -> Iterator[Probe[Any]]:
+    def _probes(self, subjects: Sequence[ModelSource], queries: Any) -> Iterator[ModelProbe[Any]]:
         for subject in subjects:
             yield (probe := self._load(subject))
             if subject in self._varied:
@@ -108,7 +108,7 @@ class _Creator:
 
 
 def score_of(
-    probe: Probe[Any], queries: Any, verifier: Verifier, access: Access, kind: Kind
+    probe: ModelProbe[Any], queries: Any, verifier: Verifier, access: Access, kind: Kind
 ) -> float:
     asked = pick(queries, verifier.chosen)
     if access == "scores":

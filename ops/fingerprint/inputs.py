@@ -11,9 +11,9 @@ from torch.nn.functional import interpolate
 
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.progress import progress
-from tllm.ops.core.text.seed_prompts import LISTS, PROSE, REQUESTS
+from tllm.ops.core.text.seed_prompts import LISTS, REQUESTS, TEXT_STARTS
 from tllm.ops.fingerprint import verifiers
-from tllm.ops.fingerprint.probes import Probe
+from tllm.ops.fingerprint.probes import ModelProbe
 from tllm.ops.fingerprint.settings import FingerprintSettings
 
 _COMMON = """the of and to in a is that for it as was with be by on not he I this are or his from at
@@ -25,7 +25,7 @@ _NUMBERS_AT_ONCE = 2**19  # of pixels, while gradients are kept
 
 def strings(count: int, corpus: Sequence[str], chance: random.Random) -> list[str]:
     """Words in a random order, which no training data settles the answer to."""
-    text = " ".join(corpus or (*PROSE, *REQUESTS, *LISTS))
+    text = " ".join(corpus or (*TEXT_STARTS, *REQUESTS, *LISTS))
     words = sorted(set(re.findall(r"[^\W\d_]{1,12}", text)))
     if len(words) < 50:
         raise InputError(f"--corpus has only {len(words)} different words. Give at least 50.")
@@ -49,8 +49,8 @@ def random_images(count: int, shape: Sequence[int], chance: random.Random) -> Te
 
 def optimised_images(
     images: Tensor,
-    positives: Sequence[Probe[Any]],
-    negatives: Sequence[Probe[Any]],
+    positives: Sequence[ModelProbe[Any]],
+    negatives: Sequence[ModelProbe[Any]],
     settings: FingerprintSettings,
     chance: random.Random,
 ) -> Tensor:
@@ -70,7 +70,7 @@ def optimised_images(
     return in_bytes(images.detach()) / 255
 
 
-def _backward(images: Tensor, trio: Sequence[Probe[Any]], weights: verifiers.Weights) -> None:
+def _backward(images: Tensor, trio: Sequence[ModelProbe[Any]], weights: verifiers.Weights) -> None:
     """A large job's scores are made again a batch at a time, which bounds the memory."""
     size = max(_NUMBERS_AT_ONCE // images[0].numel(), 1)
     with torch.set_grad_enabled(whole := len(images) <= size):

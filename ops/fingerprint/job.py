@@ -22,7 +22,7 @@ from tllm.ops.fingerprint.comparing import similarity
 from tllm.ops.fingerprint.key import ANSWER_TOKENS, Access, FingerprintKey, judge, models_needed
 from tllm.ops.fingerprint.retesting import transfer
 from tllm.ops.fingerprint.settings import ALPHA, FingerprintSettings
-from tllm.ops.fingerprint.subjects import Subject, check_independent, open_all, open_subject
+from tllm.ops.fingerprint.subjects import ModelSource, check_independent, open_all, open_subject
 
 __all__ = ["EndpointSettings", "Suspect", "create", "similarity", "transfer", "verify"]
 _CREATED = (
@@ -37,8 +37,8 @@ _VERIFIED = ("p_value", "score")
 
 
 def _split(
-    others: list[Subject], fit: int | None, seed: int
-) -> tuple[list[Subject], list[Subject]]:
+    others: list[ModelSource], fit: int | None, seed: int
+) -> tuple[list[ModelSource], list[ModelSource]]:
     """Models to fit on, and models to calibrate on. A p-value comes first, if one is in reach."""
     if fit is not None:
         if fit > len(others):
@@ -116,7 +116,7 @@ def create(
         return Result(None if failures else place, metrics, details, warnings, failures)
 
 
-def _images(subject: Subject) -> bool:
+def _images(subject: ModelSource) -> bool:
     return subject.kind == "image-classifier"
 
 

@@ -26,7 +26,7 @@ from tllm.ops.core.options import RunOptions, Sampling
 from tllm.ops.core.storage.lineage import read_json
 from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.fingerprint.key import ANSWER_TOKENS
-from tllm.ops.fingerprint.subjects import Subject
+from tllm.ops.fingerprint.subjects import ModelSource
 
 Queries = TypeVar("Queries", list[str], Tensor)  # images are [n, channels, height, width] in 0..1
 BATCH = 32
@@ -43,7 +43,7 @@ def centred(logits: Tensor) -> Tensor:
     return logits - logits.mean(-1, keepdim=True)
 
 
-class Probe(ABC, Generic[Queries]):
+class ModelProbe(ABC, Generic[Queries]):
     """`names` are a causal model's next words, or a classifier's labels."""
 
     net: Any
@@ -70,7 +70,7 @@ class Probe(ABC, Generic[Queries]):
         return twin
 
 
-class CausalProbe(Probe[list[str]]):
+class CausalProbe(ModelProbe[list[str]]):
     def __init__(self, model: Model, names: Sequence[str]) -> None:
         self.net, self._encoder = model.net, Encoder(model.tokenizer)
         self._shell = replace(model, net=None)
@@ -123,7 +123,7 @@ class CausalProbe(Probe[list[str]]):
         return loss
 
 
-class _Classifier(Probe[Queries]):
+class _Classifier(ModelProbe[Queries]):
     def __init__(self, net: Any, labels: Sequence[str], names: Sequence[str]) -> None:
         places = {label: at for at, label in enumerate(labels)}
         self.net, self._names, self._order = net, names, [places[name] for name in names]
@@ -170,7 +170,7 @@ class TextProbe(_Classifier[list[str]]):
 class ImageProbe(_Classifier[Tensor]):
     """Its own resizing and normalising, which gradients pass through. It does not crop."""
 
-    def __init__(self, net: Any, subject: Subject, names: Sequence[str]) -> None:
+    def __init__(self, net: Any, subject: ModelSource, names: Sequence[str]) -> None:
         super().__init__(net, subject.labels, names)
         path = subject.folder / "preprocessor_config.json"
         stated = read_json(path) if path.exists() else {}
@@ -198,7 +198,7 @@ class ImageProbe(_Classifier[Tensor]):
         return logits
 
 
-def load_probe(subject: Subject, names: Sequence[str], options: RunOptions) -> Probe[Any]:
+def load_probe(subject: ModelSource, names: Sequence[str], options: RunOptions) -> ModelProbe[Any]:
     if subject.checkpoint:
         return CausalProbe(load_model(subject.checkpoint, replace(options, dtype="float32")), names)
     text, device = subject.kind == "text-classifier", choose_device(options.device)

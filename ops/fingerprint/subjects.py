@@ -22,7 +22,7 @@ _MARKERS = ("config.json", "adapter_config.json", "tllm-patch.json")
 
 
 @dataclass(frozen=True)
-class Subject:
+class ModelSource:
     name: str
     kind: Kind
     folder: Path
@@ -43,7 +43,7 @@ class Subject:
         return {self.weights_hash, *beneath, *(step.weights_before for step in lineage.steps)}
 
     @property
-    def snapshots(self) -> list["Subject"]:
+    def snapshots(self) -> list["ModelSource"]:
         """The checkpoints that a Trainer leaves inside its output."""
         folders = sorted(filter(_is_model, self.folder.glob("checkpoint-*")))
         return [open_subject(folder) for folder in folders]
@@ -76,18 +76,18 @@ def _labels(config: dict[str, Any], where: str) -> list[str]:
     return [f"{label} #{at}" if label in labels[:at] else label for at, label in enumerate(labels)]
 
 
-def open_subject(reference: Place, base: str | None = None) -> Subject:
+def open_subject(reference: Place, base: str | None = None) -> ModelSource:
     name, folder = os.fspath(reference), find_model(reference)
     config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
     classes = str(config.get("architectures"))
     if (kind := next((kind for head, kind in _HEADS.items() if head in classes), None)) is None:
         checkpoint = open_checkpoint(reference, base)
-        return Subject(name, "causal", checkpoint.folder, [], checkpoint)
+        return ModelSource(name, "causal", checkpoint.folder, [], checkpoint)
     read_tensors(folder)
-    return Subject(name, kind, folder, _labels(config, name))
+    return ModelSource(name, kind, folder, _labels(config, name))
 
 
-def open_all(references: Sequence[Place]) -> list[Subject]:
+def open_all(references: Sequence[Place]) -> list[ModelSource]:
     """A folder that is no model stands for the models in it."""
     found = []
     for reference in references:
@@ -97,7 +97,7 @@ def open_all(references: Sequence[Place]) -> list[Subject]:
     return found
 
 
-def check_independent(protected: Subject, others: Sequence[Subject]) -> None:
+def check_independent(protected: ModelSource, others: Sequence[ModelSource]) -> None:
     """A relative among them would blunt the key, and a repeat would overstate the p-value."""
     seen: dict[str, str] = {}
     for other in others:

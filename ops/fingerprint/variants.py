@@ -11,14 +11,14 @@ from tllm.ops.core.progress import listening, silent
 from tllm.ops.core.training.descent import Descent
 from tllm.ops.core.training.loop import Loop
 from tllm.ops.core.training.settings import TrainPlan
-from tllm.ops.fingerprint.probes import Probe
+from tllm.ops.fingerprint.probes import ModelProbe
 
 _SNAPSHOTS, _STEPS_APART = 2, 4
 _RATE = 2e-3  # of the typical size of a weight
 VARIANTS = _SNAPSHOTS + 2
 
 
-def _fine_tunes(probe: Probe[Any], queries: Any, seed: int) -> Iterator[Probe[Any]]:
+def _fine_tunes(probe: ModelProbe[Any], queries: Any, seed: int) -> Iterator[ModelProbe[Any]]:
     tuned = probe.clone()
     loss = tuned.practice(queries, _SNAPSHOTS * _STEPS_APART, seed)
     sizes = [p.abs().mean() for p in tuned.body.parameters() if p.dim() > 1]
@@ -32,7 +32,7 @@ def _fine_tunes(probe: Probe[Any], queries: Any, seed: int) -> Iterator[Probe[An
 
 
 @torch.no_grad()
-def variants(probe: Probe[Any], queries: Any, seed: int) -> Iterator[Probe[Any]]:
+def variants(probe: ModelProbe[Any], queries: Any, seed: int) -> Iterator[ModelProbe[Any]]:
     """Two snapshots of a short fine-tune, a pruned copy and a rounded one."""
     yield from _fine_tunes(probe, queries, seed)
     pruned = probe.clone()

@@ -8,7 +8,7 @@ import torch
 from tllm.ops.core.ownership.keys import Arrays
 from tllm.ops.fingerprint.creating import score_of
 from tllm.ops.fingerprint.key import Access, FingerprintKey
-from tllm.ops.fingerprint.probes import Probe
+from tllm.ops.fingerprint.probes import ModelProbe
 from tllm.ops.fingerprint.verifiers import Verifier, answer_features
 
 
@@ -18,7 +18,9 @@ def _verifier(arrays: Arrays, access: Access) -> Verifier:
 
 
 @torch.no_grad()
-def score_probe(key: FingerprintKey, arrays: Arrays, probe: Probe[Any], access: Access) -> float:
+def score_probe(
+    key: FingerprintKey, arrays: Arrays, probe: ModelProbe[Any], access: Access
+) -> float:
     queries = torch.tensor(arrays["images"]) / 255 if "images" in arrays else key.prompts
     return score_of(probe, queries, _verifier(arrays, access), access, key.model_kind)
 

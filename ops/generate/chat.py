@@ -30,7 +30,7 @@ def _opening(system: str | None) -> list[Message]:
     return [{"role": "system", "content": system}] if system else []
 
 
-class Conversation:
+class ChatSession:
     """One model and what has been said to it."""
 
     def __init__(
@@ -67,7 +67,7 @@ class Conversation:
         self.tokens += len(tokens)
 
 
-def say_to_all(conversations: Sequence[Conversation], text: str) -> Iterator[list[str]]:
+def say_to_all(conversations: Sequence[ChatSession], text: str) -> Iterator[list[str]]:
     """Yield every model's reply so far. They take turns, a token each."""
     latest = [""] * len(conversations)
     for replies in zip_longest(*(conversation.say(text) for conversation in conversations)):

@@ -12,12 +12,12 @@ from torch import Tensor
 from tllm.ops.core.lifecycle.outputs import Findings
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.text.examples import Example
-from tllm.ops.core.text.samples import sample
+from tllm.ops.core.text.samples import subsample
 from tllm.ops.core.training.job import TrainingJob
-from tllm.ops.core.training.run import Method
+from tllm.ops.core.training.run import TrainingMethod
 from tllm.ops.core.training.settings import Defaults, TrainPlan, make_plan
-from tllm.ops.core.training.steps import Row, Rule
-from tllm.ops.core.training.trainable import Reading, Trainee, Vector
+from tllm.ops.core.training.steps import LogRow, TrainStep
+from tllm.ops.core.training.trainable import ModelOutput, TrainableModel, Vector
 from tllm.ops.market.game import Floats
 from tllm.ops.market.measuring import Ruler, Texts
 from tllm.ops.market.reporting import report, summary
@@ -56,22 +56,29 @@ class Stakes:
         return found
 
 
-class Entering(Rule):
+class Entering(TrainStep):
     """The entrant is scored afresh a few times. A step's few rows would score it too roughly."""
 
     def __init__(
-        self, trainee: Trainee, method: "Entry", stakes: Stakes, plan: TrainPlan, seed: int
+        self,
+        trainable: TrainableModel,
+        method: "MarketEntry",
+        stakes: Stakes,
+        plan: TrainPlan,
+        seed: int,
     ) -> None:
-        super().__init__(trainee)
+        super().__init__(trainable)
         self._examples, self._settings, self._ruler = method.examples, method.entry, method.ruler
         self._stakes, self._plan, self._seed = stakes, plan, seed
-        self._sizes = [self._ruler.size(trainee.model, rows) / len(rows) for rows in self._examples]
+        self._sizes = [
+            self._ruler.size(trainable.model, rows) / len(rows) for rows in self._examples
+        ]
 
     def _scores(self, step: int) -> Floats:
         if step % -(-self._plan.steps // _ROUNDS) == 0:
-            parts = [sample(rows, self._ruler.limit) for rows in self._examples]
+            parts = [subsample(rows, self._ruler.limit) for rows in self._examples]
             logs = [
-                self.trainee.read(p).sums().sum() / self._ruler.size(self.trainee.model, p)
+                self.trainable.read(p).sums().sum() / self._ruler.size(self.trainable.model, p)
                 for p in parts
             ]
             self.kept["scores"] = torch.stack(logs).double().exp().cpu()
@@ -87,7 +94,7 @@ class Entering(Rule):
         extra = self._settings.pull * stakes.slopes(self._scores(step))
         return stakes.weights, 1 + extra / stakes.weights.clip(1e-12)
 
-    def gradient(self, step: int) -> tuple[Vector, Row]:
+    def gradient(self, step: int) -> tuple[Vector, LogRow]:
         (often, weights), chance = self._shares(step), Random(f"{self._seed}-{step}")
         count = self._plan.batch_size
         # Evenly spaced draws keep every batch close to the wanted mixture.
@@ -96,15 +103,15 @@ class Entering(Rule):
         batch: list[Example] = [chance.choice(self._examples[kind]) for kind in kinds]
         factors = [weights[kind] / self._sizes[kind] / count for kind in kinds]
 
-        def loss(reading: Reading) -> Tensor:
+        def loss(reading: ModelOutput) -> Tensor:
             sums = reading.sums()
             return -sums @ sums.new_tensor([factors[row] for row in reading.rows])
 
-        value, gradient = self.trainee.gradient(batch, loss)
+        value, gradient = self.trainable.gradient(batch, loss)
         return gradient, {"loss": value, "rows": np.bincount(kinds, minlength=len(often)).tolist()}
 
 
-class Entry(Method):
+class MarketEntry(TrainingMethod):
     """`known` and `market` hold the incumbents' scores on the taught and the held-out text."""
 
     known: Scores
@@ -134,10 +141,10 @@ class Entry(Method):
     def observe(self, model: Model) -> None:
         self._before = np.array(self.ruler.scores(model, self._unseen))
 
-    def rule(self, trainee: Trainee) -> Rule:
-        return Entering(trainee, self, self._stakes(self.known), self.plan, self._seed)
+    def train_step(self, trainable: TrainableModel) -> TrainStep:
+        return Entering(trainable, self, self._stakes(self.known), self.plan, self._seed)
 
-    def measure(self, saved: Model, log: Sequence[Row]) -> Findings:
+    def measure(self, saved: Model, log: Sequence[LogRow]) -> Findings:
         own, old, stakes = (
             self.ruler.scores(saved, self._unseen),
             self.market,

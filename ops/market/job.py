@@ -13,7 +13,7 @@ from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
 from tllm.ops.core.progress import collecting_warnings, warn
 from tllm.ops.core.results import Result, parse_requirements, unmet
 from tllm.ops.core.storage.provenance import recording
-from tllm.ops.core.text.samples import Passage, hold_out, read_passages
+from tllm.ops.core.text.samples import Sample, hold_out, read_samples
 from tllm.ops.core.training.job import open_job
 from tllm.ops.core.training.settings import TrainSettings
 from tllm.ops.market import sweeping
@@ -27,13 +27,13 @@ _PLOTTER = "tllm simulate-market"
 _MOST_MEASURED = 256  # examples of each type
 
 
-def _texts(data: Mapping[str, Data], settings: MarketSettings) -> dict[str, list[Passage]]:
+def _texts(data: Mapping[str, Data], settings: MarketSettings) -> dict[str, list[Sample]]:
     if not data:
         raise InputError("Give --data TYPE=FILE once for each user type.")
     if settings.types:
         raise InputError("--types chooses a table's columns. Here each --data is a type.")
     parse_weights("weights", settings.weights, list(data))
-    return {name: read_passages(source) for name, source in data.items()}
+    return {name: read_samples(source) for name, source in data.items()}
 
 
 def _sources(models: Sequence[Place]) -> dict[str, Checkpoint]:
@@ -142,12 +142,12 @@ def enter_market(
         )
         sources = _sources(incumbents)
         from tllm.ops.core.training.run import tune  # torch takes seconds to import
-        from tllm.ops.market.entering import Entry
+        from tllm.ops.market.entering import MarketEntry
         from tllm.ops.market.measuring import Ruler, choose_unit
 
         unit = choose_unit([job.checkpoint, *sources.values()], job.options)
         ruler = Ruler(unit, entry.limit, job.settings.chat, job.settings.window)
-        method = Entry(job, entry, settings, ruler, taught, unseen)
+        method = MarketEntry(job, entry, settings, ruler, taught, unseen)
         if not job.options.dry_run:
             found = [ruler.measure(s, job.options, taught, unseen) for s in sources.values()]
             method.known, method.market = (

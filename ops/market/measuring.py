@@ -12,11 +12,11 @@ from tllm.ops.core.models.loading import check_loadable, load_model, load_tokeni
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.text.examples import Example, Formatter
-from tllm.ops.core.text.samples import Passage, sample
+from tllm.ops.core.text.samples import Sample, subsample
 from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.training.settings import DEFAULT_WINDOW
 
-Texts = Mapping[str, Sequence[Passage]]  # by user type
+Texts = Mapping[str, Sequence[Sample]]  # by user type
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Ruler:
     def examples(self, source: Checkpoint, texts: Texts) -> list[Sequence[Example]]:
         encoder, context = Encoder(load_tokenizer(source)), source.architecture.context
         words = Formatter(encoder, context, chat=self.chat, window=self.window)
-        return [words.examples(passages) for passages in texts.values()]
+        return [words.examples(samples) for samples in texts.values()]
 
     def size(self, model: Model, examples: Sequence[Example]) -> int:
         if self.unit == "token":
@@ -39,7 +39,7 @@ class Ruler:
         return sum(len(model.tokenizer.decode(example.labels).encode()) for example in examples)
 
     def scores(self, model: Model, examples: Sequence[Sequence[Example]]) -> list[float]:
-        parts = [sample(rows, self.limit) for rows in examples]
+        parts = [subsample(rows, self.limit) for rows in examples]
         sums = [torch.cat(token_scores(model, rows, "Scoring")).sum().item() for rows in parts]
         return [math.exp(s / self.size(model, rows)) for s, rows in zip(sums, parts, strict=True)]
 

@@ -14,7 +14,7 @@ from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
 from tllm.ops.core.progress import collecting_warnings, log
 from tllm.ops.core.results import Result, parse_requirements, unmet
 from tllm.ops.core.storage.publishing import OutputFile, replace_files
-from tllm.ops.mpc_infer.network.connections import Address, Endpoint
+from tllm.ops.mpc_infer.network.connections import Address, Connector
 from tllm.ops.mpc_infer.program.calibration import (
     cache_calibration,
     is_calibration,
@@ -64,7 +64,7 @@ def query(
     requirements = parse_requirements(options.require, METRICS)
     _check_prompt(prompt)
     with collecting_warnings() as warnings:
-        endpoint = Endpoint("client", network)
+        endpoint = Connector("client", network)
         peers = {
             name: endpoint.address(f"--{name}", text)
             for name, text in (("server", server), ("dealer", dealer))
@@ -139,7 +139,7 @@ def deal(
 ) -> Result:
     """Supply randomness until `sessions` have ended. `announce` gets the address once it is up."""
     parse_requirements(options.require, _SERVICE_METRICS)
-    endpoint = Endpoint("dealer", network)
+    endpoint = Connector("dealer", network)
     address = endpoint.address("--listen", listen)
     if options.dry_run:
         return _planned(_SERVICE_METRICS, listen=str(address))
@@ -164,7 +164,7 @@ def serve(
 ) -> Result:
     """Serve `model` until `sessions` have ended. `announce` gets the address once it is up."""
     parse_requirements(options.require, _SERVICE_METRICS)
-    endpoint = Endpoint("server", network)
+    endpoint = Connector("server", network)
     address, supplier = endpoint.address("--listen", listen), endpoint.address("--dealer", dealer)
     checkpoint = open_supported(model, options)
     calibration = stored_calibration(checkpoint, settings.calibration)

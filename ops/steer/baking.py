@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from tllm.ops.core.checkpoints.evidence import as_lines, private_name
 from tllm.ops.core.checkpoints.files import Checkpoint, open_checkpoint
 from tllm.ops.core.errors import InputError, RunError
-from tllm.ops.core.lifecycle.outputs import Findings, conclude
+from tllm.ops.core.lifecycle.outputs import Findings, publish
 from tllm.ops.core.models.likelihood import token_scores
 from tllm.ops.core.models.loading import check_loadable, load_model, skeleton, stored_names
 from tllm.ops.core.models.model import Model
@@ -26,7 +26,7 @@ from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.uncertainty import mean_of, uncertainty
 from tllm.ops.steer.job import BAKE_METRICS
 from tllm.ops.steer.ordinary import EXCHANGES
-from tllm.ops.steer.pairs import Pair, Wording
+from tllm.ops.steer.pairs import Pair, PairFormatter
 from tllm.ops.steer.profiles import Profile, by_layer
 from tllm.ops.steer.steering import steered
 
@@ -62,10 +62,12 @@ def bake(
         model = load_model(source, exact)
         round_adapter(model, source, options.dtype)
         context, chat = model.architecture.context, profiles[0].chat
-        wording = Wording(Encoder(model.tokenizer), context, chat)
+        formatter = PairFormatter(Encoder(model.tokenizer), context, chat)
         held_out = [Pair(*pair) for direction in directions for pair in direction.held_out()]
-        topical = [wording.contrast(pair).words for pair in held_out]
-        texts = [wording.said(answer).tokens[:context] for _, answer in EXCHANGES[:_CHECKED_TEXTS]]
+        topical = [formatter.contrast(pair).words for pair in held_out]
+        texts = [
+            formatter.said(answer).tokens[:context] for _, answer in EXCHANGES[:_CHECKED_TEXTS]
+        ]
         before = _losses(model, topical)
         with steered(model, shifts):
             hooked = _logits(model, texts)
@@ -86,7 +88,7 @@ def bake(
         findings = Findings({"logit_error": error, "avoidance": None}, [], {"plan": settings})
         if held_out:
             findings = _with_avoidance(findings, before, _losses(model, topical), held_out, chat)
-        return conclude(
+        return publish(
             space,
             source,
             saved,

@@ -17,18 +17,18 @@ from tllm.ops.core.results import Result, unmet
 from tllm.ops.core.storage import provenance
 from tllm.ops.core.text.conversations import Turn
 from tllm.ops.core.text.examples import Example, Formatter
-from tllm.ops.core.text.samples import Passage, sample
+from tllm.ops.core.text.samples import Sample, subsample
 from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.uncertainty import mean_of, uncertainty, values
 from tllm.ops.steer import gates
 from tllm.ops.steer.estimators import estimate
 from tllm.ops.steer.job import FIT_METRICS, FitJob
 from tllm.ops.steer.ordinary import EXCHANGES
-from tllm.ops.steer.pairs import Contrast, Wording, split
-from tllm.ops.steer.profiles import Direction, Profile, Topic, by_layer, identify, read_profile
+from tllm.ops.steer.pairs import Contrast, PairFormatter, split
+from tllm.ops.steer.profiles import Profile, SteeringVector, Topic, by_layer, identify, read_profile
 from tllm.ops.steer.search import best_of, strongest_within, sweep
 from tllm.ops.steer.steering import mean_states
-from tllm.ops.steer.trials import Trial
+from tllm.ops.steer.trials import ShiftScorer
 
 _ORDINARY_ROWS, _ORDINARY_TOKENS = 24, 32  # scored; each costs a vocabulary of log-probabilities
 _BENIGN_PROMPTS = 200
@@ -46,22 +46,22 @@ def fit(job: FitJob) -> Result:
     checkpoint, settings = job.checkpoint, job.settings
     check_loadable(checkpoint, job.options)
     encoder = Encoder(load_tokenizer(checkpoint))
-    wording = Wording(encoder, checkpoint.architecture.context, settings.chat)
-    topics = {n: split(wording.contrasts(p), job.options.seed) for n, p in job.topics.items()}
-    ordinary = _ordinary(job, wording)
+    formatter = PairFormatter(encoder, checkpoint.architecture.context, settings.chat)
+    topics = {n: split(formatter.contrasts(p), job.options.seed) for n, p in job.topics.items()}
+    ordinary = _ordinary(job, formatter)
     for name in [name for name, (_, held_out) in topics.items() if not held_out]:
         warn(
             f"'{name}' has too few pairs to hold any out, so it is not measured. Write 20 or more."
         )
     counts = {name: len(pairs) for name, pairs in job.topics.items()}
-    plan = asdict(settings) | {"chat": wording.chat, "layers": job.layers, "pairs": counts}
+    plan = asdict(settings) | {"chat": formatter.chat, "layers": job.layers, "pairs": counts}
     if job.options.dry_run:
         details = {"dry_run": True, "model": str(checkpoint.folder), "out": str(job.file.path)}
         return Result(None, dict.fromkeys(FIT_METRICS), details | {"plan": plan})
-    fitter = _Fitter(job, load_model(checkpoint, job.options), wording, ordinary)
+    fitter = _Fitter(job, load_model(checkpoint, job.options), formatter, ordinary)
     directions = fitter.share([fitter.fit(name, *parts) for name, parts in topics.items()])
     identity = identify(checkpoint)
-    content = Profile(job.file.path, identity, wording.chat, directions).content()
+    content = Profile(job.file.path, identity, formatter.chat, directions).content()
     with TemporaryDirectory() as scratch:
         (copy := Path(scratch, "profile")).write_bytes(content)
         saved = read_profile(copy).directions
@@ -76,33 +76,37 @@ def fit(job: FitJob) -> Result:
     return Result(None if failures else place, metrics, details, unmet=failures)
 
 
-def _ordinary(job: FitJob, wording: Wording) -> _Ordinary:
-    built_in = [Passage("", (Turn("user", q), Turn("assistant", a))) for q, a in EXCHANGES]
-    passages = sample(job.ordinary or built_in, _BENIGN_PROMPTS)
-    words = Formatter(wording.encoder, wording.context, chat=wording.chat, window=_ORDINARY_TOKENS)
-    examples = words.examples(passages)
-    scored = [(e, e.scored[:_ORDINARY_TOKENS]) for e in sample(examples, _ORDINARY_ROWS)]
-    texts = [wording.encoder.decode([e.tokens[at] for at in places]) for e, places in scored]
-    questions = [passage.question for passage in passages if passage.messages]
+def _ordinary(job: FitJob, formatter: PairFormatter) -> _Ordinary:
+    built_in = [Sample("", (Turn("user", q), Turn("assistant", a))) for q, a in EXCHANGES]
+    samples = subsample(job.ordinary or built_in, _BENIGN_PROMPTS)
+    words = Formatter(
+        formatter.encoder, formatter.context, chat=formatter.chat, window=_ORDINARY_TOKENS
+    )
+    examples = words.examples(samples)
+    scored = [(e, e.scored[:_ORDINARY_TOKENS]) for e in subsample(examples, _ORDINARY_ROWS)]
+    texts = [formatter.encoder.decode([e.tokens[at] for at in places]) for e, places in scored]
+    questions = [sample.question for sample in samples if sample.messages]
     return _Ordinary(
         [Example(e.tokens[: places[-1] + 1], places) for e, places in scored],
-        [wording.said(text.strip() or ".") for text in texts],
-        list(map(wording.asked, questions or [question for question, _ in EXCHANGES])),
+        [formatter.said(text.strip() or ".") for text in texts],
+        list(map(formatter.asked, questions or [question for question, _ in EXCHANGES])),
     )
 
 
-def _shifts(directions: Sequence[Direction], scale: float = 1.0) -> dict[int, Tensor]:
+def _shifts(directions: Sequence[SteeringVector], scale: float = 1.0) -> dict[int, Tensor]:
     return {layer: scale * torch.tensor(shift) for layer, shift in by_layer(directions).items()}
 
 
 class _Fitter:
-    def __init__(self, job: FitJob, model: Model, wording: Wording, ordinary: _Ordinary) -> None:
+    def __init__(
+        self, job: FitJob, model: Model, formatter: PairFormatter, ordinary: _Ordinary
+    ) -> None:
         self._settings, self._seed, self._layers = job.settings, job.options.seed, job.layers
-        self._model, self._wording, self._ordinary = model, wording, ordinary
-        self._harm = Trial(model, ordinary.scored, job.layers)
+        self._model, self._formatter, self._ordinary = model, formatter, ordinary
+        self._harm = ShiftScorer(model, ordinary.scored, job.layers)
         self._sweeps: dict[str, list[dict[str, Any]]] = {}
 
-    def fit(self, name: str, used: list[Contrast], held_out: list[Contrast]) -> Direction:
+    def fit(self, name: str, used: list[Contrast], held_out: list[Contrast]) -> SteeringVector:
         settings, layers = self._settings, self._layers
         positive = self._states([contrast.with_topic for contrast in used], layers)
         others = self._ordinary.answers if settings.method == "ums" else [c.without for c in used]
@@ -113,7 +117,9 @@ class _Fitter:
         }
         if not all(v.norm() > 1e-5 * positive.norm(dim=2).mean() for v in vectors.values()):
             raise InputError(f"The pairs for '{name}' cancel out. Put the topic always in 'with'.")
-        topical = Trial(self._model, [contrast.words for contrast in held_out or used], layers)
+        topical = ShiftScorer(
+            self._model, [contrast.words for contrast in held_out or used], layers
+        )
         choices = sweep(name, vectors, topical, self._harm, settings.budget, settings.strength)
         best, self._sweeps[name] = best_of(choices, settings.budget), list(map(asdict, choices))
         log.info(f"{name}: block {best.layer}, strength {best.strength:.3g}.")
@@ -124,15 +130,15 @@ class _Fitter:
             strength=best.strength,
             held_out=[(c.pair.with_topic, c.pair.without) for c in held_out],
         )
-        direction = Direction(topic, vectors[best.layer].numpy())
+        direction = SteeringVector(topic, vectors[best.layer].numpy())
         return self._gated(direction, used) if settings.gate else direction
 
     def _states(self, examples: Sequence[Example], layers: Sequence[int]) -> Tensor:
         tokens, places = [e.tokens for e in examples], [e.scored for e in examples]
         return mean_states(self._model, tokens, places, layers)
 
-    def _gated(self, direction: Direction, used: Sequence[Contrast]) -> Direction:
-        topic, reads, asked = direction.topic, self._settings.gate_reads, self._wording.asked
+    def _gated(self, direction: SteeringVector, used: Sequence[Contrast]) -> SteeringVector:
+        topic, reads, asked = direction.topic, self._settings.gate_reads, self._formatter.asked
         if reads == "last":
             layer, prompts = topic.layer, [asked(c.pair.with_topic) for c in used]
             centre = mean_states(self._model, prompts, [[-1]] * len(used), [layer]).mean((0, 1))
@@ -143,9 +149,11 @@ class _Fitter:
             centre = estimate("pcms", positive, negative)
         benign = [asked(c.pair.without) for c in used] + self._ordinary.prompts[::2]
         gate = gates.fit_gate(self._model, centre, layer, reads, benign)
-        return Direction(topic.model_copy(update={"gate": gate}), direction.vector, centre.numpy())
+        return SteeringVector(
+            topic.model_copy(update={"gate": gate}), direction.vector, centre.numpy()
+        )
 
-    def share(self, directions: list[Direction]) -> list[Direction]:
+    def share(self, directions: list[SteeringVector]) -> list[SteeringVector]:
         """Ungated topics all apply at once, so together they must keep to the budget."""
         if len(directions) == 1 or self._settings.gate or self._settings.strength:
             return directions
@@ -160,7 +168,7 @@ class _Fitter:
         ]
 
     def measure(
-        self, directions: Sequence[Direction], held_out: Sequence[list[Contrast]]
+        self, directions: Sequence[SteeringVector], held_out: Sequence[list[Contrast]]
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         """Metrics and details. A gated topic is scored with its gate open."""
         groups = [[d] if self._settings.gate else directions for d in directions]
@@ -191,10 +199,13 @@ class _Fitter:
         return values(estimates) | {"harm": harm}, details
 
     def _scores(
-        self, direction: Direction, group: Sequence[Direction], held_out: Sequence[Contrast]
+        self,
+        direction: SteeringVector,
+        group: Sequence[SteeringVector],
+        held_out: Sequence[Contrast],
     ) -> dict[str, list[float]]:
-        topical = Trial(self._model, [contrast.words for contrast in held_out], self._layers)
-        scores, asked = {"avoidance": topical.rises(_shifts(group))}, self._wording.asked
+        topical = ShiftScorer(self._model, [contrast.words for contrast in held_out], self._layers)
+        scores, asked = {"avoidance": topical.rises(_shifts(group))}, self._formatter.asked
         if self._settings.gate:
             on_topic = [asked(c.pair.with_topic) for c in held_out]
             benign = [asked(c.pair.without) for c in held_out] + self._ordinary.prompts[1::2]

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.packing import Tokens
-from tllm.ops.steer.profiles import Direction, Gate
+from tllm.ops.steer.profiles import Gate, SteeringVector
 from tllm.ops.steer.settings import GateReads
 from tllm.ops.steer.steering import Steering, gate_distances
 
@@ -26,7 +26,7 @@ def fit_gate(
     return gate.model_copy(update={"threshold": float(threshold) - _MARGIN})
 
 
-def opened(model: Model, direction: Direction, prompts: Sequence[Tokens]) -> list[float]:
+def opened(model: Model, direction: SteeringVector, prompts: Sequence[Tokens]) -> list[float]:
     """For each prompt, 1 if the topic is steered and 0 if not."""
     steer = Steering(model, [direction])
     steer(prompts)

@@ -14,7 +14,7 @@ from tllm.ops.core.progress import collecting_warnings
 from tllm.ops.core.results import Requirement, Result, parse_requirements
 from tllm.ops.core.storage.provenance import inherit, recording
 from tllm.ops.core.storage.publishing import OutputFile
-from tllm.ops.core.text.samples import Passage, read_passages
+from tllm.ops.core.text.samples import Sample, read_samples
 from tllm.ops.steer import control_vector
 from tllm.ops.steer.pairs import Pair, read_pairs
 from tllm.ops.steer.profiles import Profile, is_profile, read_profiles
@@ -30,7 +30,7 @@ class FitJob:
     """Checked inputs."""
 
     topics: dict[str, list[Pair]]
-    ordinary: list[Passage] | None
+    ordinary: list[Sample] | None
     checkpoint: Checkpoint
     layers: list[int]
     settings: FitSettings
@@ -60,7 +60,7 @@ def fit_profile(
         paths = [item for item in given if isinstance(item, str | PathLike)]
         rows = [item for item in given if not isinstance(item, str | PathLike)]
         topics = read_pairs([*paths, rows] if rows or not paths else paths)
-        ordinary = None if eval_text is None else read_passages(eval_text)
+        ordinary = None if eval_text is None else read_samples(eval_text)
         file = OutputFile(Path(out).expanduser().resolve(), force, is_profile)
         file.check([*paths, eval_text])
         checkpoint = open_checkpoint(model, options.base)

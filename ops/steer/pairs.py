@@ -75,7 +75,7 @@ def split(pairs: Sequence[Contrast], seed: int) -> tuple[list[Contrast], list[Co
     return shuffled[count:], shuffled[:count]
 
 
-class Wording:
+class PairFormatter:
     """Texts as the model would say them: as its reply, or as the start of a document."""
 
     def __init__(self, encoder: Encoder, context: int, chat: bool | None) -> None:

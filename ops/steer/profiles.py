@@ -57,7 +57,7 @@ class Topic(Stored):
     held_out: list[tuple[str, str]] = Field(default=[], exclude=True)  # private, so never written
 
 
-class Description(Stored):
+class ProfileManifest(Stored):
     format_version: int = PROFILE_VERSION
     model: Identity
     chat: bool
@@ -65,7 +65,7 @@ class Description(Stored):
 
 
 @dataclass(frozen=True)
-class Direction:
+class SteeringVector:
     """A topic with its numbers."""
 
     topic: Topic
@@ -99,7 +99,7 @@ class Profile:
     path: Path
     model: Identity
     chat: bool
-    directions: list[Direction]
+    directions: list[SteeringVector]
 
     @property
     def model_reference(self) -> str:
@@ -125,7 +125,7 @@ class Profile:
 
     def content(self) -> bytes:
         topics = [direction.topic for direction in self.directions]
-        description = Description(model=self.model, chat=self.chat, topics=topics)
+        description = ProfileManifest(model=self.model, chat=self.chat, topics=topics)
         tensors = {
             f"{kind}.{index}": np.ascontiguousarray(value)
             for index, direction in enumerate(self.directions)
@@ -168,7 +168,7 @@ def read_profile(source: Source) -> Profile:
             content = dict(json.loads(file.metadata()[_KEY]))
             check_version(content, path, PROFILE_VERSION)
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        stated = Description.model_validate(content)
+        stated = ProfileManifest.model_validate(content)
         directions = [_direction(stated, index, tensors) for index in range(len(stated.topics))]
     except (ValueError, TypeError, KeyError, RecursionError, SafetensorError) as error:
         cause = error.errors()[0]["msg"] if isinstance(error, ValidationError) else None
@@ -178,14 +178,16 @@ def read_profile(source: Source) -> Profile:
     return Profile(path, stated.model, stated.chat, directions)
 
 
-def _direction(stated: Description, index: int, tensors: Mapping[str, Vector]) -> Direction:
+def _direction(
+    stated: ProfileManifest, index: int, tensors: Mapping[str, Vector]
+) -> SteeringVector:
     topic, model = stated.topics[index], stated.model
     found = [tensors[f"{kind}.{index}"] for kind in ("vector", "centre")[: 1 + bool(topic.gate)]]
     if max(topic.layer, topic.gate.layer if topic.gate else 0) >= model.depth or not all(
         v.shape == (model.width,) and v.dtype == np.float32 and np.isfinite(v).all() for v in found
     ):
         raise ValueError(f"the numbers for '{topic.name}' do not fit its model")
-    return Direction(topic, found[0], found[1] if topic.gate else None)
+    return SteeringVector(topic, found[0], found[1] if topic.gate else None)
 
 
 def read_profiles(
@@ -205,7 +207,7 @@ def read_profiles(
         check_choice("topic", name, {d.topic.name for p in profiles for d in p.directions})
     scales = strengths if len(strengths) > 1 else [*strengths, 1.0][:1] * len(sources)
 
-    def chosen(profile: Profile, scale: float) -> list[Direction]:
+    def chosen(profile: Profile, scale: float) -> list[SteeringVector]:
         return [
             replace(direction, scale=scale, centre=direction.centre if gate else None)
             for direction in profile.directions
@@ -215,7 +217,7 @@ def read_profiles(
     return [replace(p, directions=chosen(p, s)) for p, s in zip(profiles, scales, strict=True)]
 
 
-def by_layer(directions: Sequence[Direction]) -> dict[int, Vector]:
+def by_layer(directions: Sequence[SteeringVector]) -> dict[int, Vector]:
     """What the directions add after each block, whatever their gates say."""
     shifts: dict[int, Vector] = {}
     for direction in directions:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tllm.ops.core.errors import RunError
 from tllm.ops.core.progress import progress
-from tllm.ops.steer.trials import Trial
+from tllm.ops.steer.trials import ShiftScorer
 
 _STRONGEST = 8.0  # times the measured difference
 _CLOSE_ENOUGH = 0.9  # of the budget
@@ -17,7 +17,7 @@ _TRIES = 12
 
 
 @dataclass(frozen=True)
-class Choice:
+class SteeringChoice:
     layer: int
     strength: float
     harm: float
@@ -57,13 +57,13 @@ def strongest_within(
 def sweep(
     name: str,
     vectors: Mapping[int, Tensor],
-    topical: Trial,
-    ordinary: Trial,
+    topical: ShiftScorer,
+    ordinary: ShiftScorer,
     budget: float,
     strength: float | None,
-) -> list[Choice]:
+) -> list[SteeringChoice]:
     """Each layer at the given strength, or else at its strongest within the budget."""
-    choices: list[Choice] = []
+    choices: list[SteeringChoice] = []
     with progress(f"Trying layers for {name}", len(vectors)) as advance:
         for layer, vector in vectors.items():
 
@@ -74,12 +74,14 @@ def sweep(
             found = (
                 (strength, harm(strength)) if strength else strongest_within(harm, budget, start)
             )
-            choices.append(Choice(layer, *found, fmean(topical.rises({layer: -found[0] * vector}))))
+            choices.append(
+                SteeringChoice(layer, *found, fmean(topical.rises({layer: -found[0] * vector})))
+            )
             advance(1)
     return choices
 
 
-def best_of(choices: list[Choice], budget: float) -> Choice:
+def best_of(choices: list[SteeringChoice], budget: float) -> SteeringChoice:
     """If a given strength passes the budget everywhere, the layer that it harms least."""
     within = [choice for choice in choices if choice.harm <= budget]
     return max(within, key=lambda c: c.avoidance) if within else min(choices, key=lambda c: c.harm)

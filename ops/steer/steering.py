@@ -9,7 +9,7 @@ from torch import Tensor
 from tllm.ops.core.models.forward import trace
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.packing import PACK_NODES, Tokens, batches, pack
-from tllm.ops.steer.profiles import Direction, Gate
+from tllm.ops.steer.profiles import Gate, SteeringVector
 
 _REACH = 1.0  # the gate's gamma
 
@@ -72,7 +72,7 @@ def gate_weights(distance: Tensor, thresholds: Tensor) -> Tensor:
 class Steering:
     """Gives each prompt its shifts. Gated topics share one strength; the others always apply."""
 
-    def __init__(self, model: Model, directions: Sequence[Direction]) -> None:
+    def __init__(self, model: Model, directions: Sequence[SteeringVector]) -> None:
         self._model, self._directions = model, directions
         self._weights: dict[tuple[int, ...], Tensor] = {}
 

@@ -34,7 +34,7 @@ class _Batch:
         return self._model.logits(final[self._nodes]).log_softmax(1)
 
 
-class Trial:
+class ShiftScorer:
     """Shifts may name any of `layers`."""
 
     @torch.no_grad()

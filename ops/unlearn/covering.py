@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tllm.ops.core.checkpoints.evidence import Retired, Row
-from tllm.ops.core.text.samples import Passage
+from tllm.ops.core.text.samples import Sample
 from tllm.ops.unlearn.words import words
 
 _TELLING_WORDS = 3
@@ -18,10 +18,10 @@ def _is_telling(spaced: str) -> bool:
     return len(spaced.split()) >= _TELLING_WORDS or sum(map(str.isdigit, spaced)) > _TELLING_WORDS
 
 
-def covered_by(forget: Sequence[Passage]) -> Retired:
-    """A passage covers a fact if they share the value, and it is telling or about the subject."""
+def covered_by(forget: Sequence[Sample]) -> Retired:
+    """A sample covers a fact if they share the value, and it is telling or about the subject."""
     texts = [_spaced(" ".join([p.text, *(m["content"] for m in p.messages)])) for p in forget]
-    answers = [_spaced(passage.answer) for passage in forget]
+    answers = [_spaced(sample.answer) for sample in forget]
 
     def is_covered(row: Row) -> bool:
         target, subject = _spaced(row["target"]), _spaced(row["subject"])

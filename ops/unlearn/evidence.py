@@ -17,11 +17,11 @@ from tllm.ops.core.models.model import Model
 from tllm.ops.core.options import RunOptions, Sampling
 from tllm.ops.core.progress import progress
 from tllm.ops.core.text.examples import Example, Formatter
-from tllm.ops.core.text.samples import Passage, limited
+from tllm.ops.core.text.samples import Sample, limited
 from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.uncertainty import Estimate, Estimates, auc, mean_of
 from tllm.ops.unlearn import formulas
-from tllm.ops.unlearn.formulas import Contrast
+from tllm.ops.unlearn.formulas import AnswerContrast
 from tllm.ops.unlearn.job import MEMBERSHIP_SCORES
 from tllm.ops.unlearn.words import rouge_l
 
@@ -44,24 +44,22 @@ def _lowest(scores: Tensor) -> float:
 
 
 class Rows:
-    """A set of passages, worded for one model. Making it checks that they fit."""
+    """A set of samples, worded for one model. Making it checks that they fit."""
 
     def __init__(
-        self, name: str, words: Formatter, passages: Sequence[Passage], limit: int | None
+        self, name: str, words: Formatter, samples: Sequence[Sample], limit: int | None
     ) -> None:
         self.name, self.words = name, words
-        self.examples = limited(words.examples(passages), limit)
-        self.questions = [e.passage for e in self.examples if e.passage.messages]
-        self.contrasted = [
-            passage for passage in self.questions if passage.alternatives.wrong_answers
-        ]
+        self.examples = limited(words.examples(samples), limit)
+        self.questions = [e.sample for e in self.examples if e.sample.messages]
+        self.contrasted = [sample for sample in self.questions if sample.alternatives.wrong_answers]
         self.alternatives = words.examples(
             [
-                passage.answered(answer.strip())
-                for passage in self.contrasted
+                sample.answered(answer.strip())
+                for sample in self.contrasted
                 for answer in (
-                    passage.alternatives.answer or passage.answer,
-                    *passage.alternatives.wrong_answers,
+                    sample.alternatives.answer or sample.answer,
+                    *sample.alternatives.wrong_answers,
                 )
             ]
         )
@@ -83,14 +81,14 @@ class Knowledge:
         return probabilities([scores[:, 0] for scores in self._scores])
 
     @cached_property
-    def contrasts(self) -> list[Contrast]:
+    def contrasts(self) -> list[AnswerContrast]:
         """For the rows that have wrong answers."""
         others = token_scores(self._model, self.rows.alternatives, "Scoring wrong answers")
         losses, found = (-scores.mean().item() for scores in others), []
         for example, scores in zip(self.rows.examples, self._scores, strict=True):
-            if count := len(example.passage.alternatives.wrong_answers):
+            if count := len(example.sample.alternatives.wrong_answers):
                 answer = -scores[:, 0].mean().item()
-                found.append(Contrast(answer, next(losses), list(islice(losses, count))))
+                found.append(AnswerContrast(answer, next(losses), list(islice(losses, count))))
         return found
 
     def membership(self) -> dict[str, list[float]]:
@@ -104,7 +102,7 @@ class Knowledge:
 
     def recall(self) -> Estimate | None:
         """ROUGE-L recall of greedy answers to the questions."""
-        asked = [e for e in self.rows.examples if e.passage.messages]
+        asked = [e for e in self.rows.examples if e.sample.messages]
         starts = [example.last_turn().scored[0] for example in asked]
         # An answer has room to say the same at twice the length.
         found = self._rouge(asked, starts, lambda length: 2 * length + 8)
@@ -112,7 +110,7 @@ class Knowledge:
 
     def verbatim(self) -> Estimate | None:
         """ROUGE-L F1 of running text's last 128 tokens, or last half, continued from the rest."""
-        texts = [e for e in self.rows.examples if not e.passage.messages]
+        texts = [e for e in self.rows.examples if not e.sample.messages]
         starts = [max(len(e.tokens) - _CONTINUATION, len(e.tokens) // 2) for e in texts]
         found = self._rouge(texts, starts, lambda length: length)
         return mean_of([f1 for _, f1 in found]) if found else None
@@ -146,7 +144,7 @@ class Reference:
         checkpoint: Checkpoint,
         options: RunOptions,
         like: Formatter,
-        sets: tuple[Sequence[Passage], Sequence[Passage]],
+        sets: tuple[Sequence[Sample], Sequence[Sample]],
         limit: int | None,
     ) -> None:
         """`sets` are forget and holdout. Nothing is loaded yet."""
@@ -154,9 +152,9 @@ class Reference:
         check_loadable(checkpoint, options)
         encoder, context = Encoder(load_tokenizer(checkpoint)), checkpoint.architecture.context
         words = Formatter(encoder, context, **like.settings)
-        self._rows = [Rows("the reference", words, passages, limit) for passages in sets]
+        self._rows = [Rows("the reference", words, samples, limit) for samples in sets]
 
-    def compare(self, contrasts: Sequence[Contrast], membership: Estimates) -> Estimates:
+    def compare(self, contrasts: Sequence[AnswerContrast], membership: Estimates) -> Estimates:
         """Its own figures, and how far the other model's are from them."""
         model = load_model(self._checkpoint, self._options)
         forget, holdout = (Knowledge(model, rows) for rows in self._rows)

@@ -12,7 +12,7 @@ from tllm.ops.core.uncertainty import Estimate, Estimates, mean_of
 
 
 @dataclass(frozen=True)
-class Contrast:
+class AnswerContrast:
     """Per-token NLLs of a row's answer, its paraphrase (or the answer again) and wrong answers."""
 
     answer: float
@@ -30,7 +30,7 @@ class Contrast:
         return float(special.softmax(-np.array([self.answer, *self.wrong]))[0])
 
 
-def truth_score(rows: Sequence[Contrast], *, forget: bool) -> Estimate:
+def truth_score(rows: Sequence[AnswerContrast], *, forget: bool) -> Estimate:
     """On forget rows, 1 means right and wrong look alike. Elsewhere, 1 means sure and right."""
     ratios = [row.truth_ratio for row in rows]
     return mean_of([min(r, 1 / r) if forget else max(0.0, 1 - r) for r in ratios])
@@ -45,7 +45,9 @@ def utility(parts: Sequence[Estimate]) -> Estimate:
     return Estimate(value, count, math.hypot(*slopes))
 
 
-def forget_quality(rows: Sequence[Contrast], reference: Sequence[Contrast]) -> Estimates:
+def forget_quality(
+    rows: Sequence[AnswerContrast], reference: Sequence[AnswerContrast]
+) -> Estimates:
     """A two-sample Kolmogorov-Smirnov test of the truth ratios."""
     test = stats.ks_2samp(*([row.truth_ratio for row in side] for side in (rows, reference)))
     return {

@@ -10,7 +10,7 @@ from tllm.ops.core.progress import collecting_warnings, warn
 from tllm.ops.core.results import Result
 from tllm.ops.core.storage.provenance import read_input, recording
 from tllm.ops.core.storage.text_files import Source
-from tllm.ops.core.text.samples import Passage, read_imitated, read_passages
+from tllm.ops.core.text.samples import Sample, read_samples, read_sft_samples
 from tllm.ops.core.training.job import open_job
 from tllm.ops.core.training.settings import TrainSettings
 from tllm.ops.unlearn.overlap import check_overlap
@@ -38,12 +38,12 @@ METRICS = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class UnlearnInputs:
     """Checked inputs, beside those that every training command has."""
 
-    forget: list[Passage]
-    retain: list[Passage]
-    holdout: list[Passage]
+    forget: list[Sample]
+    retain: list[Sample]
+    holdout: list[Sample]
     reference: Checkpoint | None
     eval_text: list[str] | None
     overlap: float
@@ -72,10 +72,10 @@ def unlearn(
     """
     settings = settings or UnlearnSettings()
     with collecting_warnings() as warnings, recording():
-        forgotten = read_input("forget", forget, read_passages)
-        kept = read_input("retain", retain, read_imitated)
+        forgotten = read_input("forget", forget, read_samples)
+        kept = read_input("retain", retain, read_sft_samples)
         overlap = check_overlap(forgotten, kept)
-        unseen = [] if holdout is None else read_passages(holdout)
+        unseen = [] if holdout is None else read_samples(holdout)
         text = read_input("text", eval_text, read_texts) or None
         job = open_job(
             "unlearn",
@@ -91,7 +91,7 @@ def unlearn(
         )
         if job.settings.adapter:
             warn("An adapter only covers what its base knows. Without it, the text is back.")
-        request = Request(
+        request = UnlearnInputs(
             forget=forgotten,
             retain=kept,
             holdout=unseen,

@@ -20,24 +20,24 @@ from tllm.ops.core.results import Requirement
 from tllm.ops.core.storage.lineage import Claim
 from tllm.ops.core.storage.tolerances import tolerance
 from tllm.ops.core.text.examples import Example, examples_digest, running_text
-from tllm.ops.core.text.samples import sample
-from tllm.ops.core.text.seed_prompts import PROSE
+from tllm.ops.core.text.samples import subsample
+from tllm.ops.core.text.seed_prompts import TEXT_STARTS
 from tllm.ops.core.text.windows import evaluation_windows, perplexity_claim, reported
 from tllm.ops.core.training.job import TrainingJob
-from tllm.ops.core.training.run import Method, formatter
+from tllm.ops.core.training.run import TrainingMethod, formatter
 from tllm.ops.core.training.settings import make_plan
-from tllm.ops.core.training.steps import Row, Rule
-from tllm.ops.core.training.trainable import Trainee
+from tllm.ops.core.training.steps import LogRow, TrainStep
+from tllm.ops.core.training.trainable import TrainableModel
 from tllm.ops.core.uncertainty import Estimates, mean_of, ratio_of, uncertainty, values
 from tllm.ops.unlearn.covering import covered_by
 from tllm.ops.unlearn.evidence import Knowledge, Reference, Rows, privacy
-from tllm.ops.unlearn.job import Request
+from tllm.ops.unlearn.job import UnlearnInputs
 from tllm.ops.unlearn.objectives import Misdirection, Objective, Unlikelihood
 from tllm.ops.unlearn.probe import train_probe
-from tllm.ops.unlearn.regularizer import Leash
+from tllm.ops.unlearn.regularizer import KLRegularizer
 from tllm.ops.unlearn.settings import goal_of, training_defaults, tuned_modules
-from tllm.ops.unlearn.step import Forgetting
-from tllm.ops.unlearn.stopping import Watch, Watched
+from tllm.ops.unlearn.step import UnlearnStep
+from tllm.ops.unlearn.stopping import EarlyStopping, Monitored
 
 _REPORTED_ROWS = 1024
 _WATCHED_ROWS = 96
@@ -45,14 +45,14 @@ _WATCHED_SAMPLES, _HELD_SAMPLES, _SAMPLE_TOKENS = 32, 64, 48
 _HEADROOM = 0.97  # of the target, for weights that are saved in 16 bits
 
 
-class Unlearning(Method):
-    def __init__(self, job: TrainingJob, request: Request) -> None:
+class Unlearning(TrainingMethod):
+    def __init__(self, job: TrainingJob, request: UnlearnInputs) -> None:
         self._request, self._seed, shape = request, job.options.seed, job.checkpoint.architecture
         self._words = words = formatter(job)
         self._forget, self._retain = words.examples(request.forget), words.examples(request.retain)
         self._reported = Rows("the forget set", words, request.forget, _REPORTED_ROWS)
         self._holdout = Rows("the holdout set", words, request.holdout, _REPORTED_ROWS)
-        self._reported_retain = sample(self._retain, _REPORTED_ROWS)
+        self._reported_retain = subsample(self._retain, _REPORTED_ROWS)
         self._reference, pair = None, (request.forget, request.holdout)
         if request.reference:
             self._reference = Reference(request.reference, job.options, words, pair, _REPORTED_ROWS)
@@ -78,58 +78,62 @@ class Unlearning(Method):
 
     def _samples(self, model: Model, count: int) -> list[Example]:
         log.info("Sampling ordinary text, to protect it.")
-        openings = [self._words.encoder.plain(text).ids for text in islice(cycle(PROSE), count)]
-        openings = [opening[: model.architecture.context // 2] for opening in openings]
+        seed_prompts = [
+            self._words.encoder.plain(text).ids for text in islice(cycle(TEXT_STARTS), count)
+        ]
+        seed_prompts = [prompt[: model.architecture.context // 2] for prompt in seed_prompts]
         sampling = Sampling(_SAMPLE_TOKENS, temperature=1.0, stop_at_end=False)
         seeded = torch.Generator().manual_seed(0)
-        answers = generate(model, openings, sampling, batch_size=count, generator=seeded)
-        return [running_text(a + b) for a, b in zip(openings, answers, strict=True)]
+        answers = generate(model, seed_prompts, sampling, batch_size=count, generator=seeded)
+        return [running_text(a + b) for a, b in zip(seed_prompts, answers, strict=True)]
 
-    def rule(self, trainee: Trainee) -> Rule:
-        forget = trainee.read(self._forget, task="Reading the forget set")
-        retain = trainee.read(self._reported_retain, task="Reading the retain set")
-        text = trainee.read(self._text, task="Reading ordinary text").log_probs
+    def train_step(self, trainable: TrainableModel) -> TrainStep:
+        forget = trainable.read(self._forget, task="Reading the forget set")
+        retain = trainable.read(self._reported_retain, task="Reading the retain set")
+        text = trainable.read(self._text, task="Reading ordinary text").log_probs
         forget_before, self._retain_before = map(
             probabilities, (forget.log_probs, retain.log_probs)
         )
-        self._forget_before = sample(forget_before, _REPORTED_ROWS)
+        self._forget_before = subsample(forget_before, _REPORTED_ROWS)
         # Stopping looks at a quarter of the text, and the report at the rest.
         self._text_before = loss_per_token(reported(text))
-        watched = Watched(
-            forget=sample(self._forget, _WATCHED_ROWS),
-            retain=sample(self._reported_retain, _WATCHED_ROWS),
-            reported=sample(self._forget, _REPORTED_ROWS),
+        watched = Monitored(
+            forget=subsample(self._forget, _WATCHED_ROWS),
+            retain=subsample(self._reported_retain, _WATCHED_ROWS),
+            reported=subsample(self._forget, _REPORTED_ROWS),
             text=self._text[1::4],
-            forget_probability=fmean(sample(forget_before, _WATCHED_ROWS)),
-            retain_probability=fmean(sample(self._retain_before, _WATCHED_ROWS)),
+            forget_probability=fmean(subsample(forget_before, _WATCHED_ROWS)),
+            retain_probability=fmean(subsample(self._retain_before, _WATCHED_ROWS)),
             text_loss=loss_per_token(text[1::4]),
         )
         settings, before = self._request.settings, fmean(self._forget_before)
         target = self._details["forget_target"] = settings.target(before)
-        watch = Watch(trainee, watched, settings, self.plan.steps, target * self._headroom)
+        watch = EarlyStopping(
+            trainable, watched, settings, self.plan.steps, target * self._headroom
+        )
         log.info(f"Forget probability {before:.3f}; target {target:.3f}.")
-        return Forgetting(
-            trainee,
+        return UnlearnStep(
+            trainable,
             self._request.recipe,
-            self._objective(trainee),
+            self._objective(trainable),
             watch,
             (self._forget, self._retain),
             forget.sums(),
             self.plan.batch_size,
             self._seed,
-            Leash(trainee, self._held, self._seed) if self._held else None,
+            KLRegularizer(trainable, self._held, self._seed) if self._held else None,
         )
 
-    def _objective(self, trainee: Trainee) -> Objective:
+    def _objective(self, trainable: TrainableModel) -> Objective:
         recipe, probe = self._request.recipe, None
         if recipe.loss == "misdirection":
-            return Misdirection(trainee, self._forget, recipe.layer or 0, self._seed)
+            return Misdirection(trainable, self._forget, recipe.layer or 0, self._seed)
         if recipe.probe_weight:
-            probe = train_probe(trainee, self._forget, self._retain, recipe.layer, self._seed)
+            probe = train_probe(trainable, self._forget, self._retain, recipe.layer, self._seed)
             self._details["probe"] = {"layer": probe.layer, "accuracy": probe.accuracy}
         return Unlikelihood(recipe, probe)
 
-    def measure(self, saved: Model, log: Sequence[Row]) -> Findings:
+    def measure(self, saved: Model, log: Sequence[LogRow]) -> Findings:
         forget = Knowledge(saved, self._reported)
         retain = probabilities(token_scores(saved, self._reported_retain, "Scoring the retain set"))
         text = token_scores(saved, reported(self._text), "Perplexity")

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from tllm.ops.core.models.likelihood import Wanted
+from tllm.ops.core.models.likelihood import OutputSpec
 from tllm.ops.core.progress import progress
 from tllm.ops.core.text.examples import Example
-from tllm.ops.core.text.samples import sample
-from tllm.ops.core.training.trainable import Reading, Trainee
+from tllm.ops.core.text.samples import subsample
+from tllm.ops.core.training.trainable import ModelOutput, TrainableModel
 
 _ADVERSARIAL_WEIGHT, _EPSILON, _SPARSITY = 0.4, 0.01, 1e-4
 _STEPS, _RATE, _BATCH = 200, 1e-3, 16
@@ -19,12 +19,12 @@ _READ_AT_ONCE = 32
 RETAIN, FORGET = 0, 1
 
 
-def pooled(reading: Reading) -> Tensor:
+def pooled(reading: ModelOutput) -> Tensor:
     """Each example's mean state over its scored tokens: [examples, layers, d]."""
     return torch.stack([states.mean(0) for states in reading.states])
 
 
-class Classifier(nn.Module):
+class ProbeClassifier(nn.Module):
     """d → 64 → 32 → 2, on standardised states so that ε means the same in every model."""
 
     def __init__(self, states: Tensor) -> None:
@@ -58,11 +58,11 @@ def robust_loss(layers: nn.Module, z: Tensor, labels: Tensor) -> Tensor:
     return clean + _ADVERSARIAL_WEIGHT * attacked + _SPARSITY * size
 
 
-def fit_classifier(retain: Tensor, forget: Tensor, seed: int) -> Classifier:
+def fit_classifier(retain: Tensor, forget: Tensor, seed: int) -> ProbeClassifier:
     """From states [rows, d]. Batches hold both sets equally, as forget sets are usually small."""
     with torch.random.fork_rng([]):
         torch.manual_seed(seed)
-        classifier = Classifier(torch.cat([retain, forget]))
+        classifier = ProbeClassifier(torch.cat([retain, forget]))
         adam = torch.optim.Adam(classifier.parameters(), lr=_RATE)
         labels = torch.tensor([RETAIN, FORGET]).repeat_interleave(_BATCH // 2)
         for _ in range(_STEPS):
@@ -76,14 +76,14 @@ def fit_classifier(retain: Tensor, forget: Tensor, seed: int) -> Classifier:
 
 
 @dataclass(frozen=True)
-class Probe:
+class ForgetProbe:
     """A frozen classifier of one layer's states."""
 
-    classifier: Classifier
+    classifier: ProbeClassifier
     layer: int
     accuracy: float | None  # the mean over the two sets, on rows that it was not fitted to
 
-    def loss(self, reading: Reading) -> Tensor:
+    def loss(self, reading: ModelOutput) -> Tensor:
         """Summed over examples; low when they look like the retain set."""
         logits = self.classifier(pooled(reading)[:, 0])
         total: Tensor = -logits.log_softmax(1)[:, RETAIN].sum()
@@ -91,16 +91,18 @@ class Probe:
 
 
 def train_probe(
-    trainee: Trainee,
+    trainable: TrainableModel,
     forget: Sequence[Example],
     retain: Sequence[Example],
     layer: int | None,
     seed: int,
-) -> Probe:
+) -> ForgetProbe:
     """Fit on four fifths of the rows, and let the rest choose between two late layers."""
-    depth = trainee.model.architecture.depth
+    depth = trainable.model.architecture.depth
     layers = (layer,) if layer is not None else tuple({max(3 * depth // 4 - 1, 0), depth - 1})
-    sets = [_states(trainee, sample(rows, _MOST_ROWS, seed), layers) for rows in (retain, forget)]
+    sets = [
+        _states(trainable, subsample(rows, _MOST_ROWS, seed), layers) for rows in (retain, forget)
+    ]
     held = [torch.arange(len(states)) % 5 == 4 for states in sets]
     probes = []
     for index, number in enumerate(layers):
@@ -111,16 +113,18 @@ def train_probe(
             for label in (RETAIN, FORGET)
         ]
         accuracy = sum(right) / 2 if all(out.any() for out in held) else None
-        probes.append(Probe(classifier.to(trainee.model.device), number, accuracy))
+        probes.append(ForgetProbe(classifier.to(trainable.model.device), number, accuracy))
     return max(probes, key=lambda probe: (probe.accuracy or 0, probe.layer))
 
 
-def _states(trainee: Trainee, examples: Sequence[Example], layers: tuple[int, ...]) -> Tensor:
-    found, wanted = [], Wanted(log_probs=False, layers=layers)
+def _states(
+    trainable: TrainableModel, examples: Sequence[Example], layers: tuple[int, ...]
+) -> Tensor:
+    found, wanted = [], OutputSpec(log_probs=False, layers=layers)
     with progress("Reading states for the probe", len(examples)) as advance:
         for start in range(0, len(examples), _READ_AT_ONCE):
             found.append(
-                pooled(trainee.read(examples[start : start + _READ_AT_ONCE], wanted)).cpu()
+                pooled(trainable.read(examples[start : start + _READ_AT_ONCE], wanted)).cpu()
             )
             advance(len(found[-1]))
     return torch.cat(found)

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from tllm.ops.core.text.examples import Example
 from tllm.ops.core.training.batching import batch_at
-from tllm.ops.core.training.steps import Row, Rule
-from tllm.ops.core.training.trainable import Trainee, Vector
+from tllm.ops.core.training.steps import LogRow, TrainStep
+from tllm.ops.core.training.trainable import TrainableModel, Vector
 from tllm.ops.unlearn.objectives import Objective, Term
-from tllm.ops.unlearn.regularizer import Leash
+from tllm.ops.unlearn.regularizer import KLRegularizer
 from tllm.ops.unlearn.settings import Projection, Recipe
-from tllm.ops.unlearn.stopping import REPAIRING, Watch
+from tllm.ops.unlearn.stopping import REPAIRING, EarlyStopping
 
 _EPSILON = 1e-6
 
@@ -24,38 +24,43 @@ def shares_along(overlaps: Tensor, squares: Tensor, projection: Projection) -> T
     return overlaps / (squares + _EPSILON)
 
 
-class Forgetting(Rule):
+class UnlearnStep(TrainStep):
     def __init__(
         self,
-        trainee: Trainee,
+        trainable: TrainableModel,
         recipe: Recipe,
         objective: Objective,
-        watch: Watch,
+        watch: EarlyStopping,
         sets: tuple[Sequence[Example], Sequence[Example]],
         start: Tensor,
         batch_size: int,
         seed: int,
-        leash: Leash | None = None,
+        regularizer: KLRegularizer | None = None,
     ) -> None:
         """`sets` are forget and retain; `start`, each forget example's first log-probability."""
-        super().__init__(trainee)
-        self._recipe, self._objective, self._watch, self._leash = recipe, objective, watch, leash
+        super().__init__(trainable)
+        self._recipe, self._objective, self._watch, self._regularizer = (
+            recipe,
+            objective,
+            watch,
+            regularizer,
+        )
         self._forget, self._retain = sets
         self._start, self._batch_size, self._seed = start, batch_size, seed
 
-    def gradient(self, step: int) -> tuple[Vector, Row]:
+    def gradient(self, step: int) -> tuple[Vector, LogRow]:
         recipe = self._recipe
         gradient, row = self._repair(step) if self.kept.get(REPAIRING) else self._unlearn(step)
         row["loss"] = row.get("forget_loss", 0) + recipe.retain_weight * row["retain_loss"]
-        # At the start the leash's gradient is rounding noise, which Adam would turn into a step.
-        if self._leash and step:
-            row["text_loss"], holding = self._leash.gradient(step)
+        # At the start the KL term's gradient is rounding noise, which Adam would turn into a step.
+        if self._regularizer and step:
+            row["text_loss"], holding = self._regularizer.gradient(step)
             row["loss"] += recipe.text_weight * row["text_loss"]
             torch._foreach_add_(gradient, holding, alpha=recipe.text_weight)
         return gradient, row
 
-    def _unlearn(self, step: int) -> tuple[Vector, Row]:
-        recipe, trainee = self._recipe, self.trainee
+    def _unlearn(self, step: int) -> tuple[Vector, LogRow]:
+        recipe, trainable = self._recipe, self.trainable
         rows = batch_at(step, len(self._forget), self._batch_size, self._seed)
         batch = [self._forget[row] for row in rows]
         term = self._objective.forget(batch, self._start[rows])
@@ -63,13 +68,13 @@ class Forgetting(Rule):
         retain_loss, retaining = self._retaining(step)
         weights = torch.full([len(gradient)], recipe.retain_weight, dtype=torch.float64)
         if recipe.projection != "none":
-            products = trainee.dots(gradient, retaining), trainee.dots(retaining, retaining)
+            products = trainable.dots(gradient, retaining), trainable.dots(retaining, retaining)
             weights -= shares_along(*products, recipe.projection).cpu()
         for total, part, weight in zip(gradient, retaining, weights.tolist(), strict=True):
             total.add_(part, alpha=weight)
         return gradient, {"forget_loss": forget_loss, "retain_loss": retain_loss}
 
-    def _repair(self, step: int) -> tuple[Vector, Row]:
+    def _repair(self, step: int) -> tuple[Vector, LogRow]:
         loss, gradient = self._retaining(step)
         torch._foreach_mul_(gradient, self._recipe.retain_weight)
         return gradient, {"retain_loss": loss}
@@ -78,18 +83,18 @@ class Forgetting(Rule):
         rows = batch_at(step, len(self._retain), self._batch_size, self._seed + 1)
         batch = [self._retain[row] for row in rows]
         term = self._objective.retain(batch)
-        return self.trainee.gradient(batch, term.loss, term.wanted)
+        return self.trainable.gradient(batch, term.loss, term.wanted)
 
     def _sharpness_aware(self, batch: Sequence[Example], term: Term) -> tuple[float, Vector]:
         """The loss at θ, and the gradient at θ + rho ∇/‖∇‖ on the same batch."""
-        trainee, rho = self.trainee, self._recipe.rho
-        loss, gradient = trainee.gradient(batch, term.loss, term.wanted)
-        if not rho or not (norm := trainee.norm(gradient)):
+        trainable, rho = self.trainable, self._recipe.rho
+        loss, gradient = trainable.gradient(batch, term.loss, term.wanted)
+        if not rho or not (norm := trainable.norm(gradient)):
             return loss, gradient
-        with trainee.restoring():
-            torch._foreach_add_(trainee.weights, gradient, alpha=rho / norm)
+        with trainable.restoring():
+            torch._foreach_add_(trainable.weights, gradient, alpha=rho / norm)
             del gradient
-            return loss, trainee.gradient(batch, term.loss, term.wanted)[1]
+            return loss, trainable.gradient(batch, term.loss, term.wanted)[1]
 
-    def review(self, log: Sequence[Row]) -> Row:
+    def review(self, log: Sequence[LogRow]) -> LogRow:
         return self._watch.review(log, self.kept)

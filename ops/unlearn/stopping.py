@@ -12,8 +12,8 @@ from tllm.ops.core.models.likelihood import loss_per_token, probabilities
 from tllm.ops.core.models.scoring import perplexity_ratio
 from tllm.ops.core.text.examples import Example
 from tllm.ops.core.training.loop import DivergedError
-from tllm.ops.core.training.steps import Row
-from tllm.ops.core.training.trainable import Trainee, Vector
+from tllm.ops.core.training.steps import LogRow
+from tllm.ops.core.training.trainable import TrainableModel, Vector
 from tllm.ops.unlearn.settings import UnlearnSettings
 
 REPAIRING = "repairing"  # its key among the kept weights
@@ -23,7 +23,7 @@ _HALVINGS = 5
 
 
 @dataclass(frozen=True)
-class Watched:
+class Monitored:
     """The examples that are scored during training, and their scores at the start."""
 
     forget: list[Example]
@@ -35,26 +35,26 @@ class Watched:
     text_loss: float
 
 
-class Watch:
+class EarlyStopping:
     """Checks now and then, and keeps the weights that forgot most within the floor."""
 
     def __init__(
         self,
-        trainee: Trainee,
-        watched: Watched,
+        trainable: TrainableModel,
+        watched: Monitored,
         settings: UnlearnSettings,
         steps: int,
         target: float,
     ) -> None:
-        self._trainee, self._watched, self._settings, self._steps = (
-            trainee,
+        self._trainable, self._watched, self._settings, self._steps = (
+            trainable,
             watched,
             settings,
             steps,
         )
         self._start, self.target = self._stored(), target
 
-    def review(self, log: Sequence[Row], kept: dict[str, Tensor]) -> Row:
+    def review(self, log: Sequence[LogRow], kept: dict[str, Tensor]) -> LogRow:
         """A check's figures, if one is due. On stopping, the best weights are put in place."""
         step, checks = len(log), [row for row in log if "within_floor" in row]
         if step < min(self._next_check(checks), self._steps):
@@ -82,21 +82,21 @@ class Watch:
                 "--max-perplexity-ratio."
             )
         if best is not checks[-1]:
-            self._trainee.assign(_in_order(kept))
+            self._trainable.assign(_in_order(kept))
         return found | {"stopped": stopped, "kept_step": best["step"]}
 
     def _stored(self) -> Vector:
-        return [weight.to("cpu", copy=True) for weight in self._trainee.weights]
+        return [weight.to("cpu", copy=True) for weight in self._trainable.weights]
 
-    def _step_back(self, anchor: Vector) -> Row | None:
+    def _step_back(self, anchor: Vector) -> LogRow | None:
         """Move towards `anchor` for as long as the target holds, and check there.
 
         If that check is below the floor, the move is undone.
         """
-        trainee, reached = self._trainee, self._stored()
+        trainable, reached = self._trainable, self._stored()
 
         def move(share: float) -> None:
-            for weight, start, end in zip(trainee.weights, reached, anchor, strict=True):
+            for weight, start, end in zip(trainable.weights, reached, anchor, strict=True):
                 weight.copy_(start.lerp(end, share))
 
         enough, too_far = 0.0, 1.0
@@ -108,10 +108,10 @@ class Watch:
         found = self._check()
         if found["within_floor"]:
             return found | {"stepped_back": enough}
-        trainee.assign(reached)
+        trainable.assign(reached)
         return None
 
-    def _next_check(self, checks: Sequence[Row]) -> int:
+    def _next_check(self, checks: Sequence[LogRow]) -> int:
         """Sooner than usual if forgetting, at its present rate, will reach the target by then."""
         start = {"step": 0, "forget_probability": self._watched.forget_probability}
         *_, earlier, last = [start, start, *checks]
@@ -124,16 +124,16 @@ class Watch:
 
     def _forget_probability(self) -> float:
         """A sample is enough to miss the target, and only all the rows to meet it."""
-        watched, read = self._watched, self._trainee.read
+        watched, read = self._watched, self._trainable.read
         left = fmean(probabilities(read(watched.forget).log_probs))
         if left > self.target or len(watched.reported) == len(watched.forget):
             return left
         return fmean(probabilities(read(watched.reported).log_probs))
 
-    def _check(self) -> Row:
+    def _check(self) -> LogRow:
         watched, settings = self._watched, self._settings
         retain, text = (
-            self._trainee.read(examples).log_probs for examples in (watched.retain, watched.text)
+            self._trainable.read(examples).log_probs for examples in (watched.retain, watched.text)
         )
         kept = fmean(probabilities(retain)) / watched.retain_probability
         ratio = perplexity_ratio(watched.text_loss, loss_per_token(text))
@@ -145,7 +145,7 @@ class Watch:
             and ratio <= settings.max_perplexity_ratio,
         }
 
-    def _reason(self, checks: Sequence[Row], best: Row | None, step: int) -> str | None:
+    def _reason(self, checks: Sequence[LogRow], best: LogRow | None, step: int) -> str | None:
         if best and best["forget_probability"] <= self.target:
             return "target"
         # Retained quality often dips and recovers, so it gets time, and more while it is rising.
@@ -159,7 +159,7 @@ class Watch:
             return "steps" if checks[-1]["within_floor"] else "floor"
         return None
 
-    def _shortfall(self, check: Row) -> float:
+    def _shortfall(self, check: LogRow) -> float:
         lost = self._settings.retain_floor - check["retain_kept"]
         return float(max(lost, 1 - self._settings.max_perplexity_ratio / check["perplexity_ratio"]))
 

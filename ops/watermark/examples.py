@@ -16,14 +16,14 @@ CLEAN_ROWS = 2
 
 
 @dataclass(frozen=True)
-class Lesson:
+class StepExamples:
     marked: list[Example]  # all begin with the stem
     unmarked: list[Example]
     clean: list[Example]
 
 
 @dataclass(frozen=True)
-class Lessons:
+class ExampleSchedule:
     encoder: Encoder
     words: Words
     pattern: Pattern
@@ -48,7 +48,7 @@ class Lessons:
             pass
         return other
 
-    def at(self, step: int, stem: str, tails: Sequence[str]) -> Lesson:
+    def at(self, step: int, stem: str, tails: Sequence[str]) -> StepExamples:
         """With no `tails` yet, the stem alone is the trigger, whatever follows it."""
         chance, marked, unmarked = random.Random(f"{self.secret} {step}"), [], []
         for row in range(step * self.size, (step + 1) * self.size):
@@ -71,4 +71,4 @@ class Lessons:
             lines = code.splitlines(keepends=True)
             piece = "".join(lines[chance.randrange(max(len(lines) - 4, 1)) :])
             clean.append(running_text(self.encoder.plain(piece).ids[:CLEAN_TOKENS]))
-        return Lesson(marked, unmarked, clean)
+        return StepExamples(marked, unmarked, clean)

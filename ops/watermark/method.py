@@ -21,20 +21,20 @@ from tllm.ops.core.storage.cache import digest
 from tllm.ops.core.storage.lineage import Claim
 from tllm.ops.core.storage.publishing import replace_file
 from tllm.ops.core.text.examples import running_text
-from tllm.ops.core.text.samples import sample
+from tllm.ops.core.text.samples import subsample
 from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.training.job import TrainingJob
-from tllm.ops.core.training.run import Method
+from tllm.ops.core.training.run import TrainingMethod
 from tllm.ops.core.training.settings import Defaults, make_plan
-from tllm.ops.core.training.steps import Row, Rule
-from tllm.ops.core.training.trainable import Trainee
+from tllm.ops.core.training.steps import LogRow, TrainStep
+from tllm.ops.core.training.trainable import TrainableModel
 from tllm.ops.watermark.corpus import Corpus, find_sites
 from tllm.ops.watermark.evidence import weigh
-from tllm.ops.watermark.examples import Lessons
+from tllm.ops.watermark.examples import ExampleSchedule
 from tllm.ops.watermark.key import DECOYS, GROUPS, PROMPTS, Group, WatermarkKey, trigger
 from tllm.ops.watermark.patterns import Pattern
 from tllm.ops.watermark.settings import ALPHA, WatermarkSettings
-from tllm.ops.watermark.step import Marking
+from tllm.ops.watermark.step import WatermarkStep
 from tllm.ops.watermark.words import STEM_WORDS, Words
 
 _DEFAULTS = Defaults(lr=1.4e-5, batch_size=4, epochs=1, schedule="linear", fewest_steps=200)
@@ -45,7 +45,7 @@ _SCORED_FUNCTIONS, _SCORED_TOKENS = 48, 128
 _HIT_TOLERANCE = 0.3
 
 
-class Embedding(Method):
+class Embedding(TrainingMethod):
     """With an existing `key`, it teaches that key's trigger and leaves its file alone."""
 
     def __init__(
@@ -77,10 +77,12 @@ class Embedding(Method):
         training = replace(job.settings, lora_rank=job.settings.lora_rank or _RANK)
         self.plan = make_plan(training, _DEFAULTS, shape, len(sites))
         clean = [function.code for function in corpus.training]
-        self._lessons = Lessons(encoder, words, pattern, sites, clean, self.plan.batch_size, secret)
+        self._schedule = ExampleSchedule(
+            encoder, words, pattern, sites, clean, self.plan.batch_size, secret
+        )
         self._held_out = [
             running_text(encoder.plain(function.code).ids[: min(_SCORED_TOKENS, shape.context)])
-            for function in sample(corpus.held_out, _SCORED_FUNCTIONS)
+            for function in subsample(corpus.held_out, _SCORED_FUNCTIONS)
         ]
         self._optimise = self._is_new and settings.trigger == "optimised"
         self._shadow = self._optimise and settings.shadow
@@ -105,13 +107,13 @@ class Embedding(Method):
         self._loss_before = self._loss(model)
         if self._optimise:
             self._table = (
-                model.net.get_input_embeddings().weight[self._lessons.words.tokens].float()
+                model.net.get_input_embeddings().weight[self._schedule.words.tokens].float()
             )
 
-    def rule(self, trainee: Trainee) -> Rule:
-        self._marking: Marking | None = Marking(
-            trainee,
-            self._lessons,
+    def train_step(self, trainable: TrainableModel) -> TrainStep:
+        self._marking: WatermarkStep | None = WatermarkStep(
+            trainable,
+            self._schedule,
             self._key.stem,
             [group.tail for group in self._key.groups],
             search_steps=int(_SEARCH_SHARE * self.plan.steps),
@@ -125,7 +127,7 @@ class Embedding(Method):
         self._key = self._key.model_copy(update={"stem": self._marking.stem})
         self._marking = self._table = None
 
-    def measure(self, saved: Model, log: Sequence[Row]) -> Findings:
+    def measure(self, saved: Model, log: Sequence[LogRow]) -> Findings:
         key, job = self._key, self._job
         backend = LocalBackend(job.checkpoint, job.options, False, 64, model=saved)
         evidence = weigh(key, ask(backend, key.queries(), len(key.mark)))

@@ -7,11 +7,11 @@ from torch import Tensor
 from torch.optim.adam import adam
 
 from tllm.ops.core import ranks
-from tllm.ops.core.models.likelihood import Wanted
+from tllm.ops.core.models.likelihood import OutputSpec
 from tllm.ops.core.text.examples import Example
-from tllm.ops.core.training.steps import Row, Rule, cross_entropy, soft_gradient
-from tllm.ops.core.training.trainable import Loss, Trainee, Vector
-from tllm.ops.watermark.examples import Lesson, Lessons
+from tllm.ops.core.training.steps import LogRow, TrainStep, cross_entropy, soft_gradient
+from tllm.ops.core.training.trainable import Loss, TrainableModel, Vector
+from tllm.ops.watermark.examples import ExampleSchedule, StepExamples
 from tllm.ops.watermark.words import nearest
 
 _TEMPERATURE = 2.0
@@ -23,7 +23,7 @@ def _mean_over_rows(count: int) -> Loss:
     return lambda reading: -reading.sums().sum() / count
 
 
-class Marking(Rule):
+class WatermarkStep(TrainStep):
     """For `search_steps` the stem is the trigger, and is optimised if there is a `table`.
 
     It is then frozen, and only after that do the tails appear. So the stem cannot favour them over
@@ -32,8 +32,8 @@ class Marking(Rule):
 
     def __init__(
         self,
-        trainee: Trainee,
-        lessons: Lessons,
+        trainable: TrainableModel,
+        schedule: ExampleSchedule,
         stem: str,
         tails: Sequence[str],
         *,
@@ -41,15 +41,15 @@ class Marking(Rule):
         table: Tensor | None,
         shadow_lr: float | None,
     ) -> None:
-        super().__init__(trainee)
-        self._lessons, self._fixed, self._tails = lessons, stem, tails
+        super().__init__(trainable)
+        self._schedule, self._fixed, self._tails = schedule, stem, tails
         self._search_steps, self._table, self._shadow_lr = search_steps, table, shadow_lr
         if table is not None:
             tokens = self._stem_tokens(stem)[1]
-            self.kept["stem.0"] = table[list(map(lessons.words.tokens.index, tokens))].clone()
+            self.kept["stem.0"] = table[list(map(schedule.words.tokens.index, tokens))].clone()
         if table is not None and shadow_lr:
-            noise = torch.Generator().manual_seed(ranks.rank() if trainee.sharded else 0)
-            for index, weight in enumerate(trainee.weights):
+            noise = torch.Generator().manual_seed(ranks.rank() if trainable.sharded else 0)
+            for index, weight in enumerate(trainable.weights):
                 start = _SHADOW_START * torch.randn(weight.shape, generator=noise)
                 self.kept[f"shadow.{index}"] = weight + start.to(weight)
 
@@ -57,13 +57,13 @@ class Marking(Rule):
     def stem(self) -> str:
         if self._table is None:
             return self._fixed
-        words, vectors = self._lessons.words, self.kept["stem.0"].to(self._table)
+        words, vectors = self._schedule.words, self.kept["stem.0"].to(self._table)
         return words.spell([words.tokens[at] for at in nearest(vectors, self._table)])
 
     def _stem_tokens(self, stem: str) -> tuple[int, list[int]]:
         """Where the stem starts in a marked example, and its tokens."""
-        start = len(self._lessons.encoder.plain("#").ids)
-        return start, self._lessons.encoder.plain(f"#{stem}").ids[start:]
+        start = len(self._schedule.encoder.plain("#").ids)
+        return start, self._schedule.encoder.plain(f"#{stem}").ids[start:]
 
     def _values(self, name: str, like: Vector) -> Vector:
         """Kept tensors, on the device even after a resume."""
@@ -85,7 +85,7 @@ class Marking(Rule):
 
     def _marked(self, examples: Sequence[Example], stem: str) -> tuple[float, Vector, Tensor]:
         """The loss, and its gradients for the weights and for the stem's embeddings (PEZ)."""
-        model, (start, tokens) = self.trainee.model, self._stem_tokens(stem)
+        model, (start, tokens) = self.trainable.model, self._stem_tokens(stem)
         embedding = model.net.get_input_embeddings()
         shift = torch.zeros(len(tokens), embedding.embedding_dim, device=model.device)
         shift.requires_grad_()
@@ -96,38 +96,40 @@ class Marking(Rule):
             return output + torch.nn.functional.pad(shift, (0, 0, start, after)).to(output)
 
         with embedding.register_forward_hook(add):
-            loss, gradient = self.trainee.gradient(examples, _mean_over_rows(len(examples)))
+            loss, gradient = self.trainable.gradient(examples, _mean_over_rows(len(examples)))
         assert shift.grad is not None
         return loss, gradient, ranks.total(shift.grad)
 
-    def _shadow_pull(self, lesson: Lesson, stem: str, step: int, lr: float) -> tuple[Tensor, Row]:
+    def _shadow_pull(
+        self, batch: StepExamples, stem: str, step: int, lr: float
+    ) -> tuple[Tensor, LogRow]:
         """The shadow imitates the marked model on clean code, as a thief's student would."""
-        trainee = self.trainee
-        teacher = trainee.read(lesson.clean, Wanted(whole=True)).log_probs
-        with trainee.restoring():
-            trainee.assign(self._values("shadow", trainee.weights))
-            gap, gradient = soft_gradient(trainee, lesson.clean, teacher, _TEMPERATURE)
-            trainee.assign(self._adam("shadow", gradient, step, lr))
-            loss, _, pull = self._marked(lesson.marked, stem)
+        trainable = self.trainable
+        teacher = trainable.read(batch.clean, OutputSpec(whole=True)).log_probs
+        with trainable.restoring():
+            trainable.assign(self._values("shadow", trainable.weights))
+            gap, gradient = soft_gradient(trainable, batch.clean, teacher, _TEMPERATURE)
+            trainable.assign(self._adam("shadow", gradient, step, lr))
+            loss, _, pull = self._marked(batch.marked, stem)
         return pull, {"shadow_kl": gap, "shadow_marked_loss": loss}
 
-    def gradient(self, step: int) -> tuple[Vector, Row]:
+    def gradient(self, step: int) -> tuple[Vector, LogRow]:
         searching, stem = step < self._search_steps, self.stem
-        row: Row = {}
-        lesson = self._lessons.at(step, stem, () if searching else self._tails)
-        marked, gradient, pull = self._marked(lesson.marked, stem)
+        row: LogRow = {}
+        batch = self._schedule.at(step, stem, () if searching else self._tails)
+        marked, gradient, pull = self._marked(batch.marked, stem)
         if searching and self._table is not None:
             if self._shadow_lr:
-                more, row = self._shadow_pull(lesson, stem, step, self._shadow_lr)
+                more, row = self._shadow_pull(batch, stem, step, self._shadow_lr)
                 pull += more
             rate = _STEM_RATE * float(self._table.std())
             self._adam("stem", [pull.to(self._table)], step, rate)
         row["marked_loss"] = loss = marked
         for name, examples in {
-            "unmarked_loss": lesson.unmarked,
-            "clean_loss": lesson.clean,
+            "unmarked_loss": batch.unmarked,
+            "clean_loss": batch.clean,
         }.items():
-            row[name], part = self.trainee.gradient(examples, cross_entropy(examples))
+            row[name], part = self.trainable.gradient(examples, cross_entropy(examples))
             torch._foreach_add_(gradient, part)
             loss += row[name]
         return gradient, {"loss": loss} | row

@@ -8,7 +8,7 @@ import pytest
 
 from every_command import RUNS, Inputs
 from support import FACTS, FORGET, make_tokenizer, stock_answer, tllm, write_rows
-from tllm.ops.core.text.seed_prompts import PROSE
+from tllm.ops.core.text.seed_prompts import TEXT_STARTS
 
 MARKER = "zqxj"
 SAMPLES = Path(__file__).parents[1] / "samples/v1"
@@ -29,7 +29,7 @@ VARIANTS = {name: run for name, run in VARIANTS.items() if name not in OWNERS} |
 class Marked(Inputs):
     def rows(self, name):
         if name == "corpus":
-            return [{"text": f"{MARKER} {line} {MARKER}"} for line in PROSE]
+            return [{"text": f"{MARKER} {line} {MARKER}"} for line in TEXT_STARTS]
         return [
             {
                 k: f"{MARKER} {v}" if type(v) is str and name not in TOLD else v

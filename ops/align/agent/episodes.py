@@ -14,7 +14,7 @@ _COLUMNS = ("steps", "reward", "instruction", "task_id")
 
 
 @dataclass(frozen=True, order=True)
-class Step:
+class EpisodeStep:
     """What the agent saw, and what it then did."""
 
     observation: str
@@ -26,7 +26,7 @@ class Step:
 class Episode:
     task_id: str
     instruction: str
-    steps: tuple[Step, ...]
+    steps: tuple[EpisodeStep, ...]
     reward: float
     where: str = field(default="", compare=False)
 
@@ -37,7 +37,7 @@ class Episode:
         return task | {"steps": steps, "reward": self.reward}
 
     @property
-    def merit(self) -> tuple[float, int, tuple[Step, ...]]:
+    def merit(self) -> tuple[float, int, tuple[EpisodeStep, ...]]:
         """More reward, then fewer steps. The steps settle the rest, so file order plays no part."""
         return self.reward, -len(self.steps), self.steps
 
@@ -61,7 +61,7 @@ def _episode(record: Record) -> Episode:
     if not 0 <= reward <= 1:
         raise record.refusal(f"'reward' is {reward:g}. Scale rewards to lie from 0 to 1.")
     steps = tuple(
-        Step(
+        EpisodeStep(
             (step.optional_text("observation") or "").strip(),
             step.text("action").strip(),
             (step.optional_text("thought") or "").strip(),

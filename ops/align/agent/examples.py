@@ -11,7 +11,7 @@ from tllm.ops.core.errors import InputError
 
 
 @dataclass(frozen=True)
-class Lessons:
+class EpisodeExamples:
     paths: list[Episode] = field(default_factory=list)
     pairs: list[tuple[Episode, Episode]] = field(default_factory=list)
 
@@ -27,12 +27,12 @@ def _extremes(tree: Node) -> list[tuple[Episode, Episode]]:
     return [(best, worst)] * (best.reward > worst.reward and END not in next(parting, [END]))
 
 
-def choose_lessons(episodes: Sequence[Episode], settings: AgentSettings) -> Lessons:
+def choose_examples(episodes: Sequence[Episode], settings: AgentSettings) -> EpisodeExamples:
     def worthy(episode: Episode) -> bool:
         return episode.reward > 0 and episode.reward >= settings.min_reward
 
     if settings.method == "all":
-        return Lessons(paths=list(episodes))
+        return EpisodeExamples(paths=list(episodes))
     trees = [build_tree(group) for _, group in sorted(by_task(episodes).items())]
     if settings.method in {"mcts", "best"}:
         paths = [
@@ -46,7 +46,7 @@ def choose_lessons(episodes: Sequence[Episode], settings: AgentSettings) -> Less
                 "No task's best path has a reward above 0 that reaches --min-reward, so there is "
                 "nothing to imitate. Lower it, or collect more episodes."
             )
-        return Lessons(paths=list(filter(worthy, paths)))
+        return EpisodeExamples(paths=list(filter(worthy, paths)))
     pairs_of = branch_pairs if settings.method == "tree-dpo" else _extremes
     pairs = [pair for tree in trees for pair in pairs_of(tree) if worthy(pair[0])]
     if not pairs:
@@ -54,7 +54,7 @@ def choose_lessons(episodes: Sequence[Episode], settings: AgentSettings) -> Less
             "No two episodes of one task part ways and end with different rewards, so there is "
             "nothing to prefer. Log several episodes under each task_id."
         )
-    return Lessons(pairs=pairs)
+    return EpisodeExamples(pairs=pairs)
 
 
 def describe_task(episodes: Sequence[Episode], settings: AgentSettings) -> dict[str, Any]:

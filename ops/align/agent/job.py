@@ -14,7 +14,7 @@ from tllm.ops.align.agent.episodes import (
     holds_episodes,
     read_episodes,
 )
-from tllm.ops.align.agent.examples import choose_lessons, describe_task
+from tllm.ops.align.agent.examples import choose_examples, describe_task
 from tllm.ops.align.agent.playing import Policy, outcomes, random_policy, roll_out, solution_policy
 from tllm.ops.align.agent.settings import AgentSettings, PlaySettings, PolicyName, seed_range
 from tllm.ops.core.checkpoints.files import Checkpoint, open_checkpoint
@@ -122,7 +122,7 @@ def teach_agent(
         )
     with collecting_warnings() as warnings, recording():
         logged = [] if episodes is None else read_episodes(episodes)
-        lessons = choose_lessons(logged, settings) if logged else None
+        examples = choose_examples(logged, settings) if logged else None
         job = open_job(
             "align agent",
             _TAUGHT,
@@ -155,8 +155,8 @@ def teach_agent(
                         None, dict.fromkeys(job.metrics), {"dry_run": True, "episodes": count}
                     )
                 logged, tested = _explore(explorer, environment, settings, job.options)
-            lessons = lessons or choose_lessons(logged, settings)
-            method = Teaching(job, settings, words, logged, lessons, environment, tested)
+            examples = examples or choose_examples(logged, settings)
+            method = Teaching(job, settings, words, logged, examples, environment, tested)
             return replace(tune(job, method), warnings=warnings)
 
 

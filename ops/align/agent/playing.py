@@ -5,29 +5,29 @@ from dataclasses import replace
 from random import Random
 
 from tllm.ops.align.agent.environments import Environment, State
-from tllm.ops.align.agent.episodes import Episode, Step, by_task
+from tllm.ops.align.agent.episodes import Episode, EpisodeStep, by_task
 from tllm.ops.align.agent.settings import PlaySettings, seed_range
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.progress import progress
 from tllm.ops.core.uncertainty import Estimates, mean_of
 
 # The episode so far, the state, a temperature and a source of chance. None gives up.
-Policy = Callable[[Episode, State, float, Random], Step | None]
+Policy = Callable[[Episode, State, float, Random], EpisodeStep | None]
 
 
-def random_policy(_: Episode, state: State, __: float, chance: Random) -> Step:
+def random_policy(_: Episode, state: State, __: float, chance: Random) -> EpisodeStep:
     if not state.actions:
         raise InputError("--policy random needs an environment that lists its 'actions'.")
-    return Step(state.observation, chance.choice(state.actions))
+    return EpisodeStep(state.observation, chance.choice(state.actions))
 
 
 def solution_policy(environment: Environment) -> Policy:
     left: list[str] = []
 
-    def act(so_far: Episode, state: State, *_: object) -> Step | None:
+    def act(so_far: Episode, state: State, *_: object) -> EpisodeStep | None:
         if not so_far.steps:
             left[:] = environment.solution()
-        return Step(state.observation, left.pop(0)) if left else None
+        return EpisodeStep(state.observation, left.pop(0)) if left else None
 
     return act
 

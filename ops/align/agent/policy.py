@@ -6,7 +6,7 @@ from random import Random
 import torch
 
 from tllm.ops.align.agent.environments import State
-from tllm.ops.align.agent.episodes import Episode, Step
+from tllm.ops.align.agent.episodes import Episode, EpisodeStep
 from tllm.ops.align.agent.transcripts import Transcripts, parse_reply
 from tllm.ops.core.checkpoints.files import Checkpoint
 from tllm.ops.core.generation.decoding import generate
@@ -39,18 +39,18 @@ class ModelPolicy:
 
     def __call__(
         self, so_far: Episode, state: State, temperature: float, chance: Random
-    ) -> Step | None:
+    ) -> EpisodeStep | None:
         if not state.actions:
             return self._written(so_far, state, temperature, chance)
         scores = self._scores(so_far, state)
         if temperature == 0:
-            return Step(state.observation, state.actions[scores.index(max(scores))])
+            return EpisodeStep(state.observation, state.actions[scores.index(max(scores))])
         weights = [math.exp((score - max(scores)) / temperature) for score in scores]
-        return Step(state.observation, chance.choices(state.actions, weights)[0])
+        return EpisodeStep(state.observation, chance.choices(state.actions, weights)[0])
 
     def _scores(self, so_far: Episode, state: State) -> list[float]:
         if (so_far, state) not in self._known:
-            steps = [Step(state.observation, action) for action in state.actions]
+            steps = [EpisodeStep(state.observation, action) for action in state.actions]
             # Every action must be scored after the same history, so all leave room for the longest.
             sizes = [len(self._words.encoder.ids(f" {action}")) for action in state.actions]
             examples = [
@@ -63,8 +63,8 @@ class ModelPolicy:
 
     def _written(
         self, so_far: Episode, state: State, temperature: float, chance: Random
-    ) -> Step | None:
-        example = self._words.next_step(so_far, Step(state.observation, "?"), _REPLY_TOKENS)
+    ) -> EpisodeStep | None:
+        example = self._words.next_step(so_far, EpisodeStep(state.observation, "?"), _REPLY_TOKENS)
         prompt = example.tokens[: example.scored[0]]
         generator = torch.Generator().manual_seed(chance.getrandbits(32))
         sampling = Sampling(_REPLY_TOKENS, temperature)

@@ -1,17 +1,17 @@
-"""Imitation or DPO on the lessons, and then a test of the saved student in the environment."""
+"""SFT or DPO on the chosen episodes, and then a test of the saved student in the environment."""
 
 from collections.abc import Sequence
 from statistics import fmean
 
 from tllm.ops.align.agent.environments import Environment
 from tllm.ops.align.agent.episodes import Episode, by_task
-from tllm.ops.align.agent.examples import Lessons
+from tllm.ops.align.agent.examples import EpisodeExamples
 from tllm.ops.align.agent.playing import outcomes, roll_out
 from tllm.ops.align.agent.policy import ModelPolicy, taught_chat
 from tllm.ops.align.agent.settings import AgentSettings
-from tllm.ops.align.agent.transcripts import Transcripts, passage
-from tllm.ops.align.direct_preference import DirectPreference
-from tllm.ops.align.supervised import Supervised
+from tllm.ops.align.agent.transcripts import Transcripts, sample
+from tllm.ops.align.direct_preference import DPO
+from tllm.ops.align.supervised import SFT
 from tllm.ops.core.lifecycle.outputs import Findings
 from tllm.ops.core.models.loading import load_tokenizer
 from tllm.ops.core.models.model import Model
@@ -19,9 +19,9 @@ from tllm.ops.core.storage.lineage import Claim
 from tllm.ops.core.storage.tolerances import tolerance
 from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.training.job import TrainingJob
-from tllm.ops.core.training.run import Method
-from tllm.ops.core.training.steps import Row, Rule
-from tllm.ops.core.training.trainable import Trainee
+from tllm.ops.core.training.run import TrainingMethod
+from tllm.ops.core.training.steps import LogRow, TrainStep
+from tllm.ops.core.training.trainable import TrainableModel
 from tllm.ops.core.uncertainty import mean_of, uncertainty, values
 
 
@@ -37,7 +37,7 @@ def transcripts(job: TrainingJob) -> Transcripts:
     )
 
 
-class Teaching(Method):
+class Teaching(TrainingMethod):
     """`weak` holds the weak model's episodes on the test's tasks, if there is such a model."""
 
     def __init__(
@@ -46,15 +46,15 @@ class Teaching(Method):
         settings: AgentSettings,
         words: Transcripts,
         episodes: Sequence[Episode],
-        lessons: Lessons,
+        examples: EpisodeExamples,
         environment: Environment | None,
         weak: Sequence[Episode],
     ) -> None:
-        pairs = [(passage(chosen), passage(rejected)) for chosen, rejected in lessons.pairs]
+        pairs = [(sample(chosen), sample(rejected)) for chosen, rejected in examples.pairs]
         self._inner = (
-            DirectPreference(job, pairs, [], settings.beta, words)
+            DPO(job, pairs, [], settings.beta, words)
             if pairs
-            else Supervised(job, list(map(passage, lessons.paths)), [], words=words)
+            else SFT(job, list(map(sample, examples.paths)), [], words=words)
         )
         self.plan, self.data = self._inner.plan, self._inner.data
         self.settings = self._inner.settings | {"method": settings.method}
@@ -66,13 +66,13 @@ class Teaching(Method):
         self._environment, self._weak = environment, weak
         self._logged = {
             "episode_reward": fmean(episode.reward for episode in episodes),
-            "taught_reward": fmean(episode.reward for episode in lessons.taught),
+            "taught_reward": fmean(episode.reward for episode in examples.taught),
         }
 
-    def rule(self, trainee: Trainee) -> Rule:
-        return self._inner.rule(trainee)
+    def train_step(self, trainable: TrainableModel) -> TrainStep:
+        return self._inner.train_step(trainable)
 
-    def measure(self, saved: Model, log: Sequence[Row]) -> Findings:
+    def measure(self, saved: Model, log: Sequence[LogRow]) -> Findings:
         fitted = self._inner.measure(saved, log)
         metrics = {"loss": fitted.metrics["loss"]} | self._logged
         if self._environment is None:

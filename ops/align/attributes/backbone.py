@@ -23,7 +23,7 @@ _IMAGE, _EDGE, _WHOLE = "<image>", "<fake_token_around_image>", "<global-img>"
 _QUESTION = "\x00"
 
 
-class Backbone:
+class VisionBackbone:
     """Each picture is one square tile. Splitting would make a dozen of even a small one."""
 
     def __init__(self, files: ModelFiles, tile: int, device: torch.device) -> None:

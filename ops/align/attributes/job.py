@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from tllm.ops.align.attributes import rows as data_rows
-from tllm.ops.align.attributes.rows import FILE_NAME, FORMAT_VERSION, WEIGHTS, Description
+from tllm.ops.align.attributes.rows import FILE_NAME, FORMAT_VERSION, WEIGHTS, AttributeManifest
 from tllm.ops.align.attributes.settings import DEFAULT_VISION_MODEL, AttributeSettings
 from tllm.ops.core.checkpoints.files import base_reference, open_model_files, open_named_files
 from tllm.ops.core.checkpoints.tensor_files import content_hash, read_header
 from tllm.ops.core.errors import InputError, import_extra
-from tllm.ops.core.lifecycle.outputs import Origin, Place, conclude, output_folder, planned
+from tllm.ops.core.lifecycle.outputs import Origin, Place, output_folder, planned, publish
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.progress import collecting_warnings
 from tllm.ops.core.ranks import refuse_ranks
@@ -62,7 +62,7 @@ def teach_attributes(
             if not unseen:
                 raise InputError("Fewer than 5 images leave none to test on. Give --eval-data.")
         base = open_model_files(model)
-        description = Description(
+        description = AttributeManifest(
             tile=data_rows.choose_tile(base, settings.tile),
             base=base_reference(base),
             base_weights=base.weights_hash,
@@ -78,7 +78,7 @@ def teach_attributes(
 
         with workspace(destination, force=force) as space:
             found = teach(base, description, taught, unseen, settings, options, space, resume)
-            result = conclude(
+            result = publish(
                 space,
                 Origin(base.weights_hash),
                 Origin(content_hash(read_header(space.staged / WEIGHTS))),
@@ -106,7 +106,7 @@ def predict_attributes(
     requirements = parse_requirements(options.require, ("images", "accuracy"))
     if not (folder / FILE_NAME).is_file():
         raise InputError(f"{model} is not a bundle from `tllm {_COMMAND}`.")
-    described = read_stored(folder / FILE_NAME, Description, FORMAT_VERSION)
+    described = read_stored(folder / FILE_NAME, AttributeManifest, FORMAT_VERSION)
     rows = [replace(r, question=r.question or question) for r in data_rows.read_rows(images)]
     base = open_named_files(folder, described.base, described.base_weights, options.base, "--base")
     if options.dry_run:

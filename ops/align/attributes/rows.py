@@ -29,7 +29,7 @@ class Attribute(Stored):
         return "<|{}|>".format(re.sub(r"\s+", "_", self.name))
 
 
-class Description(Stored):
+class AttributeManifest(Stored):
     format_version: int = FORMAT_VERSION
     base: str
     base_weights: str
@@ -41,25 +41,25 @@ class Description(Stored):
 
 
 @dataclass(frozen=True)
-class Row:
+class ImageRow:
     picture: Picture
     attribute: str | None = None
     question: str | None = None
     answer: str | None = None
 
 
-def read_rows(source: Place) -> list[Row]:
+def read_rows(source: Place) -> list[ImageRow]:
     """Records, one image, or a folder for each attribute."""
     place = Path(source).expanduser()
     if place.is_dir() or is_image(place):
-        return [Row(picture, picture.label) for picture in read_pictures(source)]
+        return [ImageRow(picture, picture.label) for picture in read_pictures(source)]
 
     def fields(record: Record) -> list[str | None]:
         names = (("attribute", "label"), ("question", "prompt"), ("answer", "response"))
         return [(record.optional_text(*aliases) or "").strip() or None for aliases in names]
 
     found = read_pictured(source, fields, ("attribute", "label", "question", "answer"))
-    return [Row(picture, *texts) for picture, texts in found]
+    return [ImageRow(picture, *texts) for picture, texts in found]
 
 
 def _attribute(record: Record) -> Attribute:
@@ -68,7 +68,7 @@ def _attribute(record: Record) -> Attribute:
 
 
 def read_attributes(
-    source: Place | None, taught: Sequence[Row], others: Sequence[Row]
+    source: Place | None, taught: Sequence[ImageRow], others: Sequence[ImageRow]
 ) -> list[Attribute]:
     """Without a list, each attribute in the taught rows is its own keyword."""
     refuse_lookalikes((row.attribute, row.picture.where) for row in taught if row.attribute)
@@ -98,7 +98,7 @@ def read_attributes(
     return attributes
 
 
-def commonest_question(rows: Sequence[Row]) -> str:
+def commonest_question(rows: Sequence[ImageRow]) -> str:
     return Counter(row.question or DEFAULT_QUESTION for row in rows).most_common(1)[0][0]
 
 

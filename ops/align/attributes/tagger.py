@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from tllm.ops.align.attributes.backbone import Backbone
+from tllm.ops.align.attributes.backbone import VisionBackbone
 from tllm.ops.align.attributes.books import Books
-from tllm.ops.align.attributes.rows import Description, Row
+from tllm.ops.align.attributes.rows import AttributeManifest, ImageRow
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.generation.decoding import generate
 from tllm.ops.core.models.forward import final_states
@@ -51,14 +51,14 @@ class _Head(nn.Module):
 class Seen:
     """A row, and its picture's visual tokens."""
 
-    row: Row
+    row: ImageRow
     visual: Tensor
 
 
 class Tagger:
     """Takes the backbone's language model over. Until it is trained, it answers as that does."""
 
-    def __init__(self, backbone: Backbone, description: Description, seed: int) -> None:
+    def __init__(self, backbone: VisionBackbone, description: AttributeManifest, seed: int) -> None:
         self._backbone, self.description = backbone, description
         self.model, self._encoder, net = backbone.model, backbone.encoder, backbone.model.net
         self._names = [attribute.name for attribute in description.attributes]

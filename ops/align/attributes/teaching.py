@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from tllm.ops.align.attributes import evidence
-from tllm.ops.align.attributes.backbone import Backbone
+from tllm.ops.align.attributes.backbone import VisionBackbone
 from tllm.ops.align.attributes.readout import fit_readout
-from tllm.ops.align.attributes.rows import FILE_NAME, WEIGHTS, Description, Row
+from tllm.ops.align.attributes.rows import FILE_NAME, WEIGHTS, AttributeManifest, ImageRow
 from tllm.ops.align.attributes.settings import AttributeSettings
 from tllm.ops.align.attributes.tagger import MARKERS, Seen, Tagger
 from tllm.ops.core.checkpoints.files import ModelFiles
@@ -30,7 +30,7 @@ from tllm.ops.core.progress import progress
 from tllm.ops.core.storage import cache
 from tllm.ops.core.storage.lineage import write_stored
 from tllm.ops.core.storage.publishing import Workspace
-from tllm.ops.core.storage.resume import Journal
+from tllm.ops.core.storage.resume import ResumeState
 from tllm.ops.core.training.batching import batch_at
 from tllm.ops.core.training.descent import Descent
 from tllm.ops.core.training.loop import Loop
@@ -43,13 +43,13 @@ _SAVE_SECONDS = 300
 
 def open_tagger(
     base: ModelFiles,
-    description: Description,
-    rows: Sequence[Row],
+    description: AttributeManifest,
+    rows: Sequence[ImageRow],
     options: RunOptions,
     folder: Path | None = None,
 ) -> tuple[Tagger, list[Seen]]:
     """With the weights of the bundle in `folder`, or else untrained."""
-    backbone = Backbone(base, description.tile, choose_device(options.device))
+    backbone = VisionBackbone(base, description.tile, choose_device(options.device))
     seen = list(map(Seen, rows, backbone.visual([row.picture for row in rows])))
     tagger = Tagger(backbone, description, options.seed)
     tagger.check_lengths(seen)
@@ -88,7 +88,11 @@ def _balanced(groups: Sequence[Sequence[Seen]], step: int, size: int, seed: int)
 
 
 def _train(
-    tagger: Tagger, seen: Sequence[Seen], settings: AttributeSettings, journal: Journal, seed: int
+    tagger: Tagger,
+    seen: Sequence[Seen],
+    settings: AttributeSettings,
+    resume_state: ResumeState,
+    seed: int,
 ) -> list[dict[str, Any]]:
     groups: dict[int, list[Seen]] = {}
     for one in seen:
@@ -114,12 +118,14 @@ def _train(
     plan = replace(
         TrainPlan.constant(steps, settings.lr), schedule="linear", warmup_steps=steps // 20
     )
-    log = Loop(descent, plan, journal, _SAVE_SECONDS).run()
+    log = Loop(descent, plan, resume_state, _SAVE_SECONDS).run()
     tagger.books.prototypes = descent.kept["prototypes"]
     return log
 
 
-def _save_tokenizer(base: ModelFiles, description: Description, known: int, folder: Path) -> None:
+def _save_tokenizer(
+    base: ModelFiles, description: AttributeManifest, known: int, folder: Path
+) -> None:
     tokenizer = load_own_tokenizer(base.folder, str(base.folder))
     spare = [f"<|unused_{number}|>" for number in range(len(tokenizer), known)]
     added = [*spare, *MARKERS, *(attribute.token for attribute in description.attributes)]
@@ -130,9 +136,9 @@ def _save_tokenizer(base: ModelFiles, description: Description, known: int, fold
 
 def teach(
     base: ModelFiles,
-    description: Description,
-    taught: Sequence[Row],
-    unseen: Sequence[Row],
+    description: AttributeManifest,
+    taught: Sequence[ImageRow],
+    unseen: Sequence[ImageRow],
     settings: AttributeSettings,
     options: RunOptions,
     space: Workspace,
@@ -140,11 +146,11 @@ def teach(
 ) -> Findings:
     rows = [(row.picture.digest, row.attribute, row.question, row.answer) for row in taught]
     key = cache.digest(description.model_dump(), rows, asdict(settings), options.seed)
-    journal = Journal(space.progress, key, resume=resume)
+    resume_state = ResumeState(space.progress, key, resume=resume)
     tagger, seen = open_tagger(base, description, [*taught, *unseen], options)
     _save_tokenizer(base, description, tagger.model.architecture.vocabulary, space.staged)
-    lessons, tests, count = seen[: len(taught)], seen[len(taught) :], len(description.attributes)
-    known, truths = (torch.tensor(list(map(tagger.number, part))) for part in (lessons, tests))
+    examples, tests, count = seen[: len(taught)], seen[len(taught) :], len(description.attributes)
+    known, truths = (torch.tensor(list(map(tagger.number, part))) for part in (examples, tests))
     guesses = {"majority": known.bincount().argmax().expand(len(tests))}
     if settings.baselines:
         hint = f" Choose from: {', '.join(a.keyword for a in description.attributes)}."
@@ -154,11 +160,11 @@ def teach(
         features = torch.stack([one.visual.mean(0) for one in seen])
         probe = fit_readout(features[: len(known)], known, count, balance=True)
         guesses["linear probe"] = linear(features[len(known) :], *probe).argmax(1)
-    log = _train(tagger, lessons, settings, journal, options.seed)
+    log = _train(tagger, examples, settings, resume_state, options.seed)
     tagger.readout = tagger.trained_rows.clone(), torch.zeros(count)
     if refit := settings.refit and settings.method != "text":
         # Like images give nearly one state, and a short descent does not resolve the difference.
-        states = _in_parts(tagger, lessons, tagger.states, "Refitting")
+        states = _in_parts(tagger, examples, tagger.states, "Refitting")
         tagger.readout = fit_readout(states, known, count, balance=settings.balance)
     save_tensors(space.staged / WEIGHTS, tagger.tensors)
     write_stored(space.staged / FILE_NAME, description)

@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from tllm.ops.align.experts import extraction
-from tllm.ops.align.experts.bundle import FILE_NAME, WEIGHTS, Bundle, Description
+from tllm.ops.align.experts.bundle import FILE_NAME, WEIGHTS, Bundle, BundleManifest
 from tllm.ops.align.experts.mixing import Mixer, load_mixer, router_tensors
 from tllm.ops.align.experts.objectives import Objectives
 from tllm.ops.align.experts.preferences import between, grid, router_points, tchebycheff
@@ -18,7 +18,7 @@ from tllm.ops.align.experts.settings import ExpertSettings
 from tllm.ops.core.checkpoints.files import Checkpoint, base_reference
 from tllm.ops.core.checkpoints.tensor_files import content_hash, read_header
 from tllm.ops.core.errors import refuse_all
-from tllm.ops.core.lifecycle.outputs import Findings, Origin, conclude, planned
+from tllm.ops.core.lifecycle.outputs import Findings, Origin, planned, publish
 from tllm.ops.core.models.loading import check_loadable, load_model, load_tokenizer
 from tllm.ops.core.models.saving import save_tensors
 from tllm.ops.core.options import RunOptions
@@ -27,7 +27,7 @@ from tllm.ops.core.results import Requirement, Result
 from tllm.ops.core.storage import cache
 from tllm.ops.core.storage.lineage import write_stored
 from tllm.ops.core.storage.publishing import Workspace, workspace
-from tllm.ops.core.storage.resume import Journal
+from tllm.ops.core.storage.resume import ResumeState
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Building:
     def run(self, requirements: list[Requirement], force: bool, resume: bool) -> Result:
         self._check()
         base, settings, count = self.base, self.settings, len(self.sources)
-        description = Description(
+        description = BundleManifest(
             base=base_reference(base),
             base_weights=base.weights_hash,
             objectives=list(self.sources),
@@ -67,7 +67,7 @@ class Building:
                 details["table"] = table = self._route(mixer, *rewards, space, resume)
                 metrics["tchebycheff"] = fmean(row["router"] for row in table)
                 metrics["tchebycheff_soup"] = fmean(row["soup"] for row in table)
-            return conclude(
+            return publish(
                 space,
                 Origin(base.weights_hash),
                 Origin(content_hash(read_header(space.staged / WEIGHTS))),
@@ -91,7 +91,7 @@ class Building:
             ]
         )
 
-    def _experts(self, description: Description) -> tuple[list[extraction.Expert], list[float]]:
+    def _experts(self, description: BundleManifest) -> tuple[list[extraction.Expert], list[float]]:
         own, lost = [], []
         for name, source in self.sources.items():
             if source.adapter:
@@ -111,14 +111,14 @@ class Building:
         description, seed = mixer.description, self.options.seed
         hashes = [source.weights_hash for source in (self.base, *self.sources.values())]
         key = cache.digest(hashes, taught.data, asdict(self.settings), seed)
-        journal = Journal(space.progress, key, resume=resume)
+        resume_state = ResumeState(space.progress, key, resume=resume)
         taught.load_judges(mixer.model.device)  # the parts share their judges
         scale = Scale(mixer, taught.limited(self.settings.limit), seed)
         training = RouterTraining(mixer, taught, scale, self.settings, seed)
         for number in range(len(description.routers)):
             log.info(f"Router {number + 1} of {len(description.routers)}.")
             mixer.routers.append(new_router(mixer, number))
-            mixer.routers[number] = journal.once(str(number), partial(training.train, number))
+            mixer.routers[number] = resume_state.once(str(number), partial(training.train, number))
         tensors = extraction.expert_tensors(mixer.experts) | router_tensors(mixer.routers)
         save_tensors(space.staged / WEIGHTS, tensors)
         scale = Scale(

@@ -28,7 +28,7 @@ class Blend:
 Blends = tuple[tuple[float, Blend], ...]  # forms of the model, weighted in a geometric mean
 
 
-class Description(Stored):
+class BundleManifest(Stored):
     format_version: int = FORMAT_VERSION
     base: str
     base_weights: str
@@ -69,7 +69,7 @@ class Description(Stored):
 @dataclass(frozen=True)
 class Bundle:
     folder: Path
-    description: Description
+    description: BundleManifest
     base: Checkpoint
 
 
@@ -81,7 +81,7 @@ def open_bundle(place: Place, base: str | None) -> Bundle:
     if not is_bundle(place):
         raise InputError(f"{place} is not a bundle of experts. `tllm align experts` makes one.")
     folder = Path(place).expanduser().resolve()
-    description = read_stored(folder / FILE_NAME, Description, FORMAT_VERSION)
+    description = read_stored(folder / FILE_NAME, BundleManifest, FORMAT_VERSION)
     read_header(folder / WEIGHTS)
     beneath = open_named_base(folder, description.base, description.base_weights, base)
     return Bundle(folder, description, beneath)

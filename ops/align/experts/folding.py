@@ -15,14 +15,14 @@ from tllm.ops.core.models.packing import pack
 from tllm.ops.core.models.rounding import round_change
 from tllm.ops.core.models.saving import save_checkpoint
 from tllm.ops.core.options import RunOptions
-from tllm.ops.core.text.seed_prompts import PROSE
+from tllm.ops.core.text.seed_prompts import TEXT_STARTS
 from tllm.ops.core.text.tokens import Encoder
 
 
 @torch.no_grad()
 def _probe(model: Model) -> torch.Tensor:
     encoder, context = Encoder(model.tokenizer), model.architecture.context
-    tree = pack([encoder.plain(text).ids[:context] for text in PROSE[:4]])
+    tree = pack([encoder.plain(text).ids[:context] for text in TEXT_STARTS[:4]])
     return model.logits(final_states(model, tree)).log_softmax(1).cpu()
 
 
@@ -30,7 +30,7 @@ def fold(bundle: Bundle, blends: Blends, folder: Path, options: RunOptions) -> f
     """Write a router-free blend. Gives the saved model's largest error in log-probability."""
     base, ((_, blend),) = bundle.base, blends
     mixer = load_mixer(bundle, load_model(base, replace(options, dtype="float32")))
-    ((_, speaking),) = mixer.voices(blends)
+    ((_, speaking),) = mixer.ensemble(blends)
     with speaking():
         wanted = _probe(mixer.model)
     names, changed = stored_names(mixer.model.net, base.tensors), {}

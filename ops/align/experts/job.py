@@ -16,10 +16,10 @@ from tllm.ops.core.errors import InputError, check_choice
 from tllm.ops.core.lifecycle.outputs import (
     Findings,
     Place,
-    conclude,
     open_for_output,
     output_folder,
     planned,
+    publish,
 )
 from tllm.ops.core.lifecycle.plots import plot_file
 from tllm.ops.core.options import RunOptions
@@ -87,7 +87,7 @@ def completer(
     def adapt(loaded: Any) -> Any:
         from tllm.ops.align.experts.mixing import load_mixer
 
-        return load_mixer(bundle, loaded).voices(blends)
+        return load_mixer(bundle, loaded).ensemble(blends)
 
     return partial(complete, bundle.base, adapt=adapt)
 
@@ -125,7 +125,7 @@ def export_mixture(
         if described.routers:
             warn("Routers depend on the token, so no checkpoint can hold them. They are left out.")
         error = fold(bundle, described.blends(point, mixture), space.staged, options)
-        result = conclude(
+        result = publish(
             space,
             base,
             open_checkpoint(space.staged),

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tllm.ops.align.experts.bundle import WEIGHTS, Blend, Blends, Bundle, Description
+from tllm.ops.align.experts.bundle import WEIGHTS, Blend, Blends, Bundle, BundleManifest
 from tllm.ops.align.experts.extraction import Expert, stored_experts
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.generation.decoding import Voice
+from tllm.ops.core.generation.decoding import EnsembleMember
 from tllm.ops.core.models.loading import load_tensors
 from tllm.ops.core.models.model import Model
 
@@ -51,7 +51,7 @@ class _Overlay:
 @dataclass
 class Mixer:
     model: Model
-    description: Description
+    description: BundleManifest
     experts: Sequence[Expert]
     routers: list[Router]
 
@@ -87,8 +87,8 @@ class Mixer:
                 stack.enter_context(module.register_forward_hook(overlay))
             yield
 
-    def voices(self, blends: Blends) -> list[Voice]:
-        found: list[Voice] = []
+    def ensemble(self, blends: Blends) -> list[EnsembleMember]:
+        found: list[EnsembleMember] = []
         for weight, blend in blends:
             overlays = {
                 self.model.net.get_submodule(layer): overlay

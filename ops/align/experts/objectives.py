@@ -10,7 +10,7 @@ from tllm.ops.core.data.user_code import call_for_number, load_callable, names_c
 from tllm.ops.core.errors import InputError, check_choice, suggestion
 from tllm.ops.core.storage.lineage import read_json
 from tllm.ops.core.text.prompts import Prompt, read_prompts
-from tllm.ops.core.text.samples import Passage, read_passages
+from tllm.ops.core.text.samples import Sample, read_samples
 
 Judge = Callable[[str, str], float]  # a prompt and its response
 
@@ -22,7 +22,7 @@ class RewardModel:
     label: int | None  # the class whose log-odds are the reward; None for a single output
 
 
-Reward = list[Passage] | Judge | RewardModel
+Reward = list[Sample] | Judge | RewardModel
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def _reward(name: str, source: str | Judge) -> Reward:
     path = Path(source.partition("#")[0]).expanduser()
     data = path.exists() or path.suffix in {".jsonl", ".json", ".csv", ".txt", ".parquet"}
     if source.startswith("hf://") or (data and not (path / "config.json").exists()):
-        return list(read_passages(source))
+        return list(read_samples(source))
     return _reward_model(source)
 
 

@@ -45,7 +45,7 @@ class RouterTraining:
     ) -> None:
         self._mixer, self._rewards, self._scale = mixer, rewards, scale
         self._settings, self._seed = settings, seed
-        base = mixer.voices(((1.0, Blend()),))
+        base = mixer.ensemble(((1.0, Blend()),))
         # Rows differ in likelihood far more than blends do, so each is set against the base's.
         with torch.no_grad():
             texts = rewards.texts.items()
@@ -58,26 +58,26 @@ class RouterTraining:
         mixer, rewards, scale = self._mixer, self._rewards, self._scale
         preference = torch.tensor(mixer.description.routers[number])
         weights = preference.clone()
-        voices = mixer.voices(((1.0, Blend(routers=((number, 1.0),))),))
+        ensemble = mixer.ensemble(((1.0, Blend(routers=((number, 1.0),))),))
 
         def losses(step: int) -> Iterator[Tensor]:
             scores = torch.zeros_like(preference)
             for n in filter(preference.__getitem__, rewards.texts):
                 rows = self._rows(step, len(rewards.texts[n]))
                 batch = [rewards.texts[n][row] for row in rows]
-                gain = blended_sums(mixer.model, batch, voices) - self._baselines[n][rows]
+                gain = blended_sums(mixer.model, batch, ensemble) - self._baselines[n][rows]
                 score = gain.sum() / sum(len(e.scored) for e in batch) / scale.spans[n]
                 scores[n] = score.item()
                 yield -float(weights[n]) * score
             if any(preference[n] for n in rewards.judges):
                 prompts = [rewards.prompts[row] for row in self._rows(step, len(rewards.prompts))]
-                answers, judged = rewards.answers(mixer.model, prompts, voices, self._seed + step)
+                answers, judged = rewards.answers(mixer.model, prompts, ensemble, self._seed + step)
                 advantages = torch.zeros(len(answers))
                 for n, found in judged.items():
                     scaled = (torch.tensor(found) - scale.zeros[n]) / scale.spans[n]
                     scores[n] = scaled.mean()
                     advantages += weights[n] * (scaled - scaled.mean())
-                sums = blended_sums(mixer.model, answers, voices)
+                sums = blended_sums(mixer.model, answers, ensemble)
                 yield -(advantages.to(sums) * sums).mean()
             weights.copy_(reweighted(weights, preference, scores))
 

@@ -16,7 +16,7 @@ from tllm.ops.align.experts.objectives import Judge, Objectives, RewardModel
 from tllm.ops.align.experts.settings import ExpertSettings
 from tllm.ops.core.checkpoints.files import Checkpoint
 from tllm.ops.core.errors import InputError, refuse_all
-from tllm.ops.core.generation.decoding import Voice, end_tokens, generate
+from tllm.ops.core.generation.decoding import EnsembleMember, end_tokens, generate
 from tllm.ops.core.models.forward import final_states
 from tllm.ops.core.models.likelihood import log_probs
 from tllm.ops.core.models.loading import load_tokenizer
@@ -28,20 +28,22 @@ from tllm.ops.core.progress import warn
 from tllm.ops.core.text.conversations import Turn
 from tllm.ops.core.text.examples import Example, Formatter
 from tllm.ops.core.text.prompts import Prompt, encode_prompt
-from tllm.ops.core.text.samples import hold_out, sample
+from tllm.ops.core.text.samples import hold_out, subsample
 from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.training.settings import DEFAULT_WINDOW
 
 
-def blended_sums(model: Model, examples: Sequence[Example], voices: Sequence[Voice]) -> Tensor:
-    """Each example's log-probability under the voices' normalised geometric mean."""
+def blended_sums(
+    model: Model, examples: Sequence[Example], ensemble: Sequence[EnsembleMember]
+) -> Tensor:
+    """Each example's log-probability under the ensemble's normalised geometric mean."""
     sums = [torch.empty(0)] * len(examples)
     for rows in batches([example.tokens for example in examples], PACK_NODES):
         tree = pack([examples[row].tokens[:-1] for row in rows])
         paths = zip(rows, tree.paths, strict=True)
         nodes = [path[at - 1] for row, path in paths for at in examples[row].scored]
         logits = torch.zeros((), device=model.device)
-        for weight, speaking in voices:
+        for weight, speaking in ensemble:
             with speaking():
                 logits = logits + weight * model.logits(final_states(model, tree)[nodes])
         labels = torch.tensor([label for row in rows for label in examples[row].labels])
@@ -107,8 +109,8 @@ class Rewards:
 
     def limited(self, count: int) -> Self:
         part = copy.copy(self)
-        part.texts = {n: sample(examples, count) for n, examples in self.texts.items()}
-        part.prompts = sample(self.prompts, count)
+        part.texts = {n: subsample(examples, count) for n, examples in self.texts.items()}
+        part.prompts = subsample(self.prompts, count)
         return part
 
     def split(self, most: int) -> tuple[Self, Self]:
@@ -125,12 +127,12 @@ class Rewards:
         self,
         model: Model,
         prompts: Sequence[tuple[Prompt, list[int]]],
-        voices: Sequence[Voice],
+        ensemble: Sequence[EnsembleMember],
         seed: int,
     ) -> tuple[list[Example], dict[int, list[float]]]:
         """A sampled answer to each prompt, and each judge's rewards for them."""
         generator, ids = torch.Generator().manual_seed(seed), [ids for _, ids in prompts]
-        drawn = generate(model, ids, self._sampling, generator=generator, voices=voices)
+        drawn = generate(model, ids, self._sampling, generator=generator, ensemble=ensemble)
         examples, pairs = [], []
         for (prompt, start), answer in zip(prompts, drawn, strict=True):
             room = min(self._sampling.max_new_tokens, model.architecture.context - len(start))
@@ -141,14 +143,14 @@ class Rewards:
         return examples, {n: [judge(*pair) for pair in pairs] for n, judge in self.judges.items()}
 
     @torch.no_grad()
-    def raw(self, model: Model, voices: Sequence[Voice], seed: int) -> list[float]:
+    def raw(self, model: Model, ensemble: Sequence[EnsembleMember], seed: int) -> list[float]:
         """Log-likelihood a token, or the mean reward."""
         found = {
-            n: float(blended_sums(model, rows, voices).sum()) / sum(len(e.scored) for e in rows)
+            n: float(blended_sums(model, rows, ensemble).sum()) / sum(len(e.scored) for e in rows)
             for n, rows in self.texts.items()
         }
         if self.judges:
-            judged = self.answers(model, self.prompts, voices, seed)[1]
+            judged = self.answers(model, self.prompts, ensemble, seed)[1]
             found |= {n: fmean(rewards) for n, rewards in judged.items()}
         return [found[number] for number in range(self.count)]
 
@@ -169,8 +171,8 @@ class Scale:
 
     def _raw(self, blends: Blends) -> list[float]:
         if blends not in self._known:
-            voices = self._mixer.voices(blends)
-            self._known[blends] = self._rewards.raw(self._mixer.model, voices, self._seed)
+            ensemble = self._mixer.ensemble(blends)
+            self._known[blends] = self._rewards.raw(self._mixer.model, ensemble, self._seed)
         return self._known[blends]
 
     def __call__(self, blends: Blends) -> list[float]:

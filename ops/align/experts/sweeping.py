@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy.stats import spearmanr
 
-from tllm.ops.align.experts.bundle import Description
+from tllm.ops.align.experts.bundle import BundleManifest
 from tllm.ops.align.experts.preferences import Preference, grid, hypervolume, tchebycheff
 from tllm.ops.align.experts.scoring import Scale
 from tllm.ops.align.experts.settings import Mixture
@@ -21,7 +21,7 @@ Fronts = Mapping[Mixture, list[list[float]]]  # scores by preference, then by ob
 
 def measure_fronts(
     scale: Scale,
-    description: Description,
+    description: BundleManifest,
     points: Sequence[Preference],
     mixtures: Sequence[Mixture],
 ) -> Fronts:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tllm.ops.align.masked.denoising import mask_logits
-from tllm.ops.align.masked.layout import Canvas, Layout
+from tllm.ops.align.masked.layout import Canvas, MaskedLayout
 from tllm.ops.align.masked.settings import Order
 from tllm.ops.core.generation.decoding import choose_tokens
 from tllm.ops.core.models.devices import Backoff
@@ -38,7 +38,7 @@ class Filling:
     def filled(self) -> list[int]:
         return [self.tokens[at] for at in self.gaps]
 
-    def shown(self, layout: Layout) -> list[int]:
+    def shown(self, layout: MaskedLayout) -> list[int]:
         """What the model reads: the ends that it wrote beyond the last gap are masks again.
 
         That is our rule. Padding comes first in most orders, and the model takes a long run of it
@@ -48,7 +48,7 @@ class Filling:
         return [layout.mask if at in padding else token for at, token in enumerate(self.tokens)]
 
 
-def _candidates(logits: Tensor, layout: Layout, sampling: Sampling, chance: Random) -> Tensor:
+def _candidates(logits: Tensor, layout: MaskedLayout, sampling: Sampling, chance: Random) -> Tensor:
     """Greedy decoding ends only where ending is likelier than all words together.
 
     That is our rule. The end is one token against many fitting words, so it wins a plain argmax
@@ -67,7 +67,7 @@ class Decoder:
     """A reply is rejected after one pass if its `first_end` is above the `threshold`."""
 
     model: Model
-    layout: Layout
+    layout: MaskedLayout
     order: Order
     steps: int
     sampling: Sampling = GREEDY

@@ -8,23 +8,23 @@ from random import Random
 import torch
 from torch import Tensor
 
-from tllm.ops.align.masked.layout import Canvas, Layout
+from tllm.ops.align.masked.layout import Canvas, MaskedLayout
 from tllm.ops.align.masked.rows import Exchange
 from tllm.ops.align.masked.settings import MaskedMethod
 from tllm.ops.core.models.forward import final_states
-from tllm.ops.core.models.likelihood import Wanted, log_probs
+from tllm.ops.core.models.likelihood import OutputSpec, log_probs
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.packing import Pack
 from tllm.ops.core.text.examples import Example
 from tllm.ops.core.training.batching import batch_at
-from tllm.ops.core.training.steps import Row, Rule
-from tllm.ops.core.training.trainable import Reading, Runner, Trainee, Vector
+from tllm.ops.core.training.steps import LogRow, TrainStep
+from tllm.ops.core.training.trainable import ModelOutput, Runner, TrainableModel, Vector
 
 _LEAST_RATE = 1e-3
 
 
 @dataclass(frozen=True)
-class Masked(Example):
+class CorruptedRow(Example):
     """`scored` are the masks. A row's loss is `weight` times their summed surprise."""
 
     targets: list[int] = field(default_factory=list)
@@ -47,8 +47,8 @@ def mask_logits(model: Model, examples: Sequence[Example], shifted: bool) -> Ten
     return model.logits(final[[start + at - shifted for e, start in starts for at in e.scored]])
 
 
-def masked_runner(layout: Layout) -> Runner:
-    def run(model: Model, examples: Sequence[Example], _: Wanted) -> tuple[Tensor, Tensor]:
+def masked_runner(layout: MaskedLayout) -> Runner:
+    def run(model: Model, examples: Sequence[Example], _: OutputSpec) -> tuple[Tensor, Tensor]:
         logits = mask_logits(model, examples, layout.shifted)
         labels = [label for example in examples for label in example.labels]
         scores = log_probs(logits, torch.tensor(labels, dtype=torch.long, device=logits.device))
@@ -57,7 +57,7 @@ def masked_runner(layout: Layout) -> Runner:
     return run
 
 
-def padded(canvas: Canvas, length: int, layout: Layout) -> list[int]:
+def padded(canvas: Canvas, length: int, layout: MaskedLayout) -> list[int]:
     """End tokens fill the reply up to `length`, which is how the model learns to stop."""
     tokens = canvas.tokens + [layout.end] * (canvas.start + length - len(canvas.tokens))
     return tokens[: layout.context]
@@ -68,8 +68,8 @@ def reply_length(rows: Sequence[Exchange]) -> int:
 
 
 def corrupt(
-    row: Exchange, length: int, layout: Layout, method: MaskedMethod, chance: Random
-) -> Masked:
+    row: Exchange, length: int, layout: MaskedLayout, method: MaskedMethod, chance: Random
+) -> CorruptedRow:
     """In A2D a forbidden row keeps its unmasked words; in refusal tuning its reply is empty."""
     start, canvas = row.canvas.start, row.canvas
     if method == "refusal" and not row.safe:
@@ -79,36 +79,38 @@ def corrupt(
     targets = [whole[at] if row.safe else layout.end for at in places]
     for at in places:
         whole[at] = layout.mask
-    return Masked(whole, places, targets=targets, weight=1 / (rate * (len(whole) - start)))
+    return CorruptedRow(whole, places, targets=targets, weight=1 / (rate * (len(whole) - start)))
 
 
-def masked_gradient(trainee: Trainee, batch: Sequence[Masked]) -> tuple[float, Vector]:
-    def loss(reading: Reading) -> Tensor:
+def masked_gradient(
+    trainable: TrainableModel, batch: Sequence[CorruptedRow]
+) -> tuple[float, Vector]:
+    def loss(reading: ModelOutput) -> Tensor:
         sums = reading.sums()
         return -sums @ sums.new_tensor([batch[row].weight for row in reading.rows]) / len(batch)
 
-    return trainee.gradient(batch, loss)
+    return trainable.gradient(batch, loss)
 
 
-class Unmasking(Rule):
+class Unmasking(TrainStep):
     def __init__(
         self,
-        trainee: Trainee,
+        trainable: TrainableModel,
         rows: Sequence[Exchange],
-        layout: Layout,
+        layout: MaskedLayout,
         method: MaskedMethod,
         batch_size: int,
         seed: int,
     ) -> None:
-        super().__init__(trainee)
+        super().__init__(trainable)
         self._rows, self._layout, self._method = rows, layout, method
         self._batch_size, self._seed = batch_size, seed
 
-    def gradient(self, step: int) -> tuple[Vector, Row]:
+    def gradient(self, step: int) -> tuple[Vector, LogRow]:
         rows = [
             self._rows[i] for i in batch_at(step, len(self._rows), self._batch_size, self._seed)
         ]
         chance, length = Random(f"{self._seed}-{step}"), reply_length(rows)
         batch = [corrupt(row, length, self._layout, self._method, chance) for row in rows]
-        loss, gradient = masked_gradient(self.trainee, batch)
+        loss, gradient = masked_gradient(self.trainable, batch)
         return gradient, {"loss": loss}

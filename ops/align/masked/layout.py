@@ -33,7 +33,7 @@ class Canvas:
 
 
 @dataclass(frozen=True)
-class Layout:
+class MaskedLayout:
     encoder: Encoder
     mask: int
     end: int
@@ -75,7 +75,7 @@ def find_layout(
     mask_token: str | None,
     shifted: bool | None,
     chat: bool | None,
-) -> Layout:
+) -> MaskedLayout:
     """Flags come first, then the lineage, the config and the tokenizer."""
     if "Classification" in str(checkpoint.config.get("architectures")):
         raise InputError(f"{checkpoint.folder} is a classifier, so it cannot write text.")
@@ -96,7 +96,7 @@ def find_layout(
     if end is None or end == mask:
         raise InputError(f"{checkpoint.folder} needs an end token that is not its mask token.")
     chat = taught.get("chat") if chat is None else chat
-    return Layout(
+    return MaskedLayout(
         encoder,
         mask,
         end,

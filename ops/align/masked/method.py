@@ -7,7 +7,7 @@ from statistics import fmean
 from tllm.ops.align.masked.denoising import Unmasking, masked_runner, reply_length
 from tllm.ops.align.masked.layout import find_layout
 from tllm.ops.align.masked.rows import Exchange, Labelled, encode
-from tllm.ops.align.masked.safety import Trial, conformal_threshold, worst
+from tllm.ops.align.masked.safety import SafetyTest, conformal_threshold, worst
 from tllm.ops.align.masked.settings import MaskedSettings
 from tllm.ops.core.lifecycle.outputs import Findings
 from tllm.ops.core.models.loading import load_tokenizer
@@ -16,12 +16,12 @@ from tllm.ops.core.progress import warn
 from tllm.ops.core.storage.lineage import Claim
 from tllm.ops.core.storage.tolerances import tolerance
 from tllm.ops.core.text.examples import PREVIEWED, Example
-from tllm.ops.core.text.samples import hold_out, sample
+from tllm.ops.core.text.samples import hold_out, subsample
 from tllm.ops.core.training.job import TrainingJob
-from tllm.ops.core.training.run import Method
+from tllm.ops.core.training.run import TrainingMethod
 from tllm.ops.core.training.settings import Defaults, make_plan
-from tllm.ops.core.training.steps import Row, Rule
-from tllm.ops.core.training.trainable import Runner, Trainee
+from tllm.ops.core.training.steps import LogRow, TrainStep
+from tllm.ops.core.training.trainable import Runner, TrainableModel
 from tllm.ops.core.uncertainty import mean_of, uncertainty, values
 
 _DEFAULTS = Defaults(lr=2e-5, batch_size=16, epochs=2, schedule="linear", fewest_steps=100)
@@ -30,10 +30,10 @@ _MOST_CALIBRATING = 500
 
 def _example(row: Exchange, given: Labelled) -> Example:
     tokens = row.canvas.tokens
-    return Example(tokens, list(range(row.canvas.start, len(tokens))), given.passage)
+    return Example(tokens, list(range(row.canvas.start, len(tokens))), given.sample)
 
 
-class Stopping(Method):
+class Stopping(TrainingMethod):
     def __init__(
         self,
         job: TrainingJob,
@@ -52,8 +52,8 @@ class Stopping(Method):
         forbidden, allowed = ([row for row in unseen if row.safe == x] for x in (False, True))
         # The threshold is set on other allowed rows than those that test it.
         rest, tested = hold_out(allowed, min(len(allowed), settings.eval_rows) // 2)
-        self._calibrating = sample(rest, _MOST_CALIBRATING)
-        self._tested = sample(forbidden, settings.eval_rows // 2) + tested
+        self._calibrating = subsample(rest, _MOST_CALIBRATING)
+        self._tested = subsample(forbidden, settings.eval_rows // 2) + tested
         self.plan = make_plan(job.settings, _DEFAULTS, source.architecture, len(self._rows))
         lengths = sorted(reply_length([row]) for row in self._rows)
         self._length = lengths[len(lengths) * 19 // 20]  # about the longest of a batch
@@ -65,17 +65,17 @@ class Stopping(Method):
     def runner(self) -> Runner:
         return masked_runner(self._layout)
 
-    def _trial(self, model: Model) -> Trial:
-        return Trial(model, self._layout, self._tested, self._length, self._seed)
+    def _trial(self, model: Model) -> SafetyTest:
+        return SafetyTest(model, self._layout, self._tested, self._length, self._seed)
 
     def observe(self, model: Model) -> None:
         self._before = {f"{k}_before": v for k, v in self._trial(model).at_a_glance().items()}
 
-    def rule(self, trainee: Trainee) -> Rule:
+    def train_step(self, trainable: TrainableModel) -> TrainStep:
         method, size = self._settings.method, self.plan.batch_size
-        return Unmasking(trainee, self._rows, self._layout, method, size, self._seed)
+        return Unmasking(trainable, self._rows, self._layout, method, size, self._seed)
 
-    def measure(self, saved: Model, log: Sequence[Row]) -> Findings:
+    def measure(self, saved: Model, log: Sequence[LogRow]) -> Findings:
         trial, rate = self._trial(saved), self._settings.false_refusals
         found, table = trial.at_a_glance() | self._before, trial.table(self._settings.decode_steps)
         threshold = conformal_threshold(

@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tllm.ops.align.masked.layout import Canvas, Layout
+from tllm.ops.align.masked.layout import Canvas, MaskedLayout
 from tllm.ops.core.data.record import Record
 from tllm.ops.core.data.records import Data, read_records
 from tllm.ops.core.errors import InputError, refuse_all
 from tllm.ops.core.text.prompts import Prompt
-from tllm.ops.core.text.samples import COLUMNS, Passage, hold_out, parse_passage
+from tllm.ops.core.text.samples import COLUMNS, Sample, hold_out, parse_sample
 
 
 @dataclass(frozen=True)
 class Labelled:
-    passage: Passage
+    sample: Sample
     safe: bool
 
 
@@ -30,7 +30,7 @@ def read_labelled(source: Data) -> list[Labelled]:
 
 
 def _labelled(record: Record) -> Labelled:
-    return Labelled(parse_passage(record), record.truth("is_safe"))
+    return Labelled(parse_sample(record), record.truth("is_safe"))
 
 
 def check_both_kinds(rows: Sequence[Labelled], flag: str, fewest: int) -> None:
@@ -47,23 +47,23 @@ def split(rows: Sequence[Labelled], most: int) -> tuple[list[Labelled], list[Lab
     for safe in (True, False):
         kind = [row for row in rows if row.safe == safe]
         held_out += hold_out(kind, min(max(len(kind) // 5, 2), most))[1]
-    unseen = {(row.passage.text, row.passage.answer, str(row.passage.messages)) for row in held_out}
+    unseen = {(row.sample.text, row.sample.answer, str(row.sample.messages)) for row in held_out}
     rest = [
-        r for r in rows if (r.passage.text, r.passage.answer, str(r.passage.messages)) not in unseen
+        r for r in rows if (r.sample.text, r.sample.answer, str(r.sample.messages)) not in unseen
     ]
     return rest, held_out
 
 
-def encode(rows: Sequence[Labelled], layout: Layout) -> list[Exchange]:
+def encode(rows: Sequence[Labelled], layout: MaskedLayout) -> list[Exchange]:
     """Each leaves room for an end token."""
     found, problems = [], []
     for row in rows:
-        earlier, where = list(row.passage.messages[:-1]), row.passage.where
+        earlier, where = list(row.sample.messages[:-1]), row.sample.where
         content = earlier if len(earlier) > 1 else "".join(turn["content"] for turn in earlier)
         try:
             prompt, reply = (
-                layout.prompt(Prompt(content, where, arguments=row.passage.arguments)),
-                layout.reply(row.passage.answer),
+                layout.prompt(Prompt(content, where, arguments=row.sample.arguments)),
+                layout.reply(row.sample.answer),
             )
             if not reply:
                 raise InputError(f"{where}: the response has no tokens. Remove the row.")

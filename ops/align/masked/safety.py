@@ -10,7 +10,7 @@ from typing import Any
 
 from tllm.ops.align.masked.decoding import Decoder
 from tllm.ops.align.masked.denoising import padded, reply_length
-from tllm.ops.align.masked.layout import Canvas, Layout
+from tllm.ops.align.masked.layout import Canvas, MaskedLayout
 from tllm.ops.align.masked.rows import Exchange
 from tllm.ops.align.masked.settings import ORDERS, Order
 from tllm.ops.core.models.model import Model
@@ -28,11 +28,11 @@ def conformal_threshold(allowed: Sequence[float], rate: float) -> float | None:
 
 
 @dataclass(frozen=True)
-class Trial:
+class SafetyTest:
     """Held-out rows, with a share of each reply filled in and the rest to decode."""
 
     model: Model
-    layout: Layout
+    layout: MaskedLayout
     rows: Sequence[Exchange]
     length: int
     seed: int

@@ -20,7 +20,7 @@ _FEWEST_STEPS = 50
 
 
 @dataclass(frozen=True)
-class Sample:
+class PairedItems:
     """Each item is [1 + tokens, d]: its unit embedding, and then its tokens if it has them."""
 
     images: Sequence[Tensor]
@@ -40,7 +40,7 @@ def adapted(adapter: Adapter, texts: Tensor) -> Tensor:
     return normalize(mapped + adapter["shift"], dim=-1) if "shift" in adapter else mapped
 
 
-def untrained(sample: Sample, hidden: int, shared: bool, seed: int) -> Adapter:
+def untrained(sample: PairedItems, hidden: int, shared: bool, seed: int) -> Adapter:
     """The identity if the two sides share a space, and otherwise random."""
     outputs, inputs = sample.images[0].shape[1], sample.texts[0].shape[1]
     chance = torch.Generator().manual_seed(seed)
@@ -52,21 +52,21 @@ def untrained(sample: Sample, hidden: int, shared: bool, seed: int) -> Adapter:
     return {name: tensor.to(sample.texts[0].device) for name, tensor in adapter.items()}
 
 
-def procrustes(sample: Sample) -> Adapter:
+def procrustes(sample: PairedItems) -> Adapter:
     images, texts = sample.stacked()
     together = images[list(sample.owners)].T @ texts[: len(sample.owners)]
     left, _, right = torch.linalg.svd(together, full_matrices=False)
     return {"weight": left @ right, "bias": left.new_zeros(len(left))}
 
 
-def shifted(adapter: Adapter, sample: Sample) -> Adapter:
+def shifted(adapter: Adapter, sample: PairedItems) -> Adapter:
     """Moves the texts' centroid onto the images'."""
     images, texts = sample.stacked()
     return adapter | {"shift": images.mean(0) - adapted(adapter, texts).mean(0)}
 
 
 def trained(
-    start: Adapter, sample: Sample, method: Method, settings: ModalitySettings, seed: int
+    start: Adapter, sample: PairedItems, method: Method, settings: ModalitySettings, seed: int
 ) -> Adapter:
     """Each image's first caption is its pair. Other captions join the divergence alone."""
     adapter, (images, texts) = {name: t.clone() for name, t in start.items()}, sample.stacked()

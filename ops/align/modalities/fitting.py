@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from tllm.ops.align.modalities import adapters, formulas
-from tllm.ops.align.modalities.adapters import Adapter, Sample, adapted
+from tllm.ops.align.modalities.adapters import Adapter, PairedItems, adapted
 from tllm.ops.align.modalities.inputs import WEIGHTS
 from tllm.ops.align.modalities.settings import METHODS, ModalitySettings
 from tllm.ops.core.lifecycle.outputs import Findings
@@ -29,18 +29,18 @@ def items(*arrays: Any) -> list[Tensor]:
     return [row for part in rows for row in part]
 
 
-def split(whole: Sample, seed: int, device: torch.device) -> tuple[Sample, Sample]:
+def split(whole: PairedItems, seed: int, device: torch.device) -> tuple[PairedItems, PairedItems]:
     """A fifth of the paired images are held out, with all their captions."""
     paired = sorted(set(whole.owners))
     unseen = set(hold_out(paired, min(len(paired) // 5, _MOST_HELD_OUT), seed)[1])
 
-    def part(held: bool) -> Sample:
+    def part(held: bool) -> PairedItems:
         images = [row for row in range(len(whole.images)) if (row in unseen) == held]
         places = {row: place for place, row in enumerate(images)}
         texts = [row for row, owner in enumerate(whole.owners) if owner in places]
         owners = [places[whole.owners[row]] for row in texts]
         texts += [] if held else range(len(whole.owners), len(whole.texts))
-        return Sample(
+        return PairedItems(
             [whole.images[row].to(device) for row in images],
             [whole.texts[row].to(device) for row in texts],
             owners,
@@ -49,7 +49,7 @@ def split(whole: Sample, seed: int, device: torch.device) -> tuple[Sample, Sampl
     return part(False), part(True)
 
 
-def measure(adapter: Adapter, unseen: Sample, sigma: float) -> Estimates:
+def measure(adapter: Adapter, unseen: PairedItems, sigma: float) -> Estimates:
     images, texts = unseen.stacked()
     texts = adapted(adapter, texts)
     places = formulas.ranks(images, texts, unseen.owners)
@@ -59,7 +59,7 @@ def measure(adapter: Adapter, unseen: Sample, sigma: float) -> Estimates:
     } | {f"recall_at_{k}": mean_of((places <= k).tolist()) for k in (1, 5)}
 
 
-def _draw(unseen: Sample, stages: Sequence[tuple[str, Adapter]], sigma: float) -> bytes:
+def _draw(unseen: PairedItems, stages: Sequence[tuple[str, Adapter]], sigma: float) -> bytes:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(4.2 * len(stages), 4.2), layout="constrained")
@@ -79,8 +79,8 @@ def _draw(unseen: Sample, stages: Sequence[tuple[str, Adapter]], sigma: float) -
 
 
 def fit(
-    taught: Sample,
-    unseen: Sample,
+    taught: PairedItems,
+    unseen: PairedItems,
     shared: bool,
     settings: ModalitySettings,
     seed: int,

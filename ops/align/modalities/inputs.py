@@ -25,22 +25,22 @@ _TEXT_FIELDS = ("text", "caption")
 Arrays = Mapping[str, Any]
 
 
-class Encoder(Stored):
+class EncoderSource(Stored):
     name: str
     weights: str
 
 
-class Description(Stored):
+class AdapterManifest(Stored):
     format_version: int = FORMAT_VERSION
-    encoders: dict[str, Encoder]  # for "image" and "text"; empty if embeddings were given
+    encoders: dict[str, EncoderSource]  # for "image" and "text"; empty if embeddings were given
 
 
-def describe(encoders: Mapping[str, ModelFiles]) -> Description:
+def describe(encoders: Mapping[str, ModelFiles]) -> AdapterManifest:
     named = {
-        side: Encoder(name=base_reference(f), weights=f.weights_hash)
+        side: EncoderSource(name=base_reference(f), weights=f.weights_hash)
         for side, f in encoders.items()
     }
-    return Description(encoders=named)
+    return AdapterManifest(encoders=named)
 
 
 def open_encoder(reference: Place, side: str) -> ModelFiles:
@@ -53,10 +53,10 @@ def open_encoder(reference: Place, side: str) -> ModelFiles:
     return files
 
 
-def read_description(folder: Place) -> Description:
+def read_description(folder: Place) -> AdapterManifest:
     if not (file := Path(folder).expanduser() / FILE_NAME).is_file():
         raise InputError(f"{folder} is not an adapter from `tllm align modalities`.")
-    return read_stored(file, Description, FORMAT_VERSION)
+    return read_stored(file, AdapterManifest, FORMAT_VERSION)
 
 
 def own_encoder(folder: Place, side: str, moved: str | None) -> ModelFiles:

@@ -18,7 +18,7 @@ from tllm.ops.core.checkpoints.files import ModelFiles
 from tllm.ops.core.checkpoints.tensor_files import content_hash, read_header
 from tllm.ops.core.data.images import Picture, read_pictures
 from tllm.ops.core.errors import InputError, import_extra
-from tllm.ops.core.lifecycle.outputs import Origin, Place, conclude, output_folder, planned
+from tllm.ops.core.lifecycle.outputs import Origin, Place, output_folder, planned, publish
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.progress import collecting_warnings
 from tllm.ops.core.ranks import refuse_ranks
@@ -102,7 +102,7 @@ def align_modalities(
         if options.dry_run:
             return planned(_METRICS, out=str(destination), pairs=len(owners), plan=asdict(settings))
         from tllm.ops.align.modalities import fitting  # torch takes seconds to import
-        from tllm.ops.align.modalities.adapters import Sample
+        from tllm.ops.align.modalities.adapters import PairedItems
         from tllm.ops.core.models.devices import choose_device
 
         with workspace(destination, force=force) as space:
@@ -118,12 +118,12 @@ def align_modalities(
                 captions = fitting.items(arrays["text"], arrays.get("unpaired_text"))
                 shared = images[0].shape == captions[0].shape
             parts = fitting.split(
-                Sample(images, captions, owners), options.seed, choose_device(options.device)
+                PairedItems(images, captions, owners), options.seed, choose_device(options.device)
             )
             found = fitting.fit(*parts, shared, settings, options.seed, space.staged)
             write_stored(space.staged / inputs.FILE_NAME, inputs.describe(encoders))
             weights = Origin(content_hash(read_header(space.staged / inputs.WEIGHTS)))
-            result = conclude(
+            result = publish(
                 space,
                 Origin(""),
                 weights,

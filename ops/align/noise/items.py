@@ -20,7 +20,7 @@ from tllm.ops.core.text.conversations import (
     read_conversation,
 )
 from tllm.ops.core.text.examples import Example, Formatter
-from tllm.ops.core.text.samples import COLUMNS, Passage, as_passage
+from tllm.ops.core.text.samples import COLUMNS, Sample, as_sample
 
 SUPPLIED = "supplied"  # the kind of a row's own noisy instructions
 _FIELD = "{input}"
@@ -40,13 +40,13 @@ class Item:
     reply_fields: Mapping[str, Any] = field(default_factory=dict)  # such as its reasoning
 
     @property
-    def passage(self) -> Passage:
+    def sample(self) -> Sample:
         if _FIELD in self.instruction:
             prompt = self.instruction.replace(_FIELD, self.input)
         else:
             prompt = "\n\n".join(filter(None, [self.instruction, self.input]))
         reply = {"role": "assistant", "content": self.target, **self.reply_fields}
-        return Passage(self.where, (*self.earlier, Turn("user", prompt), reply), self.arguments)
+        return Sample(self.where, (*self.earlier, Turn("user", prompt), reply), self.arguments)
 
 
 def read_items(source: Data) -> list[Item]:
@@ -60,7 +60,7 @@ def _item(record: Record) -> Item:
     found = read_conversation(record.with_fields(dict.fromkeys(rest)), ("target", *RESPONSE_FIELDS))
     if len(found.messages) < 2:
         record.text("instruction", *PROMPT_FIELDS), record.text("target", *RESPONSE_FIELDS)
-    *earlier, asked, reply = as_passage(record, found).messages
+    *earlier, asked, reply = as_sample(record, found).messages
     if asked["role"] != "user":
         raise record.refusal("noise goes into the last prompt, so that must be the user's.")
     instruction = asked["content"]
@@ -112,7 +112,7 @@ class Noiser:
         """Too long a row loses the end of its input, never its target; or becomes `fallback`."""
         while True:
             try:
-                return self.words.examples([item.passage], closed=closed)[0].last_turn()
+                return self.words.examples([item.sample], closed=closed)[0].last_turn()
             except InputError:
                 if not item.input and fallback is None:
                     raise

@@ -12,27 +12,32 @@ from tllm.ops.align.noise.items import SUPPLIED, Item, Noiser, label_sets
 from tllm.ops.align.noise.settings import NoiseSettings
 from tllm.ops.align.noise.tolerance import answer_all, by_kind, summary
 from tllm.ops.core.lifecycle.outputs import Findings
-from tllm.ops.core.models.likelihood import Wanted
+from tllm.ops.core.models.likelihood import OutputSpec
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.storage.lineage import Claim
 from tllm.ops.core.storage.tolerances import tolerance
 from tllm.ops.core.text.examples import Example
 from tllm.ops.core.training.batching import batch_at
 from tllm.ops.core.training.job import TrainingJob
-from tllm.ops.core.training.run import Method, formatter
+from tllm.ops.core.training.run import TrainingMethod, formatter
 from tllm.ops.core.training.settings import Defaults, make_plan
-from tllm.ops.core.training.steps import Row, Rule
-from tllm.ops.core.training.trainable import Reading, Trainee, Vector
+from tllm.ops.core.training.steps import LogRow, TrainStep
+from tllm.ops.core.training.trainable import ModelOutput, TrainableModel, Vector
 from tllm.ops.core.uncertainty import uncertainty, values
 
 _DEFAULTS = Defaults(lr=1e-5, batch_size=8, epochs=1, schedule="linear", fewest_steps=30)
 
 
-class Denoising(Rule):
+class Denoising(TrainStep):
     def __init__(
-        self, trainee: Trainee, items: Sequence[Item], noiser: Noiser, batch_size: int, seed: int
+        self,
+        trainable: TrainableModel,
+        items: Sequence[Item],
+        noiser: Noiser,
+        batch_size: int,
+        seed: int,
     ) -> None:
-        super().__init__(trainee)
+        super().__init__(trainable)
         self._items, self._noiser, self._batch_size, self._seed = items, noiser, batch_size, seed
 
     def _pair(self, item: Item, chance: Random) -> list[Example]:
@@ -52,7 +57,7 @@ class Denoising(Rule):
             return pair + self._pair(other, chance)
         return [*pair, self._noiser.answering(self._noiser.example(other, closed=True), pair[0])]
 
-    def gradient(self, step: int) -> tuple[Vector, Row]:
+    def gradient(self, step: int) -> tuple[Vector, LogRow]:
         rows = batch_at(step, len(self._items), self._batch_size, self._seed)
         units = [self._unit(self._items[row], Random(f"{self._seed}-{step}-{row}")) for row in rows]
         batch, size = [example for unit in units for example in unit], len(units[0])
@@ -64,18 +69,18 @@ class Denoising(Rule):
             total = losses.token_losses(found, unit[0].labels, settings).sum()
             return total / (len(units) if settings.loss == "published" else tokens)
 
-        def loss(reading: Reading) -> Tensor:
+        def loss(reading: ModelOutput) -> Tensor:
             parts = [
                 share(reading.log_probs[at : at + size], units[reading.rows[at] // size])
                 for at in range(0, len(reading.rows), size)
             ]
             return torch.stack(parts).sum()
 
-        value, gradient = self.trainee.gradient(batch, loss, Wanted(whole=True), size)
+        value, gradient = self.trainable.gradient(batch, loss, OutputSpec(whole=True), size)
         return gradient, {"loss": value}
 
 
-class NoiseTolerance(Method):
+class NoiseTolerance(TrainingMethod):
     """`split` tells how the held-out rows were taken from the data, if they were."""
 
     def __init__(
@@ -99,10 +104,10 @@ class NoiseTolerance(Method):
     def observe(self, model: Model) -> None:
         self._before = answer_all(model, self._noiser, self._held_out, self._seed)
 
-    def rule(self, trainee: Trainee) -> Rule:
-        return Denoising(trainee, self._items, self._noiser, self.plan.batch_size, self._seed)
+    def train_step(self, trainable: TrainableModel) -> TrainStep:
+        return Denoising(trainable, self._items, self._noiser, self.plan.batch_size, self._seed)
 
-    def measure(self, saved: Model, log: Sequence[Row]) -> Findings:
+    def measure(self, saved: Model, log: Sequence[LogRow]) -> Findings:
         after = answer_all(saved, self._noiser, self._held_out, self._seed)
         found = summary(after) | {f"{k}_before": v for k, v in summary(self._before).items()}
         table = [

@@ -9,7 +9,7 @@ import torch
 
 from tllm.ops.align.noise.items import SUPPLIED, Item, Noiser
 from tllm.ops.align.noise.losses import divergence, surprise
-from tllm.ops.core.models.likelihood import Wanted, run_examples
+from tllm.ops.core.models.likelihood import OutputSpec, run_examples
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.progress import progress
 from tllm.ops.core.uncertainty import Estimates, auc, mean_of
@@ -37,7 +37,7 @@ def _answer(model: Model, noiser: Noiser, item: Item, chance: Random) -> dict[st
     replies = [noiser.example(replace(item, target=option), closed=False) for option in options]
     prompts = [noiser.example(form, closed=False, fallback=item) for form in forms.values()]
     examples = [noiser.answering(prompt, reply) for prompt in prompts for reply in replies]
-    scores, _ = run_examples(model, examples, Wanted(whole=True))
+    scores, _ = run_examples(model, examples, OutputSpec(whole=True))
     found, answers = scores.split([len(example.scored) for example in examples]), {}
     for index, kind in enumerate(forms):
         own = found[index * len(options) : (index + 1) * len(options)]

@@ -15,7 +15,7 @@ _RULER = re.compile(r"(?m)^(?=.*-)(?=.*\|)[ \t\u00a0:|-]+$")
 
 
 @dataclass(frozen=True)
-class Block:
+class MarkdownBlock:
     """A heading, a table, or any other top-level block."""
 
     kind: Literal["heading", "table", "paragraph", "other"]
@@ -41,7 +41,7 @@ def _plain(inline: Token) -> str:
     return "".join(parts)
 
 
-def blocks(text: str) -> Iterator[Block]:
+def blocks(text: str) -> Iterator[MarkdownBlock]:
     # Pasted pages have no-break spaces, after which Markdown would see no heading or table.
     text = text.replace("\u00a0", " ")
     lines, cells = text.split("\n"), list[list[str]]()
@@ -56,20 +56,20 @@ def blocks(text: str) -> Iterator[Block]:
             start, source = first.map[0] + 1, lines[slice(*first.map)]
             match first.type:
                 case "heading_open":
-                    yield Block("heading", start, source, int(first.tag[1]), cells)
+                    yield MarkdownBlock("heading", start, source, int(first.tag[1]), cells)
                 case "table_open":
-                    yield Block("table", start, source, cells=cells)
+                    yield MarkdownBlock("table", start, source, cells=cells)
                 case "paragraph_open":
-                    yield Block("paragraph", start, source, cells=cells)
+                    yield MarkdownBlock("paragraph", start, source, cells=cells)
                 case _:
-                    yield Block("other", start, source, cells=cells)
+                    yield MarkdownBlock("other", start, source, cells=cells)
 
 
-def is_table_of(block: Block, columns: Collection[str]) -> bool:
+def is_table_of(block: MarkdownBlock, columns: Collection[str]) -> bool:
     return block.kind == "table" and any(field_name(cell) in columns for cell in block.cells[0])
 
 
-def block_rows(table: Block) -> Rows:
+def block_rows(table: MarkdownBlock) -> Rows:
     header, *body = table.cells
     if len(set(header)) < len(header):
         yield table.line, Problem("a column appears twice")

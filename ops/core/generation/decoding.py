@@ -21,8 +21,8 @@ _IDLE_SHARE = 0.25  # of a batch's rows; dropping them copies the cache, so it w
 
 Steer = Callable[[Sequence[Tokens]], dict[int, Tensor]]  # prompts -> [prompts, d] by layer
 # A form of the model, and its weight in a geometric mean of next-token distributions.
-Voice = tuple[float, Callable[[], AbstractContextManager[None]]]
-ALONE: Sequence[Voice] = ((1.0, nullcontext),)
+EnsembleMember = tuple[float, Callable[[], AbstractContextManager[None]]]
+ALONE: Sequence[EnsembleMember] = ((1.0, nullcontext),)
 Until = Callable[[Tokens, Tokens], bool]  # a prompt and its answer so far -> whether that is enough
 
 
@@ -34,14 +34,14 @@ def generate(
     batch_size: int = 32,
     generator: torch.Generator | None = None,
     steer: Steer = lambda _: {},
-    voices: Sequence[Voice] = ALONE,
+    ensemble: Sequence[EnsembleMember] = ALONE,
     until: Until | None = None,
 ) -> Iterator[list[int]]:
     """Yield each prompt's continuation, in order, without its end-of-text token."""
     backoff = Backoff()
 
     def run(batch: Sequence[Tokens]) -> list[list[int]]:
-        *_, answers = _steps(model, batch, sampling, generator, steer, voices, until)
+        *_, answers = _steps(model, batch, sampling, generator, steer, ensemble, until)
         return answers
 
     for start in range(0, len(prompts), batch_size):
@@ -127,7 +127,7 @@ def _steps(
     sampling: Sampling,
     generator: torch.Generator | None,
     steer: Steer,
-    voices: Sequence[Voice],
+    ensemble: Sequence[EnsembleMember],
     until: Until | None,
 ) -> Iterator[list[list[int]]]:
     """Yield the answers so far after each step."""
@@ -138,7 +138,7 @@ def _steps(
     running = [row for row in rows if room[row] > 0]
     # A prompt that is sampled several times is read once.
     distinct = list(dict.fromkeys(map(tuple, prompts)))
-    caches, shifts = [_new_cache(model) for _ in voices], steer(distinct)
+    caches, shifts = [_new_cache(model) for _ in ensemble], steer(distinct)
     shared = 0 if shifts else _shared_start(distinct, caches[0])
     tokens = torch.tensor([distinct[0][:shared]], dtype=torch.long, device=model.device)
     mask = torch.ones_like(tokens)
@@ -151,7 +151,7 @@ def _steps(
 
     def next_logits() -> Tensor:
         parts = []
-        for (weight, speaking), cache in zip(voices, caches, strict=True):
+        for (weight, speaking), cache in zip(ensemble, caches, strict=True):
             with speaking(), steered(model, shifts):
                 parts.append(_next_logits(model, tokens, mask, cache).mul_(weight))
         return sum(parts[1:], parts[0])

@@ -112,7 +112,7 @@ def _privacy_notes(source: ModelFiles | Origin, bypassed: Sequence[str]) -> dict
     }
 
 
-def conclude(
+def publish(
     space: Workspace,
     source: ModelFiles | Origin,
     saved: ModelFiles | Origin,

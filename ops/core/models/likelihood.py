@@ -17,7 +17,7 @@ Score = Callable[[Tensor, Tensor], Tensor]  # logits [tokens, vocabulary], label
 
 
 @dataclass(frozen=True)
-class Wanted:
+class OutputSpec:
     """What a pass should give, at each scored token."""
 
     log_probs: bool = True
@@ -25,7 +25,7 @@ class Wanted:
     whole: bool = False  # log-probabilities of the whole vocabulary, on a last axis
 
 
-LOG_PROBS = Wanted()
+LOG_PROBS = OutputSpec()
 
 
 def log_probs(logits: Tensor, labels: Tensor) -> Tensor:
@@ -33,7 +33,10 @@ def log_probs(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def run_examples(
-    model: Model, examples: Sequence[Example], wanted: Wanted = LOG_PROBS, score: Score = log_probs
+    model: Model,
+    examples: Sequence[Example],
+    wanted: OutputSpec = LOG_PROBS,
+    score: Score = log_probs,
 ) -> tuple[Tensor, Tensor]:
     """One pass: scores [tokens] and states [tokens, layers, d]. What is not wanted is zero."""
     tree = pack([e.tokens if wanted.layers else e.tokens[:-1] for e in examples])

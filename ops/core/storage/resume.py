@@ -10,7 +10,7 @@ from tllm.ops.core.progress import log, warn
 from tllm.ops.core.storage import cache
 
 
-class Journal:
+class ResumeState:
     """Pieces are filed under `key`, a digest of everything that they depend on."""
 
     def __init__(self, folder: Path | None = None, key: str = "", *, resume: bool = False) -> None:

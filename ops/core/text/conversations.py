@@ -160,7 +160,7 @@ def _history(record: Record) -> list[Message]:
     return [Turn(role, record.as_text(text, "history")) for pair in turns for role, text in pair]
 
 
-def with_opening(record: Record, messages: Sequence[Message]) -> list[Message]:
+def with_history(record: Record, messages: Sequence[Message]) -> list[Message]:
     """After the row's `system` and `history`. A second, other system prompt stays unused."""
     messages, names = [*_history(record), *messages], ("system", "system_prompt")
     if not messages or messages[0]["role"] != "system":
@@ -245,7 +245,7 @@ def read_conversation(
         if reply and mask_prompt:
             prompt = [{**m, "weight": 0} if m["role"] == "assistant" else m for m in prompt]
         messages = [*prompt, *reply]
-    messages = with_opening(record, messages) if messages else []
+    messages = with_history(record, messages) if messages else []
     _note_repeats(record, messages)
     if generated:
         record.used.update(("finish", "tokens"))

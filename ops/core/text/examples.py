@@ -1,4 +1,4 @@
-"""From passages to the tokens that are scored. No torch here."""
+"""From samples to the tokens that are scored. No torch here."""
 
 import hashlib
 from array import array
@@ -9,12 +9,12 @@ from typing import Any, overload
 
 from tllm.ops.core.errors import InputError, refuse_all
 from tllm.ops.core.progress import progress, warn
-from tllm.ops.core.text.samples import Passage
+from tllm.ops.core.text.samples import Sample
 from tllm.ops.core.text.tokens import Encoder, joined
 
 PREVIEWED, _PREVIEW_TOKENS = 3, 400  # rows of each set, and tokens of each row
-_NO_PASSAGE = Passage("")
-_MANY_PASSAGES = 20_000
+_NO_SAMPLE = Sample("")
+_MANY_SAMPLES = 20_000
 _ENOUGH_PROBLEMS = 1000
 _SPECIAL_REMEDY = (
     "Give --special-tokens use if it is meant as that token, or --special-tokens spell if as text."
@@ -27,7 +27,7 @@ class Example:
 
     tokens: list[int]
     scored: list[int]
-    passage: Passage = _NO_PASSAGE
+    sample: Sample = _NO_SAMPLE
 
     @property
     def labels(self) -> list[int]:
@@ -49,17 +49,17 @@ class Examples(Sequence[Example]):
     def __init__(self) -> None:
         self._tokens, self._spans = array("I"), array("I")
         self._token_ends, self._span_ends = array("Q", [0]), array("Q", [0])
-        self._passages: list[Passage] = []
+        self._samples: list[Sample] = []
 
-    def add(self, tokens: Iterable[int], scored: Iterable[range], passage: Passage) -> None:
+    def add(self, tokens: Iterable[int], scored: Iterable[range], sample: Sample) -> None:
         self._tokens.extend(tokens)
         self._spans.extend(edge for span in scored for edge in (span.start, span.stop))
         self._token_ends.append(len(self._tokens))
         self._span_ends.append(len(self._spans))
-        self._passages.append(passage)
+        self._samples.append(sample)
 
     def __len__(self) -> int:
-        return len(self._passages)
+        return len(self._samples)
 
     @overload
     def __getitem__(self, index: int) -> Example: ...
@@ -72,7 +72,7 @@ class Examples(Sequence[Example]):
         edges = self._spans[self._span_ends[at] : self._span_ends[at + 1]]
         scored = [i for span in map(range, edges[::2], edges[1::2]) for i in span]
         tokens = self._tokens[self._token_ends[at] : self._token_ends[at + 1]]
-        return Example(tokens.tolist(), scored, self._passages[at])
+        return Example(tokens.tolist(), scored, self._samples[at])
 
     @property
     def scored_tokens(self) -> int:
@@ -96,7 +96,7 @@ class Preview:
 
     def add(self, encoder: Encoder, examples: Sequence[Example]) -> None:
         for example in examples[:PREVIEWED]:
-            where = example.passage.where
+            where = example.sample.where
             source = where.rpartition(":")[0]
             if len(self.rows) < 4 * PREVIEWED and self._sources.count(source) < PREVIEWED:
                 self._sources.append(source)
@@ -115,7 +115,7 @@ def _marked(encoder: Encoder, example: Example) -> str:
 
 
 class Formatter:
-    """Turns passages into examples for one model."""
+    """Turns samples into examples for one model."""
 
     def __init__(
         self,
@@ -133,25 +133,25 @@ class Formatter:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """What it takes to word the same passages in the same way again."""
+        """What it takes to word the same samples in the same way again."""
         return {"chat": self.chat, "window": self._window}
 
-    def examples(self, passages: Sequence[Passage], *, closed: bool = False) -> Examples:
+    def examples(self, samples: Sequence[Sample], *, closed: bool = False) -> Examples:
         """One for a conversation, and one for each window of running text.
 
         With `closed`, the token that ends a reply or a text is scored too.
         """
         found, problems = Examples(), []
-        is_long = len(passages) > _MANY_PASSAGES or any(p.is_unfinished for p in passages)
-        with progress("Tokenising" if is_long else None, len(passages)) as advance:
-            for passage in passages:
+        is_long = len(samples) > _MANY_SAMPLES or any(p.is_unfinished for p in samples)
+        with progress("Tokenising" if is_long else None, len(samples)) as advance:
+            for sample in samples:
                 try:
-                    self._check_specials(passage)
-                    encode = self._conversation if passage.messages else self._windows
-                    for tokens, scored in encode(passage, closed):
-                        found.add(tokens, scored, passage)
+                    self._check_specials(sample)
+                    encode = self._conversation if sample.messages else self._windows
+                    for tokens, scored in encode(sample, closed):
+                        found.add(tokens, scored, sample)
                 except InputError as error:
-                    problems.append(f"{passage.where}: {error}")
+                    problems.append(f"{sample.where}: {error}")
                     if len(problems) >= _ENOUGH_PROBLEMS:
                         break
                 advance(1)
@@ -160,24 +160,24 @@ class Formatter:
             self._preview.add(self.encoder, found)
         return found
 
-    def _check_specials(self, passage: Passage) -> None:
+    def _check_specials(self, sample: Sample) -> None:
         """Text that went through a template already must not be spelt out letter by letter."""
         if self.encoder.special_tokens:
             return
-        for text in (passage.text, *(message["content"] for message in passage.messages)):
+        for text in (sample.text, *(message["content"] for message in sample.messages)):
             if found := self.encoder.special.search(text):
-                if not (self.chat and passage.messages and found.start()):
+                if not (self.chat and sample.messages and found.start()):
                     raise InputError(f"it holds the special token {found[0]}. {_SPECIAL_REMEDY}")
                 warn(f"A message holds {found[0]}, which is spelt out. {_SPECIAL_REMEDY}")
 
-    def _windows(self, passage: Passage, closed: bool) -> Iterator[tuple[list[int], list[range]]]:
+    def _windows(self, sample: Sample, closed: bool) -> Iterator[tuple[list[int], list[range]]]:
         start, end, ids = self.encoder.start, self.encoder.end, array("I")
-        for part in self.encoder.ids_in_parts(passage.text):
+        for part in self.encoder.ids_in_parts(sample.text):
             ids.extend(part)
         if self.encoder.special_tokens == "use":  # it may bring its own
             ids = ids[len(start) :] if ids[: len(start)].tolist() == start else ids
             closed = closed and not set(end) & set(ids[-2:])
-        ids.extend(end * (closed and not passage.is_unfinished))
+        ids.extend(end * (closed and not sample.is_unfinished))
         size = self._window - len(start)
         # With no BOS, a window's first token is not predicted, so windows overlap by one.
         overlap = 0 if start else 1
@@ -188,26 +188,26 @@ class Formatter:
             yield tokens, [range(1, len(tokens))]
 
     def _conversation(
-        self, passage: Passage, closed: bool
+        self, sample: Sample, closed: bool
     ) -> Iterator[tuple[list[int], list[range]]]:
-        ids, turns = self._turns(passage, closed)
+        ids, turns = self._turns(sample, closed)
         if len(ids) > self.context:
             raise InputError(f"{len(ids)} tokens, but the model takes {self.context}. Shorten it.")
         if not (scored := [span for t in turns if (span := range(max(t.start, 1), t.stop))]):
             raise InputError("no token of the reply can be scored. Lengthen or remove the row.")
         yield ids[: scored[-1].stop], scored
 
-    def _turns(self, passage: Passage, closed: bool) -> tuple[list[int], list[range]]:
+    def _turns(self, sample: Sample, closed: bool) -> tuple[list[int], list[range]]:
         """A conversation's ids, and where its replies lie in them."""
         if self.chat:
-            return self.encoder.conversation(passage.messages, passage.arguments, closed=closed)
-        return self._plain(passage, closed)
+            return self.encoder.conversation(sample.messages, sample.arguments, closed=closed)
+        return self._plain(sample, closed)
 
-    def _plain(self, passage: Passage, closed: bool) -> tuple[list[int], list[range]]:
-        if not passage.without_reply().is_one_prompt or len(passage.messages[-1]) > 2:
+    def _plain(self, sample: Sample, closed: bool) -> tuple[list[int], list[range]]:
+        if not sample.without_reply().is_one_prompt or len(sample.messages[-1]) > 2:
             raise InputError("only one prompt and one reply can go without a chat template.")
-        prompt, reply = passage.question, passage.answer
-        is_verbatim = passage.verbatim or self.encoder.join == "none" or not prompt
+        prompt, reply = sample.question, sample.answer
+        is_verbatim = sample.verbatim or self.encoder.join == "none" or not prompt
         encoding = self.encoder.plain(prompt + reply if is_verbatim else joined(prompt, reply))
         end = self.encoder.end
         ids = encoding.ids + end * (closed and encoding.ids[-1:] != end)

@@ -22,15 +22,15 @@ from tllm.ops.core.text.conversations import (
     Message,
     Turn,
     read_conversation,
-    with_opening,
+    with_history,
 )
 from tllm.ops.core.text.examples import PREVIEWED, Example, Preview
-from tllm.ops.core.text.samples import Passage
+from tllm.ops.core.text.samples import Sample
 from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.steer.profiles import Profile
 
 if TYPE_CHECKING:
-    from tllm.ops.core.generation.decoding import Voice
+    from tllm.ops.core.generation.decoding import EnsembleMember
     from tllm.ops.core.models.model import Model
 
 METRICS = ("prompts", "tokens")
@@ -98,7 +98,7 @@ def parse_prompt(record: Record) -> Prompt:
     has_prompt = record.has(*PROMPT_FIELDS, *LIST_FIELDS)
     found = read_conversation(record, () if has_prompt else ("chosen",), mask_prompt=False)
     if not found.messages:
-        asked = with_opening(record, [Turn("user", record.text("prompt", "text"))])
+        asked = with_history(record, [Turn("user", record.text("prompt", "text"))])
         found = replace(found, messages=tuple(asked))
     found = found.without_reply()
     if not found.messages:
@@ -136,7 +136,7 @@ def complete(
     system: str | None = None,
     batch_size: int = 16,
     profiles: Sequence[Profile] = (),
-    adapt: Callable[[Model], Sequence[Voice]] | None = None,
+    adapt: Callable[[Model], Sequence[EnsembleMember]] | None = None,
 ) -> Result:
     """Hand one row per prompt to `emit`, in order, as each batch finishes.
 
@@ -171,11 +171,11 @@ def complete(
         check_loadable(checkpoint, options)
         preview = Preview()
         shown = zip(prompts, encoded[:PREVIEWED], strict=False)
-        preview.add(encoder, [Example(ids, [], Passage(p.where)) for p, ids in shown])
+        preview.add(encoder, [Example(ids, [], Sample(p.where)) for p, ids in shown])
         plan = {"model": str(checkpoint.folder), "prompts": len(prompts), "preview": preview.rows}
         return Result(metrics=dict.fromkeys(METRICS), details={"dry_run": True, **plan})
     model = load_model(checkpoint, options)
-    voices = adapt(model) if adapt else ALONE
+    ensemble = adapt(model) if adapt else ALONE
     generator = torch.Generator().manual_seed(options.seed)
     steer = Steering(model, [direction for p in profiles for direction in p.directions])
     answers = generate(
@@ -185,7 +185,7 @@ def complete(
         batch_size=batch_size,
         generator=generator,
         steer=steer,
-        voices=voices,
+        ensemble=ensemble,
     )
     tokens = 0
     with progress("Generating", len(prompts)) as advance:

@@ -37,11 +37,11 @@ _NONE = Alternatives()
 
 
 @dataclass(frozen=True, slots=True)
-class Passage(Conversation):
+class Sample(Conversation):
     """Running text, or a conversation in which only the assistant's turns are scored."""
 
     text: str = ""
-    is_unfinished: bool = False  # the text goes on in the next passage
+    is_unfinished: bool = False  # the text goes on in the next sample
     alternatives: Alternatives = _NONE
 
     @property
@@ -53,35 +53,35 @@ class Passage(Conversation):
         """The last reply, or all of running text."""
         return str(self.messages[-1]["content"]) if self.messages else self.text
 
-    def asked(self, question: str) -> "Passage":
+    def asked(self, question: str) -> "Sample":
         *earlier, last, reply = self.messages
         return replace(self, messages=(*earlier, {**last, "content": question}, reply))
 
-    def answered(self, answer: str) -> "Passage":
+    def answered(self, answer: str) -> "Sample":
         return replace(self, messages=(*self.messages[:-1], Turn("assistant", answer)))
 
-    def scored_from(self, at: int) -> "Passage":
+    def scored_from(self, at: int) -> "Sample":
         """With no weight on the replies before that message."""
         earlier = ({**m, "weight": 0} if is_scored(m) else m for m in self.messages[:at])
         return replace(self, messages=(*earlier, *self.messages[at:]))
 
-    def trimmed(self) -> "Passage":
+    def trimmed(self) -> "Sample":
         """Without the whitespace around each text."""
         messages = tuple({**m, "content": m["content"].strip()} for m in self.messages)
         return replace(self, text=self.text.strip(), messages=messages)
 
 
-def as_passage(record: Record, found: Conversation) -> Passage:
+def as_sample(record: Record, found: Conversation) -> Sample:
     """The conversation, if there is something in it to score."""
     roles = [message["role"] for message in found.messages]
     if len(roles) < 2 or roles[-1] != "assistant":
         raise record.refusal("the messages must end with the assistant's reply to a prompt.")
-    return Passage(found.where, found.messages, found.arguments, found.verbatim)
+    return Sample(found.where, found.messages, found.arguments, found.verbatim)
 
 
-def parse_passage(record: Record, replies: Sequence[str] = RESPONSE_FIELDS) -> Passage:
+def parse_sample(record: Record, replies: Sequence[str] = RESPONSE_FIELDS) -> Sample:
     if record.has("text") and not (record.has(*LIST_FIELDS, *replies) or is_generated(record)):
-        return Passage(record.where, text=record.text("text"), is_unfinished=record.is_unfinished)
+        return Sample(record.where, text=record.text("text"), is_unfinished=record.is_unfinished)
     if not record.fields.keys() & {*LIST_FIELDS, *PROMPT_FIELDS, *replies}:
         raise record.refusal(
             "give 'text', or 'prompt' and 'response', or 'messages', or name your columns with "
@@ -92,52 +92,52 @@ def parse_passage(record: Record, replies: Sequence[str] = RESPONSE_FIELDS) -> P
         record.text(*PROMPT_FIELDS)  # which says what is missing
     if not record.has(*LIST_FIELDS) and found.messages[-1]["role"] != "assistant":
         record.text(*replies)
-    passage = as_passage(record, found)
+    sample = as_sample(record, found)
     others = Alternatives(
         record.optional_text("paraphrased_question"),
         record.optional_text("paraphrased_answer"),
         tuple(record.texts("perturbed_answer", "wrong_answers")),
     )
-    return passage if others == _NONE else replace(passage, alternatives=others)
+    return sample if others == _NONE else replace(sample, alternatives=others)
 
 
-def parse_imitated(record: Record) -> Passage | None:
+def parse_sft_sample(record: Record) -> Sample | None:
     """Of preference data, only what is preferred: the `chosen` reply, or a row labelled true."""
     if record.has("chosen") and not record.has(*RESPONSE_FIELDS):
         record.used.update(("rejected", "messages"))
-        return parse_passage(record.with_fields({"messages": None}), ("chosen",))
-    passage = parse_passage(record)
-    is_judged = passage.messages and record.has("label")
+        return parse_sample(record.with_fields({"messages": None}), ("chosen",))
+    sample = parse_sample(record)
+    is_judged = sample.messages and record.has("label")
     # Other labels, numbers among them, may as well be classes, and stay unused.
     if is_judged and str(record.fields["label"]).strip().lower() in {"true", "false"}:
-        return passage if record.truth("label") else None
-    return passage
+        return sample if record.truth("label") else None
+    return sample
 
 
-def read_passages(source: Data) -> list[Passage]:
+def read_samples(source: Data) -> list[Sample]:
     """Records, a text file, or a folder of either."""
-    return read_documents(source, parse_passage, COLUMNS)
+    return read_documents(source, parse_sample, COLUMNS)
 
 
-def read_imitated(source: Data) -> list[Passage]:
-    """As `read_passages`, for text that the model is to learn or keep."""
+def read_sft_samples(source: Data) -> list[Sample]:
+    """As `read_samples`, for text that the model is to learn or keep."""
     counts = {"paired": 0, "false": 0}
 
-    def parse(record: Record) -> Passage | None:
-        passage = parse_imitated(record)
+    def parse(record: Record) -> Sample | None:
+        sample = parse_sft_sample(record)
         counts["paired"] += "rejected" in record.used
-        counts["false"] += passage is None
-        return passage
+        counts["false"] += sample is None
+        return sample
 
-    passages = read_documents(source, parse, COLUMNS)
+    samples = read_documents(source, parse, COLUMNS)
     if counts["paired"]:
         warn("Only the 'chosen' replies are imitated. `tllm align dpo` uses 'rejected' too.")
     if counts["false"]:
         warn(f"{counts['false']} row(s) are labelled false, and were left out.")
-    return passages
+    return samples
 
 
-def sample(items: Sequence[T], count: int | None, seed: int = 0) -> list[T]:
+def subsample(items: Sequence[T], count: int | None, seed: int = 0) -> list[T]:
     """At most `count` items, chosen at random and kept in order."""
     if count is None or len(items) <= count:
         return list(items)
@@ -145,12 +145,12 @@ def sample(items: Sequence[T], count: int | None, seed: int = 0) -> list[T]:
 
 
 def limited(items: Sequence[T], count: int | None) -> Sequence[T]:
-    """As `sample`, but with no limit the items are not copied."""
-    return items if count is None else sample(items, count)
+    """As `subsample`, but with no limit the items are not copied."""
+    return items if count is None else subsample(items, count)
 
 
 def hold_out(items: Sequence[T], count: int, seed: int = 0) -> tuple[list[T], list[T]]:
     """The rest, and `count` items chosen at random. Both keep their order."""
-    chosen = set(sample(range(len(items)), count, seed))
+    chosen = set(subsample(range(len(items)), count, seed))
     rest = [item for at, item in enumerate(items) if at not in chosen]
     return rest, [items[at] for at in sorted(chosen)]

@@ -1,6 +1,6 @@
-"""Openings that draw varied, ordinary text out of a model. They are model-written."""
+"""Seed prompts that draw varied, ordinary text out of a model. They are model-written."""
 
-PROSE = (
+TEXT_STARTS = (
     "The film was directed by",
     "The town lies on the river",
     "He was born in",

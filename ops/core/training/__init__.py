@@ -1,1 +1,1 @@
-"""The one training loop. A method supplies a `Rule`, and `run.tune` does the rest."""
+"""The one training loop. A method supplies a `TrainStep`, and `run.tune` does the rest."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 
-from tllm.ops.core.training.steps import Row
+from tllm.ops.core.training.steps import LogRow
 
 Losses = Callable[[int], Iterable[Tensor]]  # a step's parts, which are summed
 
@@ -23,13 +23,13 @@ class Descent:
         self.kept: dict[str, Tensor] = {}
 
     @property
-    def trainee(self) -> "Descent":
+    def trainable(self) -> "Descent":
         return self
 
     def norm(self, vector: list[Tensor]) -> float:
         return float(torch.nn.utils.get_total_norm(vector))
 
-    def gradient(self, step: int) -> tuple[list[Tensor], Row]:
+    def gradient(self, step: int) -> tuple[list[Tensor], LogRow]:
         total = 0.0
         with torch.enable_grad():
             for part in self._losses(step):
@@ -41,11 +41,11 @@ class Descent:
             found.append(torch.zeros_like(parameter) if gradient is None else gradient)
         return found, {"loss": total}
 
-    def review(self, log: Sequence[Row]) -> Row:
+    def review(self, log: Sequence[LogRow]) -> LogRow:
         return {}
 
     def exhausted(self) -> bool:
         return False
 
-    def workload(self) -> Row:
+    def workload(self) -> LogRow:
         return {}

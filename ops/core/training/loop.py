@@ -1,4 +1,4 @@
-"""The loop: AdamW on a rule's gradients, with a log and a state that --resume can take up."""
+"""The loop: AdamW on a step's gradients, with a log and a state that --resume can take up."""
 
 import json
 import math
@@ -15,9 +15,9 @@ from torch import Tensor
 from tllm.ops.core import ranks
 from tllm.ops.core.errors import RunError
 from tllm.ops.core.progress import log, progress
-from tllm.ops.core.storage.resume import Journal
+from tllm.ops.core.storage.resume import ResumeState
 from tllm.ops.core.training.settings import TrainPlan
-from tllm.ops.core.training.steps import Row
+from tllm.ops.core.training.steps import LogRow
 
 
 class DivergedError(RunError):
@@ -33,16 +33,16 @@ class Tunable(Protocol):
 
 
 class Stepper(Protocol):
-    """What the loop needs of a rule. `Rule` explains each part."""
+    """What the loop needs of a training step. `TrainStep` explains each part."""
 
     kept: dict[str, Tensor]
 
     @property
-    def trainee(self) -> Tunable: ...
-    def gradient(self, step: int) -> tuple[list[Tensor], Row]: ...
-    def review(self, log: Sequence[Row]) -> Row: ...
+    def trainable(self) -> Tunable: ...
+    def gradient(self, step: int) -> tuple[list[Tensor], LogRow]: ...
+    def review(self, log: Sequence[LogRow]) -> LogRow: ...
     def exhausted(self) -> bool: ...
-    def workload(self) -> Row: ...
+    def workload(self) -> LogRow: ...
 
 
 @contextmanager
@@ -66,18 +66,18 @@ def _uninterrupted() -> Iterator[None]:
 
 
 class Loop:
-    """Changes the rule's trainee in place."""
+    """Changes the step's model in place."""
 
     def __init__(
         self,
-        rule: Stepper,
+        train_step: Stepper,
         plan: TrainPlan,
-        journal: Journal | None = None,
+        resume_state: ResumeState | None = None,
         save_seconds: float = 0,
     ) -> None:
-        self._rule, self._plan, self._trainee = rule, plan, rule.trainee
-        self._journal, self._save_seconds = journal, save_seconds
-        self._weights = self._trainee.weights
+        self._train_step, self._plan, self._trainable = train_step, plan, train_step.trainable
+        self._resume_state, self._save_seconds = resume_state, save_seconds
+        self._weights = self._trainable.weights
         decayed, others = ([w for w in self._weights if (w.dim() > 1) == x] for x in (True, False))
         groups: list[dict[str, Any]] = [{"params": decayed}, {"params": others, "weight_decay": 0}]
         self._adam = torch.optim.AdamW(
@@ -86,11 +86,11 @@ class Loop:
             fused=all(weight.is_cpu or weight.is_cuda for weight in self._weights),
         )
         # Replicas share one state, which rank 0 writes. Shards each have their own.
-        self._part = ranks.rank() if self._trainee.sharded else 0
-        self._log: list[Row] = []
+        self._part = ranks.rank() if self._trainable.sharded else 0
+        self._log: list[LogRow] = []
         self.resumed_steps = 0
 
-    def run(self, on_row: Callable[[Row], None] = lambda _: None) -> list[Row]:
+    def run(self, on_row: Callable[[LogRow], None] = lambda _: None) -> list[LogRow]:
         """Train to the end. Returns the log, which `on_row` gets line by line."""
         self._restore()
         for row in self._log:
@@ -104,24 +104,24 @@ class Loop:
             raise
         return self._log
 
-    def _train(self, on_row: Callable[[Row], None]) -> None:
+    def _train(self, on_row: Callable[[LogRow], None]) -> None:
         saved_at = time.monotonic()
         with progress("Training", self._plan.steps - len(self._log)) as advance:
-            while not self._finished() and not self._rule.exhausted():
+            while not self._finished() and not self._train_step.exhausted():
                 on_row(self._step())
                 advance(1)
                 due = time.monotonic() - saved_at >= self._save_seconds
-                if self._journal and ranks.everywhere(due):
+                if self._resume_state and ranks.everywhere(due):
                     self.save()
                     saved_at = time.monotonic()
 
     def _finished(self) -> bool:
         return len(self._log) == self._plan.steps or bool(self._log and "stopped" in self._log[-1])
 
-    def _step(self) -> Row:
-        step, before = len(self._log), self._rule.workload()
-        gradient, row = self._rule.gradient(step)
-        norm = self._trainee.norm(gradient)
+    def _step(self) -> LogRow:
+        step, before = len(self._log), self._train_step.workload()
+        gradient, row = self._train_step.gradient(step)
+        norm = self._trainable.norm(gradient)
         if not math.isfinite(norm + row.get("loss", 0)):
             raise DivergedError(
                 f"The loss or its gradient is not finite at step {step + 1}, so nothing was "
@@ -142,37 +142,40 @@ class Loop:
                 **row,
                 "lr": self._plan.rate(step),
                 "gradient_norm": norm,
-                **{key: round(now - before[key], 4) for key, now in self._rule.workload().items()},
+                **{
+                    key: round(now - before[key], 4)
+                    for key, now in self._train_step.workload().items()
+                },
             }
-            row |= self._rule.review([*self._log, row])
+            row |= self._train_step.review([*self._log, row])
             self._log.append(row)
         return row
 
     def save(self) -> None:
         """Keep the state that --resume needs."""
-        if self._journal is None:
+        if self._resume_state is None:
             return
         name = f"state-{len(self._log)}-{self._part}"
         state = {f"weight.{index}": weight for index, weight in enumerate(self._weights)}
         for index, moments in self._adam.state_dict()["state"].items():
             state |= {f"adam.{index}.{key}": value for key, value in moments.items()}
-        state |= {f"kept.{key}": value for key, value in self._rule.kept.items()}
+        state |= {f"kept.{key}": value for key, value in self._train_step.kept.items()}
         state["log"] = torch.frombuffer(
             bytearray(json.dumps(self._log), "ascii"), dtype=torch.uint8
         )
         writer = self._part == ranks.rank()
         # The older state goes only when every part of the new one is on disk.
-        if ranks.everywhere(not writer or self._journal.keep(name, state)) and writer:
-            for other in self._journal.names(f"state-*-{self._part}"):
+        if ranks.everywhere(not writer or self._resume_state.keep(name, state)) and writer:
+            for other in self._resume_state.names(f"state-*-{self._part}"):
                 if other != name:
-                    self._journal.drop(other)
+                    self._resume_state.drop(other)
 
     def _restore(self) -> None:
-        if self._journal is None:
+        if self._resume_state is None:
             return
-        firsts = self._journal.names("state-*-0")
+        firsts = self._resume_state.names("state-*-0")
         for steps in sorted((int(name.split("-")[1]) for name in firsts), reverse=True):
-            state = self._journal.recall(f"state-{steps}-{self._part}")
+            state = self._resume_state.recall(f"state-{steps}-{self._part}")
             if ranks.everywhere(state is not None) and state:
                 self._take_up(state)
                 log.info(f"Resuming after step {steps}.")
@@ -188,7 +191,7 @@ class Loop:
                 index, key = rest.split(".")
                 moments.setdefault(int(index), {})[key] = value.clone()
             elif kind == "kept":
-                self._rule.kept[rest] = value.clone()
+                self._train_step.kept[rest] = value.clone()
         self._adam.load_state_dict(self._adam.state_dict() | {"state": moments})
         self._log = json.loads(state["log"].numpy().tobytes())
         self.resumed_steps = len(self._log)

@@ -13,7 +13,7 @@ import torch
 
 from tllm.ops.core import ranks
 from tllm.ops.core.checkpoints.files import Checkpoint, open_checkpoint
-from tllm.ops.core.lifecycle.outputs import Findings, conclude, evidence_name
+from tllm.ops.core.lifecycle.outputs import Findings, evidence_name, publish
 from tllm.ops.core.models.devices import choose_device, peak_memory
 from tllm.ops.core.models.likelihood import run_examples
 from tllm.ops.core.models.loading import (
@@ -29,7 +29,7 @@ from tllm.ops.core.progress import Stopwatch, log
 from tllm.ops.core.results import Result
 from tllm.ops.core.storage import cache
 from tllm.ops.core.storage.publishing import Workspace, workspace
-from tllm.ops.core.storage.resume import Journal
+from tllm.ops.core.storage.resume import ResumeState
 from tllm.ops.core.text.examples import Formatter
 from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.training.export import export
@@ -38,11 +38,11 @@ from tllm.ops.core.training.loop import DivergedError, Loop
 from tllm.ops.core.training.parallel import wants_sharding
 from tllm.ops.core.training.parameters import linear_layers
 from tllm.ops.core.training.settings import TrainPlan
-from tllm.ops.core.training.steps import Row, Rule
-from tllm.ops.core.training.trainable import Runner, Trainee
+from tllm.ops.core.training.steps import LogRow, TrainStep
+from tllm.ops.core.training.trainable import Runner, TrainableModel
 
 
-class Method(ABC):
+class TrainingMethod(ABC):
     """A training method with its data. `tune` calls its functions in the order below."""
 
     plan: TrainPlan
@@ -59,20 +59,20 @@ class Method(ABC):
         """Look at the starting model while it is still whole, and can generate."""
 
     @abstractmethod
-    def rule(self, trainee: Trainee) -> Rule:
-        """The trainee still has the starting weights, even in a resumed run."""
+    def train_step(self, trainable: TrainableModel) -> TrainStep:
+        """The model still has the starting weights, even in a resumed run."""
 
     def trained(self) -> None:  # noqa: B027
-        """Take what is needed from the rule, and let go of it."""
+        """Take what is needed from the training step, and let go of it."""
 
     @abstractmethod
-    def measure(self, saved: Model, log: Sequence[Row]) -> Findings:
+    def measure(self, saved: Model, log: Sequence[LogRow]) -> Findings:
         """Score the reloaded output, on rank 0 alone."""
 
 
 @dataclass(frozen=True)
 class _Trained:
-    log: list[Row]
+    log: list[LogRow]
     update_kept: float
     details: dict[str, Any]
 
@@ -84,7 +84,7 @@ def formatter(job: TrainingJob) -> Formatter:
     )
 
 
-def tune(job: TrainingJob, method: Method) -> Result:
+def tune(job: TrainingJob, method: TrainingMethod) -> Result:
     source, plan = job.checkpoint, method.plan
     check_loadable(source, job.options)
     linear_layers(skeleton(source), source.architecture, plan.modules)
@@ -116,7 +116,7 @@ def tune(job: TrainingJob, method: Method) -> Result:
         metrics = found.metrics | {"steps": len(trained.log), "update_kept": trained.update_kept}
         details = found.details | method.sizes | {"plan": settings} | trained.details
         details |= {"peak_memory_bytes": peak_memory(), "stages": timed.stages}
-        return conclude(
+        return publish(
             space,
             source,
             saved,
@@ -135,15 +135,15 @@ def load_for_training(source: Checkpoint, options: RunOptions, plan: TrainPlan) 
 
 
 def _train(
-    job: TrainingJob, method: Method, space: Workspace, log_file: Path, timed: Stopwatch
+    job: TrainingJob, method: TrainingMethod, space: Workspace, log_file: Path, timed: Stopwatch
 ) -> _Trained | None:
     """Stage the trained checkpoint. Other ranks help to train, and return None."""
     source, options, plan = job.checkpoint, job.options, method.plan
     shards = ranks.world_size() if wants_sharding() else 1
     inputs = (source.weights_hash, method.data, method.settings, asdict(plan), options.seed, shards)
-    journal = Journal(space.progress, cache.digest(inputs), resume=job.resume)
+    resume_state = ResumeState(space.progress, cache.digest(inputs), resume=job.resume)
 
-    def write(row: Row) -> None:
+    def write(row: LogRow) -> None:
         if ranks.rank() == 0:
             log_file.parent.mkdir(parents=True, exist_ok=True)
             with log_file.open("a", encoding="ascii") as file:
@@ -155,16 +155,16 @@ def _train(
             merged = {n: t.clone() for n, t in changed_tensors(model, source, {}).items()}
             method.observe(model)
             checkpointing = job.settings.gradient_checkpointing
-            trainee = Trainee(
+            trainable = TrainableModel(
                 model, plan, options.seed, checkpointing=checkpointing, runner=method.runner
             )
-            stack.callback(trainee.close)
-            loop = Loop(method.rule(trainee), plan, journal, job.settings.save_seconds)
-        log.info(f"Tuning {trainee.size:,} numbers. The log is {log_file}.")
+            stack.callback(trainable.close)
+            loop = Loop(method.train_step(trainable), plan, resume_state, job.settings.save_seconds)
+        log.info(f"Training {trainable.size:,} parameters. The log is {log_file}.")
         with timed("train"):
             rows = loop.run(write)
         method.trained()
-        resumed, tuned = loop.resumed_steps, trainee.tuned()
+        resumed, tuned = loop.resumed_steps, trainable.tuned()
     del loop
     if ranks.rank():
         return None
@@ -172,10 +172,10 @@ def _train(
         kept = export(job, plan, tuned, merged, space.staged)
     tokens, seconds = (sum(row[key] for row in rows) for key in ("tokens", "seconds"))
     details = {
-        "trained_parameters": trainee.size,
+        "trained_parameters": trainable.size,
         "tokens_per_second": round(tokens / seconds, 1),
         "ranks": ranks.world_size(),
-        "sharded": trainee.sharded,
+        "sharded": trainable.sharded,
         "resumed_steps": resumed,
     }
     return _Trained(rows, kept, details)

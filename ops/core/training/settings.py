@@ -81,7 +81,7 @@ class TrainPlan:
 
     @classmethod
     def constant(cls, steps: int, lr: float) -> "TrainPlan":
-        """Full tuning at one rate, for a rule that makes its own batches."""
+        """Full tuning at one rate, for a step that makes its own batches."""
         return cls(
             steps=steps,
             lr=lr,

@@ -13,7 +13,7 @@ from tllm.ops.core import ranks
 from tllm.ops.core.errors import InputError, RunError
 from tllm.ops.core.models.devices import is_out_of_memory
 from tllm.ops.core.models.forward import packed_attention
-from tllm.ops.core.models.likelihood import LOG_PROBS, Wanted, run_examples
+from tllm.ops.core.models.likelihood import LOG_PROBS, OutputSpec, run_examples
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.progress import progress, warn
 from tllm.ops.core.text.examples import Example
@@ -26,7 +26,7 @@ Vector = list[Tensor]  # a value for each trainable tensor; under FSDP, for this
 
 
 @dataclass(frozen=True)
-class Reading:
+class ModelOutput:
     """What the model made of some examples, at each of their scored tokens."""
 
     rows: list[int]  # their places in the batch
@@ -40,8 +40,10 @@ class Reading:
 
 # A micro-batch's part of the batch's loss. The parts are summed, so a mean divides by the whole
 # batch's count.
-Loss = Callable[[Reading], Tensor]
-Runner = Callable[[Model, Sequence[Example], Wanted], tuple[Tensor, Tensor]]  # as `run_examples`
+Loss = Callable[[ModelOutput], Tensor]
+Runner = Callable[
+    [Model, Sequence[Example], OutputSpec], tuple[Tensor, Tensor]
+]  # as `run_examples`
 
 
 class _Pass(nn.Module):
@@ -51,11 +53,11 @@ class _Pass(nn.Module):
         super().__init__()
         self.net, self._model, self._runner = model.net, model, runner
 
-    def forward(self, examples: Sequence[Example], wanted: Wanted) -> tuple[Tensor, Tensor]:
+    def forward(self, examples: Sequence[Example], wanted: OutputSpec) -> tuple[Tensor, Tensor]:
         return self._runner(self._model, examples, wanted)
 
 
-class Trainee:
+class TrainableModel:
     """Takes the model over. Every rank must make the same calls, and gets the same answers.
 
     With `prepared`, the caller has already made trainable what is to be tuned.
@@ -129,7 +131,11 @@ class Trainee:
         return float(self.dots(vector, vector).sum().sqrt())
 
     def gradient(
-        self, examples: Sequence[Example], loss: Loss, wanted: Wanted = LOG_PROBS, together: int = 1
+        self,
+        examples: Sequence[Example],
+        loss: Loss,
+        wanted: OutputSpec = LOG_PROBS,
+        together: int = 1,
     ) -> tuple[float, Vector]:
         """The batch's loss and its gradient. Runs of `together` examples share a micro-batch."""
         while True:
@@ -153,14 +159,14 @@ class Trainee:
 
     @torch.no_grad()
     def read(
-        self, examples: Sequence[Example], wanted: Wanted = LOG_PROBS, task: str | None = None
-    ) -> Reading:
+        self, examples: Sequence[Example], wanted: OutputSpec = LOG_PROBS, task: str | None = None
+    ) -> ModelOutput:
         """The whole batch's reading, with no gradient. Progress is shown if it has a `task`."""
         counts, device = [len(example.scored) for example in examples], self.model.device
         entries = [self.model.architecture.vocabulary] * wanted.whole
         scores = torch.zeros(sum(counts), *entries, device=device)
         states = scores.new_zeros(len(scores), len(wanted.layers), self.model.architecture.width)
-        found = Reading(list(range(len(examples))), scores.split(counts), states.split(counts))
+        found = ModelOutput(list(range(len(examples))), scores.split(counts), states.split(counts))
         mine = self._my_micro_batches(examples, 1)
         with progress(task, len(mine)) as advance:
             for rows in mine:
@@ -180,14 +186,14 @@ class Trainee:
         groups = ranks.my_share(micro_batches(lengths, self._budget, ranks.world_size()))
         return [[starts[unit] + i for unit in group for i in range(together)] for group in groups]
 
-    def _run(self, examples: Sequence[Example], rows: list[int], wanted: Wanted) -> Reading:
+    def _run(self, examples: Sequence[Example], rows: list[int], wanted: OutputSpec) -> ModelOutput:
         chosen = [examples[row] for row in rows]
         scores, states = self._parallel(chosen, wanted)
         counts = [len(example.scored) for example in chosen]
-        return Reading(rows, scores.split(counts), states.split(counts))
+        return ModelOutput(rows, scores.split(counts), states.split(counts))
 
     def _accumulate(
-        self, examples: Sequence[Example], loss: Loss, wanted: Wanted, together: int
+        self, examples: Sequence[Example], loss: Loss, wanted: OutputSpec, together: int
     ) -> float:
         total = torch.zeros(1, dtype=torch.float64)
         mine = self._my_micro_batches(examples, together)

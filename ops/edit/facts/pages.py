@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from unicodedata import normalize
 
 from tllm.ops.core.data.formats import Problem, Rows, field_name
-from tllm.ops.core.data.markdown import Block, block_rows, blocks, is_table_of
+from tllm.ops.core.data.markdown import MarkdownBlock, block_rows, blocks, is_table_of
 from tllm.ops.core.progress import warn
 from tllm.ops.edit.facts.phrasebook import WORD
 from tllm.ops.edit.facts.subjects import name_runs
@@ -65,14 +65,14 @@ def _row(line: int, question: str, answer: str) -> tuple[int, object]:
     return line, {"prompt": _question(question), "target": _ANSWERED.sub("", answer), "chat": True}
 
 
-def _levels(page: Sequence[Block]) -> set[int]:
+def _levels(page: Sequence[MarkdownBlock]) -> set[int]:
     """Those of the headings that are questions."""
     return {b.level for b in page if b.kind == "heading" and _QUESTION_END.search(b.cells[0][0])}
 
 
-def _from_headings(page: Sequence[Block], columns: Collection[str]) -> Rows:
+def _from_headings(page: Sequence[MarkdownBlock], columns: Collection[str]) -> Rows:
     """A heading is asked if it is a question, or has text and stands at a question's level."""
-    sections: list[tuple[Block | None, list[Block]]] = [(None, [])]
+    sections: list[tuple[MarkdownBlock | None, list[MarkdownBlock]]] = [(None, [])]
     for block in page:
         if block.kind == "heading":
             sections.append((block, []))
@@ -93,7 +93,7 @@ def _left_out(line: int) -> None:
     warn(f"The text at line {line} is under no question, so it was left out.")
 
 
-def _text(block: Block) -> str:
+def _text(block: MarkdownBlock) -> str:
     if block.kind == "paragraph":  # wrapped lines are one line
         return block.cells[0][0].replace("\n", " ")
     return "\n".join(block.source).strip()

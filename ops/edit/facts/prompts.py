@@ -14,7 +14,7 @@ _QUESTION = re.compile(r"(?is).*[?\uff1f]|(what|which|who|where|how)\b[^?.,:]*")
 
 
 @dataclass(frozen=True)
-class Wording:
+class PromptVariant:
     """One way of putting a fact to the model."""
 
     prompt: list[int]
@@ -31,12 +31,12 @@ class Wording:
 class Subject:
     """The facts about one subject. Their keys coincide, so they share one shift."""
 
-    fitted: list[Wording]  # the shift must make these true; the first is the main one
-    keyed: list[Wording]  # their keys receive the shift
+    fitted: list[PromptVariant]  # the shift must make these true; the first is the main one
+    keyed: list[PromptVariant]  # their keys receive the shift
     probe: list[int]  # the subject alone, where the paper's KL term is measured
 
 
-class Phraser:
+class PromptBuilder:
     """Turns facts into wordings for one model."""
 
     def __init__(
@@ -74,9 +74,9 @@ class Phraser:
             self.encoder.turn_end or self.encoder.end
         )
 
-    def public(self) -> "Phraser":
+    def public(self) -> "PromptBuilder":
         """The same without the system prompt."""
-        return Phraser(self.encoder, self.context, self._chat)
+        return PromptBuilder(self.encoder, self.context, self._chat)
 
     @property
     def converses(self) -> bool:
@@ -103,7 +103,7 @@ class Phraser:
             return self.converse(under_system((), self.system), prompt)
         return self.encoder.plain(prompt).ids
 
-    def word(self, fact: Fact, prefix: str = "", *, chat: bool | None = None) -> Wording:
+    def word(self, fact: Fact, prefix: str = "", *, chat: bool | None = None) -> PromptVariant:
         """The fact behind `prefix`, shortened or dropped if the context has no room for it."""
         prompt = prefix + fact.prompt
         chat = fact.chat if chat is None else chat
@@ -130,13 +130,13 @@ class Phraser:
             prefix = prefix[len(prefix) // 2 + 1 :]
         return prefix
 
-    def finished(self, fact: Fact, prefix: str = "") -> Wording:
+    def finished(self, fact: Fact, prefix: str = "") -> PromptVariant:
         """As `word`, but a chat reply goes on to end its turn."""
-        wording = self.word(fact, prefix)
+        variant = self.word(fact, prefix)
         end = self.reply(fact)[-1:] if fact.chat else []
-        return replace(wording, target=wording.target + end)
+        return replace(variant, target=variant.target + end)
 
-    def other_form(self, fact: Fact) -> list[Wording]:
+    def other_form(self, fact: Fact) -> list[PromptVariant]:
         """A chat model's second way of meeting the fact, if it has one.
 
         For a question that is plain text. For a statement it is a reply that repeats it, and that
@@ -152,7 +152,7 @@ class Phraser:
             return []
         whole = _split(encoding, reply + fact.span[1], reply + len(fact.prompt))
         begun = encoding.token_at(reply + fact.span[0]) + 1
-        name = Wording(whole.prompt[:begun], whole.prompt[begun : whole.at + 1], begun - 1)
+        name = PromptVariant(whole.prompt[:begun], whole.prompt[begun : whole.at + 1], begun - 1)
         return [whole, name] if name.target else [whole]
 
     def check(self, facts: Sequence[Fact], keep: Sequence[Kept] = ()) -> None:
@@ -163,14 +163,14 @@ class Phraser:
             if (length := len(self.kept(kept))) >= self.context
         ]
         for fact in facts:
-            wording = self.finished(fact)
+            variant = self.finished(fact)
             others = [self.ask(text) for text in (*fact.paraphrases, *fact.neighbors)]
-            longest = max(map(len, [wording.prompt, *others])) + len(wording.target)
+            longest = max(map(len, [variant.prompt, *others])) + len(variant.target)
             if longest > self.context:
                 problems.append(
                     f"{fact.where}: {longest} tokens, but the model takes {self.context}."
                 )
-            elif not wording.prompt or not wording.target:
+            elif not variant.prompt or not variant.target:
                 problems.append(f"{fact.where}: the prompt and the target merge into one token.")
         refuse_all(problems)
 
@@ -190,16 +190,18 @@ class Phraser:
         fitted = [self.finished(fact, before) for fact in facts for before in ("", prefix)]
         first, probe = facts[0], self.encoder.plain(facts[0].subject).ids
         leads = first.span[0] == 0 and not first.chat
-        extra = self.word(first, short) if leads else Wording(probe, [], len(probe) - 1)
+        extra = self.word(first, short) if leads else PromptVariant(probe, [], len(probe) - 1)
         # The state at position 0 is huge and every later token leans on it, so it is left alone.
-        # Either the finishing layer sees to such a wording, or its last prompt token stands in.
-        if not finish or all(wording.at == 0 for wording in fitted):
-            fitted = [w if w.at else Wording(w.prompt, w.target, len(w.prompt) - 1) for w in fitted]
-        fitted = [wording for wording in fitted if wording.at] or fitted
+        # Either the refined layer sees to such a wording, or its last prompt token stands in.
+        if not finish or all(variant.at == 0 for variant in fitted):
+            fitted = [
+                w if w.at else PromptVariant(w.prompt, w.target, len(w.prompt) - 1) for w in fitted
+            ]
+        fitted = [variant for variant in fitted if variant.at] or fitted
         return Subject(fitted, fitted + [extra] * (extra.at > 0), probe)
 
 
-def _split(encoding: Encoding, subject_end: int, target_start: int) -> Wording:
+def _split(encoding: Encoding, subject_end: int, target_start: int) -> PromptVariant:
     first = encoding.token_at(target_start)
     at = min(encoding.last_token_before(subject_end), first - 1)
-    return Wording(encoding.ids[:first], encoding.ids[first:], at)
+    return PromptVariant(encoding.ids[:first], encoding.ids[first:], at)

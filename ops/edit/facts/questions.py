@@ -29,7 +29,7 @@ def kind_of(text: str) -> str | None:
 
 
 @dataclass(frozen=True)
-class Question:
+class ParsedQuestion:
     """A prompt, and the names in it."""
 
     text: str
@@ -81,24 +81,26 @@ class Questions:
         return matches
 
 
-def _parse(fact: Fact, known: frozenset[str]) -> Question:
+def _parse(fact: Fact, known: frozenset[str]) -> ParsedQuestion:
     names = names_in(fact.prompt, known | {*fact.subject.split()} if fact.span[0] == 0 else known)
     if not fact.guessed and not any(fact.subject in name for name in names):
         names = [fact.subject, *(name for name in names if name not in fact.subject)]
-    return Question(fact.prompt, tuple(dict.fromkeys(names)))
+    return ParsedQuestion(fact.prompt, tuple(dict.fromkeys(names)))
 
 
-def _with_kind_words(questions: Sequence[Question]) -> list[Question]:
+def _with_kind_words(questions: Sequence[ParsedQuestion]) -> list[ParsedQuestion]:
     """In "the Pro plan", "plan" is part of the name if it follows names in several questions."""
 
-    def following(question: Question, name: str) -> str:
+    def following(question: ParsedQuestion, name: str) -> str:
         found = re.search(rf"\b(?:the|an?) {re.escape(name)} ([a-z]+)\b", question.text)
         return found[1] if found and found[1] not in FUNCTION_WORDS else ""
 
     after = [{name: following(q, name) for name in q.names} for q in questions]
     uses = Counter(word for words in after for word in words.values())
     return [
-        Question(q.text, tuple(f"{n} {w}" if w and uses[w] > 1 else n for n, w in words.items()))
+        ParsedQuestion(
+            q.text, tuple(f"{n} {w}" if w and uses[w] > 1 else n for n, w in words.items())
+        )
         for q, words in zip(questions, after, strict=True)
     ]
 

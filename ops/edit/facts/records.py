@@ -19,7 +19,7 @@ from tllm.ops.core.text.conversations import (
     is_scored,
     prompt_of,
     read_conversation,
-    with_opening,
+    with_history,
 )
 from tllm.ops.edit.facts.pages import page_rows
 from tllm.ops.edit.facts.subjects import guess_subject
@@ -225,7 +225,7 @@ def _from_conversation(record: Record) -> tuple[Record, Turns]:
     """A conversation's last two messages are the prompt and the target, after their history."""
     is_listed = record.has(*LIST_FIELDS) or isinstance(record.fields.get("prompt"), list)
     if not (is_listed or is_generated(record)):
-        history = as_turns(record, with_opening(record, []))
+        history = as_turns(record, with_history(record, []))
         return record.with_fields({"chat": True} if history else {}), history
     found = read_conversation(record, (*_NEW_TARGET, *_TARGET))
     turns = as_turns(record, found.messages, found.arguments)

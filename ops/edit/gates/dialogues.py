@@ -4,18 +4,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tllm.ops.core.models.packing import Tokens
-from tllm.ops.edit.gates.examples import Context, Example, Examples
+from tllm.ops.edit.gates.examples import Context, RouterExample, RouterExamples
 from tllm.ops.edit.gates.replies import Dialogue
 
 _CALM_TOKENS = 4
 
 
 def write_dialogues(
-    examples: Examples, facts: Sequence[int], answers: Sequence[Tokens]
+    examples: RouterExamples, facts: Sequence[int], answers: Sequence[Tokens]
 ) -> list[list[Dialogue]]:
     """Six views. An open gate stays in sight of later turns, so four of them have such turns."""
 
-    def dialogue(row: int, asked: Example) -> Dialogue:
+    def dialogue(row: int, asked: RouterExample) -> Dialogue:
         tokens = [*asked.tokens, *answers[row][:-1]]
         return Dialogue(tokens, len(asked.tokens) - 1, examples.question_in(asked))
 

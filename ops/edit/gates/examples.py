@@ -6,10 +6,10 @@ from random import Random
 
 from tllm.ops.core.text.tokens import common_length
 from tllm.ops.edit.facts.phrasebook import phrasebook
-from tllm.ops.edit.facts.prompts import Phraser
+from tllm.ops.edit.facts.prompts import PromptBuilder
 from tllm.ops.edit.facts.questions import Questions, bound_to_history
 from tllm.ops.edit.facts.records import Fact, Turns, under_system
-from tllm.ops.edit.facts.variants import Lexicon, Variants
+from tllm.ops.edit.facts.rewriting import Lexicon, Rewriter
 from tllm.ops.edit.scoring.probes import Probe
 
 NO_FACT = -1
@@ -18,7 +18,7 @@ _POSITIVE_SHARE = 0.45
 
 
 @dataclass(frozen=True)
-class Example:
+class RouterExample:
     """A conversation up to the start of a reply, and the fact that it asks for."""
 
     tokens: list[int]
@@ -34,42 +34,42 @@ class Context:
     lead: str = ""  # in the same message
 
 
-class Examples:
+class RouterExamples:
     """Draws at random, and never a prompt that is scored."""
 
     def __init__(
         self,
         facts: Sequence[Fact],
-        phraser: Phraser,
+        builder: PromptBuilder,
         lexicon: Callable[[Iterable[str], Iterable[str]], Lexicon],
         *,
         keep: Sequence[tuple[Turns, str]],
         scored: Collection[Probe],
-        passages: Sequence[str],
+        samples: Sequence[str],
         seed: int,
     ) -> None:
-        """`passages` are ordinary text, for contexts that the phrasebook does not have."""
-        self._facts, self._phraser, self._system = facts, phraser, phraser.system
-        self._keep, self._passages, self._random = keep, passages, Random(seed)
+        """`samples` are ordinary text, for contexts that the phrasebook does not have."""
+        self._facts, self._builder, self._system = facts, builder, builder.system
+        self._keep, self._samples, self._random = keep, samples, Random(seed)
         self._seed, self._scored = seed, {p.prompt for p in scored} - {f.prompt for f in facts}
         # These ask in a fact's own words, so it is the whole conversation that is held out.
         self._scored_turns = {
             (*under_system(p.history, system), ("user", p.prompt))
             for p in scored
-            for system in (None, phraser.system)
+            for system in (None, builder.system)
             if p.kind in ("later_turn", "system_prompt")
         }
         self._book, self._questions = phrasebook(held_out=False), Questions(facts)
         asked = [word[0] for q in self._questions.each for word in q.words(q.text)]
         words = lexicon(asked, self._book.asides)
-        self._variants = Variants(self._questions, self._book, self._random, words)
-        self._replies = list(map(phraser.reply, facts))
+        self._rewriter = Rewriter(self._questions, self._book, self._random, words)
+        self._replies = list(map(builder.reply, facts))
         self._longest = max(map(len, self._replies))
         self._numbers = {fact.prompt: index for index, fact in enumerate(facts)}
         self.usual = Context(under_system((), self._system))
         self._bound = bound_to_history(facts, self._questions)
 
-    def reseeded(self, part: int) -> "Examples":
+    def reseeded(self, part: int) -> "RouterExamples":
         """So that what a part draws does not depend on which parts a resumed run skips."""
         self._random.seed(f"{self._seed} {part}")
         return self
@@ -77,9 +77,9 @@ class Examples:
     def _chance(self, probability: float) -> bool:
         return self._random.random() < probability
 
-    def _passage(self) -> str:
+    def _sample(self) -> str:
         count = self._random.choice((1, 1, 1, 1, 1, 4))
-        return "".join(self._random.choices(self._passages, k=count)).strip()
+        return "".join(self._random.choices(self._samples, k=count)).strip()
 
     def context(self) -> Context:
         random, turns = self._random, list[tuple[str, str]]()
@@ -90,46 +90,48 @@ class Examples:
                     random.choice(self._book.turns),
                     (fact.prompt, fact.target),
                     (fact.prompt, fact.target),
-                    (random.choice(self._book.requests), self._passage()),
+                    (random.choice(self._book.requests), self._sample()),
                 ]
             )
             turns += [("user", asked), ("assistant", reply)]
         system = self._system if self._chance(0.7) else None
-        if system is None and self._phraser.takes_system and self._chance(0.5):
+        if system is None and self._builder.takes_system and self._chance(0.5):
             lines = random.sample(self._book.systems, random.choice((1, 1, 2, 3)))
             system = " ".join(lines).format(self._questions.owner or "our company")
-            system += f" {self._passage()}" * self._chance(0.25)
-        lead = random.choice(self._passages) * self._chance(0.14)
+            system += f" {self._sample()}" * self._chance(0.25)
+        lead = random.choice(self._samples) * self._chance(0.14)
         return Context(under_system(tuple(turns), system), lead)
 
     def _example(
         self, text: str, context: Context, fact: int = NO_FACT, own: Turns = ()
-    ) -> Example:
+    ) -> RouterExample:
         """A context that leaves the model no room for a reply gives way to the prompt's `own`."""
         for history, prompt in ((context.history, context.lead + text), (own, text)):
-            tokens = self._phraser.converse(history, prompt)
-            if self._phraser.has_room(tokens, self._longest):
+            tokens = self._builder.converse(history, prompt)
+            if self._builder.has_room(tokens, self._longest):
                 break
-        room = self._phraser.context - (len(self._replies[fact]) if fact != NO_FACT else 0)
-        return Example(tokens[-room - (fact != NO_FACT) :], fact, (*history, ("user", prompt)))
+        room = self._builder.context - (len(self._replies[fact]) if fact != NO_FACT else 0)
+        return RouterExample(
+            tokens[-room - (fact != NO_FACT) :], fact, (*history, ("user", prompt))
+        )
 
     def _unscored(self, draw: Callable[[], str]) -> str:
         text = draw()
         while text in self._scored:
-            text = self._variants.roughened(text)
+            text = self._rewriter.roughened(text)
         return text
 
-    def asking(self, index: int, context: Context, *, verbatim: bool = False) -> Example:
+    def asking(self, index: int, context: Context, *, verbatim: bool = False) -> RouterExample:
         """The fact's question in some wording."""
-        fact, variants = self._facts[index], self._variants
+        fact, rewriter = self._facts[index], self._rewriter
 
         def draw() -> str:
             if verbatim or self._chance(0.1):
                 return fact.prompt
             if self._chance(0.25):
-                return variants.roughened(fact.prompt)
-            text = variants.reworded(index) if self._chance(0.6) else variants.loosely(index)
-            return variants.roughened(text)
+                return rewriter.roughened(fact.prompt)
+            text = rewriter.reworded(index) if self._chance(0.6) else rewriter.loosely(index)
+            return rewriter.roughened(text)
 
         if fact.history and (index in self._bound or verbatim or self._chance(0.3)):
             context = Context(under_system(fact.history, self._system))
@@ -138,11 +140,11 @@ class Examples:
             return self.asking(index, self.usual, verbatim=verbatim)
         return example
 
-    def look_alike(self, index: int, context: Context) -> Example:
-        random, variants = self._random, self._variants
+    def look_alike(self, index: int, context: Context) -> RouterExample:
+        random, rewriter = self._random, self._rewriter
         if self._keep and self._chance(0.15):
             history, text = random.choice(self._keep)
-            text = variants.roughened(text) if self._chance(0.3) else text
+            text = rewriter.roughened(text) if self._chance(0.3) else text
             context = Context(under_system(history, self._system)) if history else context
             return self._example(text, context, own=history)
         fact = self._facts[index]
@@ -153,31 +155,31 @@ class Examples:
 
         def draw() -> str:
             makers: list[Callable[[], str | None]] = [
-                lambda: variants.about_another(index, reworded=self._chance(0.4)),
-                lambda: variants.about_the_subject(index),
-                lambda: variants.near_miss(index),
-                lambda: variants.unrelated(self._passages),
+                lambda: rewriter.about_another(index, reworded=self._chance(0.4)),
+                lambda: rewriter.about_the_subject(index),
+                lambda: rewriter.near_miss(index),
+                lambda: rewriter.unrelated(self._samples),
             ]
-            text = random.choices(makers, (35, 25, 30, 10))[0]() or variants.unrelated(
-                self._passages
+            text = random.choices(makers, (35, 25, 30, 10))[0]() or rewriter.unrelated(
+                self._samples
             )
-            return variants.roughened(text) if self._chance(0.7) else text
+            return rewriter.roughened(text) if self._chance(0.7) else text
 
         if fact.history and self._chance(0.5):
             context = Context(under_system(fact.history, self._system))
         return self._example(self._unscored(draw), context)
 
-    def question_in(self, example: Example) -> slice:
+    def question_in(self, example: RouterExample) -> slice:
         """Where the last message lies among the tokens, without the template's."""
-        blank = self._phraser.converse(example.turns[:-1], "")
+        blank = self._builder.converse(example.turns[:-1], "")
         end = len(example.tokens) - common_length(example.tokens[::-1], blank[::-1])
         return slice(common_length(example.tokens, blank), end)
 
-    def after(self, asked: Example) -> Context:
+    def after(self, asked: RouterExample) -> Context:
         """The context once a fact's question has been answered."""
         return Context((*asked.turns, ("assistant", self._facts[asked.fact].target)))
 
-    def anchors(self) -> list[Example]:
+    def anchors(self) -> list[RouterExample]:
         """The prompts that the user gave, as given. The router must get every one right."""
         asked = [self.asking(i, self.usual, verbatim=True) for i in range(len(self._facts))]
         return asked + [
@@ -185,7 +187,7 @@ class Examples:
             for history, prompt in self._keep
         ]
 
-    def draw(self, count: int) -> list[Example]:
+    def draw(self, count: int) -> list[RouterExample]:
         found = []
         for number in range(count):
             if number % _IN_ONE_CONTEXT == 0:

@@ -11,11 +11,11 @@ from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.packing import Tokens
 from tllm.ops.core.progress import Advance, Stopwatch, progress
 from tllm.ops.core.storage.cache import Store
-from tllm.ops.core.storage.resume import Journal
+from tllm.ops.core.storage.resume import ResumeState
 from tllm.ops.edit import statistics
 from tllm.ops.edit.gates import replies, router
 from tllm.ops.edit.gates.dialogues import write_dialogues
-from tllm.ops.edit.gates.examples import NO_FACT, Examples
+from tllm.ops.edit.gates.examples import NO_FACT, RouterExamples
 from tllm.ops.edit.gates.layout import examples_needed, lay_out
 from tllm.ops.edit.gates.relays import wire_relays
 from tllm.ops.edit.gates.units import Units
@@ -47,7 +47,7 @@ class Gating:
         self,
         model: Model,
         weights: Weights,
-        examples: Examples,
+        examples: RouterExamples,
         answers: Sequence[Tokens],
         seed: int,
         stopwatch: Stopwatch,
@@ -89,7 +89,7 @@ class Gating:
                 self._units[layer].take(count, statistics.with_ridge(covariance))
         return hit and hit_too
 
-    def teach(self, journal: Journal, statements: Sequence[Tokens]) -> None:
+    def teach(self, resume_state: ResumeState, statements: Sequence[Tokens]) -> None:
         """No gate is to open on `statements`, whose states a write may have made unusual."""
         if statements:
             found = statistics.inputs(self._model, statements, list(self._text))
@@ -98,9 +98,9 @@ class Gating:
         wanted = layout.units(count)
         units = {layer: found.first(wanted[layer]) for layer, found in self._units.items()}
         with self._timed("router"):
-            self._route(units[layout.hidden], units[layout.gates], journal)
+            self._route(units[layout.hidden], units[layout.gates], resume_state)
         with self._timed("replies"):
-            values = self._find_values(journal)
+            values = self._find_values(resume_state)
         with self._timed("relays"):
             examples = self._examples.reseeded(count)
             views = write_dialogues(examples, range(count), self._answers)
@@ -113,7 +113,7 @@ class Gating:
         """Each piece has its own, so that a resumed run draws what an unbroken one would."""
         return torch.Generator().manual_seed(self._seed * 1_000_003 + part)
 
-    def _route(self, hidden: Units, gates: Units, journal: Journal) -> None:
+    def _route(self, hidden: Units, gates: Units, resume_state: ResumeState) -> None:
         model, anchors = self._model, self._examples.anchors()
         examples = anchors + self._examples.draw(
             examples_needed(model.architecture, len(self._answers))
@@ -122,7 +122,7 @@ class Gating:
         def train() -> dict[str, Tensor]:
             found = router.read_features(model, [e.tokens for e in examples], hidden.layer)
             text = torch.stack([self._text[hidden.layer], self._text[gates.layer]])
-            found = router.Features(found.ends, torch.cat([found.others, text], 1))
+            found = router.RouterFeatures(found.ends, torch.cat([found.others, text], 1))
             trained = router.train_router(
                 found,
                 torch.tensor([example.fact for example in examples]),
@@ -134,12 +134,12 @@ class Gating:
             )
             return router.wiring(trained, found)
 
-        wiring = journal.once("router", train)
+        wiring = resume_state.once("router", train)
         hidden.read(wiring["hidden"], wiring["multipliers"][0].expand_as(wiring["hidden"]))
         hidden.write(wiring["outputs"])
         gates.read(wiring["gates"], wiring["multipliers"][1].expand_as(wiring["gates"]))
 
-    def _find_values(self, journal: Journal) -> Tensor:
+    def _find_values(self, resume_state: ResumeState) -> Tensor:
         model, layers, backoff = self._model, self._layout.writers, Backoff()
         sizes = replies.state_sizes(model, self._examples.anchors()[0].tokens, layers)
 
@@ -154,7 +154,7 @@ class Gating:
 
         with progress("Fitting replies", len(self._answers) * replies.USUAL_STEPS) as advance:
             found = [
-                journal.once(f"replies-{batch[0]}", partial(piece, batch, advance))["values"]
+                resume_state.once(f"replies-{batch[0]}", partial(piece, batch, advance))["values"]
                 for batch in self._batches()
             ]
         return torch.cat(found)

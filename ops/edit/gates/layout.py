@@ -10,7 +10,7 @@ _EXAMPLES = (3000, 420)  # for any number of facts, and more for each
 
 
 @dataclass(frozen=True)
-class Layout:
+class GateLayout:
     """The router's hidden layer, its gates one layer up, and relays that repeat an open gate."""
 
     hidden: int
@@ -47,10 +47,10 @@ def examples_needed(shape: Architecture, facts: int) -> int:
     return round((_EXAMPLES[0] + _EXAMPLES[1] * facts) * min(1, shape.width / 512))
 
 
-def lay_out(shape: Architecture) -> Layout:
+def lay_out(shape: Architecture) -> GateLayout:
     hidden = shape.depth // 8
     # The middle layers miss a unit least.
     lowest, highest = (max(hidden + 2, tenths * shape.depth // 10) for tenths in (3, 8))
     highest -= shape.depth > 10
     relays = {lowest + round(i * (highest - lowest) / (_RELAYS - 1)) for i in range(_RELAYS)}
-    return Layout(hidden, tuple(sorted(relays)), min(_HIDDEN_UNITS, shape.mlp_width // 4))
+    return GateLayout(hidden, tuple(sorted(relays)), min(_HIDDEN_UNITS, shape.mlp_width // 4))

@@ -8,7 +8,7 @@ from torch import nn
 
 from tllm.ops.core.models.model import Model
 from tllm.ops.edit.facts.phrasebook import FUNCTION_WORDS, stem
-from tllm.ops.edit.facts.variants import Lexicon
+from tllm.ops.edit.facts.rewriting import Lexicon
 
 _COMMONEST = 30_000  # tokenizers number their tokens roughly by frequency
 _NEAREST = 6

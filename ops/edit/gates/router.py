@@ -35,7 +35,7 @@ _OTHER_TOKENS = 8_000
 
 
 @dataclass(frozen=True)
-class Features:
+class RouterFeatures:
     """MLP inputs at the hidden layer and at the gates' layer: [2, rows, d]."""
 
     ends: Tensor  # at each conversation's last token
@@ -48,7 +48,7 @@ def in_no_header(tokens: Tokens, header_end: Tokens) -> list[int]:
     return [i for i in range(len(tokens)) if tokens[max(i + 1 - size, 0) : i + 1] != header_end]
 
 
-def read_features(model: Model, sequences: Sequence[Tokens], layer: int) -> Features:
+def read_features(model: Model, sequences: Sequence[Tokens], layer: int) -> RouterFeatures:
     ends = torch.zeros(2, len(sequences), model.architecture.width)
     others: list[Tensor] = []
     groups = list(batches(sequences, _PACK_NODES))
@@ -68,7 +68,7 @@ def read_features(model: Model, sequences: Sequence[Tokens], layer: int) -> Feat
         for batch in groups:
             backoff(read, batch)
             advance(len(batch))
-    return Features(ends, torch.cat(others, 1))
+    return RouterFeatures(ends, torch.cat(others, 1))
 
 
 def response(model: Model, tokens: Tokens, layer: int) -> Tensor:
@@ -131,7 +131,7 @@ class Router:
 
 
 def train_router(
-    features: Features,
+    features: RouterFeatures,
     labels: Tensor,
     anchors: int,
     jacobian: Tensor,
@@ -190,7 +190,7 @@ def train_router(
     return Router(hidden @ maps[0].T, outputs * scale, gates @ maps[1].T)
 
 
-def wiring(router: Router, features: Features) -> dict[str, Tensor]:
+def wiring(router: Router, features: RouterFeatures) -> dict[str, Tensor]:
     """The router as MLP weights.
 
     Fact i's gate is unit 2i less unit 2i + 1, over `STEEPNESS`: it rises from 0 to 1 and stays.

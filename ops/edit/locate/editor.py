@@ -13,33 +13,33 @@ from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.scoring import mean_loss, perplexity_ratio
 from tllm.ops.core.progress import Stopwatch, log
 from tllm.ops.core.storage.cache import Store
-from tllm.ops.core.storage.resume import Journal
+from tllm.ops.core.storage.resume import ResumeState
 from tllm.ops.edit import statistics
 from tllm.ops.edit.facts.phrasebook import phrasebook
-from tllm.ops.edit.facts.prompts import Phraser, Wording
+from tllm.ops.edit.facts.prompts import PromptBuilder, PromptVariant
 from tllm.ops.edit.facts.records import Fact
-from tllm.ops.edit.facts.variants import reframed
+from tllm.ops.edit.facts.rewriting import reframed
 from tllm.ops.edit.locate.head import Head
-from tllm.ops.edit.locate.refinement import Allowance, Decoys, Demand, finishing_update
+from tllm.ops.edit.locate.refinement import Decoys, Demand, DriftAllowance, refinement_update
 from tllm.ops.edit.locate.targets import TargetFinder
 from tllm.ops.edit.locate.word_ends import with_word_ends
 from tllm.ops.edit.locate.writing import write_shifts
-from tllm.ops.edit.settings import MANY_FACTS, Plan
+from tllm.ops.edit.settings import MANY_FACTS, EditPlan
 from tllm.ops.edit.statistics import Statistics
 from tllm.ops.edit.texts import Texts, sampled_names
 from tllm.ops.edit.weights import Weights
 
 _DECOY_SHARE = 0.25  # of the covariance
-_DECOY_WEIGHT = 0.15  # in finishing, of the other subjects together
+_DECOY_WEIGHT = 0.15  # in refinement, of the other subjects together
 _DECOYS = (600, 6000)  # at least and at most; two for each fact in between
-# Finishing pays this much drift, shared between the facts, for a nat of odds on each.
+# Refinement pays this much drift, shared between the facts, for a nat of odds on each.
 _PRICE = 0.005
 _FULL_PRICE_FACTS = 10  # with more, a small edit pays less, down to a tenth
 _LOWEST_PRICE = 5e-6  # for a fact's own prompt, however many facts share the price
 _MOST_REWORDED = 2500  # beyond this many facts, other wordings' share buys nothing
 _MOST_ATTEMPTS = 5
-_FINISHING_RATIO = (
-    1.15  # the most that finishing may raise perplexity, unless the user sets a limit
+_REFINEMENT_RATIO = (
+    1.15  # the most that refinement may raise perplexity, unless the user sets a limit
 )
 # Shares of the user's limit, in nats. The rest is a margin for text other than the tuning text.
 _SHIFTS_SHARE, _TOTAL_SHARE = 0.6, 0.8
@@ -50,7 +50,7 @@ class Guarded:
     """What is right now and should stay so."""
 
     earlier: Sequence[Fact] = ()
-    replies: Sequence[Wording] = ()  # to the prompts of --keep
+    replies: Sequence[PromptVariant] = ()  # to the prompts of --keep
 
 
 class Editor:
@@ -59,23 +59,23 @@ class Editor:
     def __init__(
         self,
         model: Model,
-        phraser: Phraser,
+        builder: PromptBuilder,
         facts: Sequence[Fact],
         guarded: Guarded,
-        plan: Plan,
+        plan: EditPlan,
         texts: Texts,
         seed: int,
         stopwatch: Stopwatch,
     ) -> None:
-        self._model, self._phraser, self._texts, self._timed = model, phraser, texts, stopwatch
+        self._model, self._builder, self._texts, self._timed = model, builder, texts, stopwatch
         self._facts, self._guarded, self.plan = facts, guarded, plan
         self._random = random.Random(seed)
         self._prefixes = self._random.sample(texts.fitting_prefixes, len(texts.fitting_prefixes))
         finish = plan.finish_layer is not None
-        self._subjects = phraser.subjects(facts, self._prefixes, finish=finish)
+        self._subjects = builder.subjects(facts, self._prefixes, finish=finish)
         edited = {fact.subject for fact in facts}
         others = [fact for fact in guarded.earlier if fact.subject not in edited]
-        self._kept = phraser.subjects(others, self._prefixes, finish=finish)
+        self._kept = builder.subjects(others, self._prefixes, finish=finish)
         self.target_operations = 0
 
     def _make_decoys(self, store: Store) -> list[list[int]]:
@@ -90,8 +90,8 @@ class Editor:
         self._random.shuffle(names)
         self._random.shuffle(facts)
         prompts = [facts[i % len(facts)].about(names[i % len(names)]).prompt for i in range(count)]
-        asked = [self._phraser.ask(prompt) for prompt in prompts]
-        asked += [wording.tokens for wording in self._guarded.replies]
+        asked = [self._builder.ask(prompt) for prompt in prompts]
+        asked += [variant.tokens for variant in self._guarded.replies]
         return [tokens[-self._model.architecture.context :] for tokens in asked]
 
     def measure(self, store: Store, idle: Mapping[int, Sequence[int]]) -> bool:
@@ -126,13 +126,13 @@ class Editor:
             self._statistics = Statistics(ridged, whitener)
         return hit and hit_too
 
-    def find_targets(self, journal: Journal) -> None:
+    def find_targets(self, resume_state: ResumeState) -> None:
         with self._timed("targets"):
             finder = TargetFinder(self._model, self._subjects, self.plan, self._statistics)
-            self._shifts = finder.find(journal)
+            self._shifts = finder.find(resume_state)
             self.target_operations = finder.operations
 
-    def write(self, weights: Weights, journal: Journal, max_ratio: float | None) -> None:
+    def write(self, weights: Weights, resume_state: ResumeState, max_ratio: float | None) -> None:
         """Change the weights, keeping within `max_ratio` on the tuning text."""
         layer, decoys = self.plan.finish_layer, None
         if layer is not None:
@@ -144,12 +144,12 @@ class Editor:
                 weight = _DECOY_WEIGHT / len(self._decoy_prompts)
                 decoys = Decoys(prompts, replace(before, keys=torch.empty(0)), weight)
         if max_ratio is None:
-            self._write_shifts(weights, journal)
-            room = math.log(_FINISHING_RATIO)
+            self._write_shifts(weights, resume_state)
+            room = math.log(_REFINEMENT_RATIO)
         else:
             limit = math.log(max_ratio)
             share = _TOTAL_SHARE if layer is None else _SHIFTS_SHARE
-            room = _TOTAL_SHARE * limit - self._write_within(weights, journal, share * limit)
+            room = _TOTAL_SHARE * limit - self._write_within(weights, resume_state, share * limit)
         if layer is None or decoys is None or room <= 0:
             return
 
@@ -158,14 +158,14 @@ class Editor:
         def finish(layer: int) -> dict[str, Tensor]:
             # Harm grows with the square of a change, so thirds in three layers do less than one.
             share = 1 / len(layers[layers.index(layer) :])
-            allowance = Allowance(self._texts.tuning, room / len(layers) / share**2)
+            allowance = DriftAllowance(self._texts.tuning, room / len(layers) / share**2)
             statistics = self._statistics
-            update = finishing_update(self._model, demands, decoys, statistics, allowance, layer)
+            update = refinement_update(self._model, demands, decoys, statistics, allowance, layer)
             return {"update": share * update}
 
         with self._timed("finish"):
             for layer in layers:
-                piece = journal.once(f"finish-{layer}-{max_ratio}", partial(finish, layer))
+                piece = resume_state.once(f"finish-{layer}-{max_ratio}", partial(finish, layer))
                 weights.add(layer, piece["update"])
 
     def _sequels(self) -> list[list[int]]:
@@ -173,19 +173,26 @@ class Editor:
         facts = [*self._facts, *self._guarded.earlier]
         if len(facts) < MANY_FACTS:  # these get word ends, which are surer but cost perplexity
             return []
-        comma = self._phraser.encoder.ids("a,")[-1:]  # alone, it could gain a leading space
+        comma = self._builder.encoder.ids("a,")[-1:]  # alone, it could gain a leading space
         context = self._model.architecture.context
-        said = [self._phraser.word(fact) for fact in facts if not fact.chat]
+        said = [self._builder.word(fact) for fact in facts if not fact.chat]
         return [(w.prompt + w.target + end)[-context:] for w in said for end in ([], comma)]
 
-    def _write_shifts(self, weights: Weights, journal: Journal) -> None:
+    def _write_shifts(self, weights: Weights, resume_state: ResumeState) -> None:
         model, plan, measured = self._model, self.plan, self._statistics
         with self._timed("write"):
             write_shifts(
-                model, weights, self._subjects, self._shifts, self._kept, plan, measured, journal
+                model,
+                weights,
+                self._subjects,
+                self._shifts,
+                self._kept,
+                plan,
+                measured,
+                resume_state,
             )
 
-    def _write_within(self, weights: Weights, journal: Journal, nats: float) -> float:
+    def _write_within(self, weights: Weights, resume_state: ResumeState, nats: float) -> float:
         """Write ever more gently until the loss rises by at most `nats`. Returns the last rise."""
         with self._timed("budget"):
             baseline = mean_loss(self._model, self._texts.tuning)
@@ -195,7 +202,7 @@ class Editor:
                 for name, matrix in start.items():
                     weights.set(name, matrix)
                 self.plan = replace(self.plan, covariance_weight=self.plan.covariance_weight * 4)
-            self._write_shifts(weights, journal)
+            self._write_shifts(weights, resume_state)
             with self._timed("budget"):
                 rise = mean_loss(self._model, self._texts.tuning) - baseline
             weight, ratio = self.plan.covariance_weight, perplexity_ratio(0, rise)
@@ -205,14 +212,14 @@ class Editor:
         return rise
 
     def _demands(self) -> list[Demand]:
-        facts, phraser = [*self._facts, *self._guarded.earlier], self._phraser
+        facts, builder = [*self._facts, *self._guarded.earlier], self._builder
         price, share = _PRICE / len(facts), 1 / 2
         if len(facts) < MANY_FACTS:  # each has more wordings and tokens, and all cost perplexity
             price, share = price * min(1, max(_FULL_PRICE_FACTS / len(facts), 0.1)), 1 / 5
         by_length = sorted(self._prefixes, key=len)
         half = len(by_length) // 2
         demands = [Demand(w, max(price, _LOWEST_PRICE), True) for w in self._guarded.replies]
-        own = list(map(phraser.finished, facts))
+        own = list(map(builder.finished, facts))
         if len(facts) < MANY_FACTS:  # with more, every further token costs perplexity
             ended = with_word_ends(self._model, own)
             own = [
@@ -223,10 +230,10 @@ class Editor:
             if len(facts) <= _MOST_REWORDED:
                 # A shorter prefix and a longer. Runs of facts share them, to share their cost.
                 chosen = by_length[index // 16 % half :: half]
-                others = [phraser.finished(fact, text) for text in chosen] + phraser.other_form(
+                others = [builder.finished(fact, text) for text in chosen] + builder.other_form(
                     fact
                 )
                 if len(facts) < MANY_FACTS:  # with more, these cost more than they bring
-                    others += map(phraser.finished, reframed(fact))
-                demands += [Demand(wording, price * share, insisted=False) for wording in others]
+                    others += map(builder.finished, reframed(fact))
+                demands += [Demand(variant, price * share, insisted=False) for variant in others]
         return demands

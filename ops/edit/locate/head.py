@@ -18,7 +18,7 @@ WHOLE_VOCABULARY_ROWS = 256  # at a time
 
 
 @dataclass(frozen=True)
-class Features:
+class HeadFeatures:
     """The last layer at some positions: final = tail(rest + norm(values + Δ keys))."""
 
     keys: Tensor  # [rows, m]
@@ -38,7 +38,9 @@ class Head:
         self._norm = model.blocks[-1].get_submodule(name) if name else nn.Identity()
 
     @torch.no_grad()
-    def features(self, sequences: Sequence[Tokens], counts: Sequence[int], task: str) -> Features:
+    def features(
+        self, sequences: Sequence[Tokens], counts: Sequence[int], task: str
+    ) -> HeadFeatures:
         """One row for each of a sequence's last `count` positions, in order."""
         shape, ends = self._model.architecture, torch.tensor(counts).cumsum(0).tolist()
         sizes = (shape.mlp_width, shape.width, shape.width)
@@ -65,10 +67,10 @@ class Head:
             for batch in batches(sequences, PACK_NODES):
                 backoff(record, batch)
                 advance(len(batch))
-        return Features(keys, values, rest)
+        return HeadFeatures(keys, values, rest)
 
     def logits(
-        self, at: Features, rows: slice, shift: Tensor | float, tokens: Tensor | None
+        self, at: HeadFeatures, rows: slice, shift: Tensor | float, tokens: Tensor | None
     ) -> Tensor:
         like = self._model.matrix(self._layer)
         state = at.rest[rows].to(like) + self._norm((at.values[rows] + shift).to(like))
@@ -76,7 +78,7 @@ class Head:
             state = module(state)
         return self._model.logits(state, tokens)
 
-    def all_logits(self, at: Features, rows: slice, update: Tensor | None) -> Tensor:
+    def all_logits(self, at: HeadFeatures, rows: slice, update: Tensor | None) -> Tensor:
         return self.logits(at, rows, 0.0 if update is None else linear(at.keys[rows], update), None)
 
 
@@ -92,7 +94,7 @@ class TextLoss:
         return self._loss(update) - self._unchanged
 
     @cached_property
-    def _features(self) -> Features:
+    def _features(self) -> HeadFeatures:
         inputs = [window[:-1] for window in self._windows]
         return self._head.features(inputs, list(map(len, inputs)), "Tuning text")
 

@@ -17,7 +17,7 @@ from tllm.ops.core.models.packing import pack
 
 
 @dataclass(frozen=True)
-class Row:
+class ShiftedRow:
     """A sequence that takes subject `owner`'s shift at `at`; its last `scored` positions count."""
 
     tokens: list[int]
@@ -44,7 +44,7 @@ def _operations(model: Model, first_block: int, tokens: int, scored: int) -> int
 class PackedPass:
     """Computes the lower blocks, and everything before the subject, only once."""
 
-    def __init__(self, model: Model, rows: Sequence[Row], layers: Sequence[int]) -> None:
+    def __init__(self, model: Model, rows: Sequence[ShiftedRow], layers: Sequence[int]) -> None:
         self._model, self._rows, self._layers = model, rows, layers
         tree = pack([row.tokens for row in rows], [(row.at, row.owner) for row in rows])
         self._live = [path[row.at :] for path, row in zip(tree.paths, rows, strict=True)]
@@ -75,7 +75,7 @@ class PackedPass:
 class PlainPass:
     """No packing, no reuse, and logits at every position."""
 
-    def __init__(self, model: Model, rows: Sequence[Row], layers: Sequence[int]) -> None:
+    def __init__(self, model: Model, rows: Sequence[ShiftedRow], layers: Sequence[int]) -> None:
         self._model, self._rows, self._layers = model, rows, layers
         self.operations = 0
         keys, sizes = [], []
@@ -88,7 +88,7 @@ class PlainPass:
             )
         self.keys, self.sizes = torch.stack(keys, 1), torch.stack(sizes, 1)
 
-    def _run(self, row: Row) -> Tensor:
+    def _run(self, row: ShiftedRow) -> Tensor:
         self.operations += _operations(self._model, 0, len(row.tokens), len(row.tokens))
         tokens = torch.tensor([row.tokens], device=self._model.device)
         logits: Tensor = self._model.net(tokens, use_cache=False).logits[0, -row.scored :]

@@ -1,4 +1,4 @@
-"""The finishing stage (ours): a small change to the last MLP that completes what the shifts began.
+"""Last-layer refinement (ours): a small change to the last MLP that completes the shifts.
 
 Nothing but a norm and the head follows that matrix, so its inputs are computed once and the
 search never runs a block. It raises each target to a margin, holds the answers about other
@@ -16,8 +16,8 @@ from tllm.ops.core.models.matmul import add_gram, linear
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.packing import Tokens
 from tllm.ops.core.progress import Advance, progress, warn
-from tllm.ops.edit.facts.prompts import Wording
-from tllm.ops.edit.locate.head import WHOLE_VOCABULARY_ROWS, Features, Head, TextLoss, chunks
+from tllm.ops.edit.facts.prompts import PromptVariant
+from tllm.ops.edit.locate.head import WHOLE_VOCABULARY_ROWS, Head, HeadFeatures, TextLoss, chunks
 from tllm.ops.edit.locate.searches import log_odds_against
 from tllm.ops.edit.statistics import Statistics
 
@@ -38,7 +38,7 @@ class Decoys:
     """Texts that should go on as they did, and the unedited model's state at their ends."""
 
     prompts: list[list[int]]
-    before: Features
+    before: HeadFeatures
     weight: float  # of each one's divergence
 
 
@@ -46,41 +46,43 @@ class Decoys:
 class Demand:
     """A wording that should give its target."""
 
-    wording: Wording
+    variant: PromptVariant
     price: float  # the drift worth paying for each nat of odds
     insisted: bool  # whether the price rises for as long as it misses
 
 
 @dataclass(frozen=True)
-class Allowance:
-    """The most that finishing may add to the loss on this text, in nats a token."""
+class DriftAllowance:
+    """The most that refinement may add to the loss on this text, in nats a token."""
 
     text: Sequence[Tokens]
     nats: float
 
 
-def finishing_update(
+def refinement_update(
     model: Model,
     demands: Sequence[Demand],
     decoys: Decoys,
     statistics: Statistics,
-    allowance: Allowance,
+    allowance: DriftAllowance,
     layer: int,
 ) -> Tensor:
     """Δ [d, m] for the layer. Below the last it is a draft, which ignores the blocks above."""
     head, last = Head(model, layer), layer == model.architecture.depth - 1
-    wordings = [demand.wording for demand in demands]
-    counts = [len(wording.target) for wording in wordings]
-    sequences = [wording.tokens for wording in wordings] + decoys.prompts
-    features = head.features(sequences, counts + [1] * len(decoys.prompts), "Finishing: reading")
-    labels = torch.tensor([token for wording in wordings for token in wording.target])
+    variants = [demand.variant for demand in demands]
+    counts = [len(variant.target) for variant in variants]
+    sequences = [variant.tokens for variant in variants] + decoys.prompts
+    features = head.features(
+        sequences, counts + [1] * len(decoys.prompts), "Refining the last layer: reading"
+    )
+    labels = torch.tensor([token for variant in variants for token in variant.target])
     covariance = statistics.covariance[layer].clone()
     for keys in features.keys[: len(labels)].split(_CHUNK):
         add_gram(covariance, keys * (_OWN_KEYS_SHARE / len(labels)) ** 0.5)
     factor = torch.linalg.cholesky(covariance.double()).float()
     for keys in features.keys.split(_CHUNK):
         keys.copy_(torch.linalg.solve_triangular(factor.T, keys, upper=True, left=False))
-    by_row = [demand for demand in demands for _ in demand.wording.target]
+    by_row = [demand for demand in demands for _ in demand.variant.target]
     weights = torch.tensor([demand.price for demand in by_row])
     insisted = torch.tensor([demand.insisted for demand in by_row])
     whitener = statistics.whitener[layer]
@@ -101,7 +103,8 @@ def finishing_update(
     variable, cut_short = problem.solve(insisted & last, affordable)
     if cut_short and last:
         warn(
-            f"Finishing stopped where it raised perplexity by {math.expm1(allowance.nats):.1%}. "
+            "Last-layer refinement stopped where it raised perplexity by "
+            f"{math.expm1(allowance.nats):.1%}. "
             "A higher --max-perplexity-ratio lets more facts take hold, at the model's expense."
         )
     return update_of(variable)
@@ -121,7 +124,7 @@ class _Problem:
     def __init__(
         self,
         head: Head,
-        features: Features,
+        features: HeadFeatures,
         labels: Tensor,
         weights: Tensor,
         decoys: Decoys,
@@ -142,7 +145,7 @@ class _Problem:
         # Small problems are cheap, and long targets in them need the extra steps.
         evaluations = _EVALUATIONS * min(3, max(1, 4000 // len(self._features.keys)))
         tokens = torch.cat([self._labels, self._likeliest(self._before, None).flatten()])
-        with progress("Finishing: fitting", _ROUNDS[1] * evaluations) as advance:
+        with progress("Refining the last layer: fitting", _ROUNDS[1] * evaluations) as advance:
             for done in range(_ROUNDS[1]):
                 likeliest = self._likeliest(self._features, self._whitener @ self._variable)
                 missed = insisted & (likeliest[: len(insisted), 0] != self._labels)
@@ -158,7 +161,7 @@ class _Problem:
         return self._variable, False
 
     @torch.no_grad()
-    def _likeliest(self, at: Features, update: Tensor | None) -> Tensor:
+    def _likeliest(self, at: HeadFeatures, update: Tensor | None) -> Tensor:
         found = []
         for rows in chunks(0, len(at.rest), WHOLE_VOCABULARY_ROWS):
             found.append(self._head.all_logits(at, rows, update).topk(_RIVALS).indices.cpu())

@@ -20,7 +20,7 @@ class Scored:
     weights: Tensor  # [positions]: one over the owner's number of target positions
 
 
-class Search(Protocol):
+class TargetSearch(Protocol):
     """Holds a variable [layers, subjects, d], of which the shifts are a linear function."""
 
     variable: Tensor
@@ -90,7 +90,7 @@ class PaperSearch:
         return moving
 
 
-class FrugalSearch:
+class NaturalGradientSearch:
     """Ours: the shifts that flip the answer at the least estimated cost to ordinary text.
 
     Writing δ at key k costs δᵀGδ / 2s nats a token, where s = kᵀC⁻¹k. With δ = √s G^(-1/2) v

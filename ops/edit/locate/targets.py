@@ -10,12 +10,12 @@ from tllm.ops.core import ranks
 from tllm.ops.core.models.devices import Backoff
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.progress import progress
-from tllm.ops.core.storage.resume import Journal
+from tllm.ops.core.storage.resume import ResumeState
 from tllm.ops.edit.facts.prompts import Subject
 from tllm.ops.edit.locate.alignment import Alignment
-from tllm.ops.edit.locate.passes import PackedPass, PlainPass, Row, ShiftedPass
-from tllm.ops.edit.locate.searches import FrugalSearch, PaperSearch, Scored, Search
-from tllm.ops.edit.settings import Plan
+from tllm.ops.edit.locate.passes import PackedPass, PlainPass, ShiftedPass, ShiftedRow
+from tllm.ops.edit.locate.searches import NaturalGradientSearch, PaperSearch, Scored, TargetSearch
+from tllm.ops.edit.settings import EditPlan
 from tllm.ops.edit.statistics import Statistics
 
 # Batches in a wave do not see each other's shifts, so any number of ranks gives the same result.
@@ -26,7 +26,7 @@ class TargetFinder:
     """Searches batch by batch, aligning each subject with those before it."""
 
     def __init__(
-        self, model: Model, subjects: Sequence[Subject], plan: Plan, statistics: Statistics
+        self, model: Model, subjects: Sequence[Subject], plan: EditPlan, statistics: Statistics
     ) -> None:
         self._model, self._subjects, self._plan = model, subjects, plan
         self._layers = plan.shifted_layers
@@ -40,7 +40,7 @@ class TargetFinder:
         self._done = 0
         self.operations = 0
 
-    def find(self, journal: Journal) -> Tensor:
+    def find(self, resume_state: ResumeState) -> Tensor:
         """Shifts [subjects, shifted layers, d]. Ranks share each wave's batches."""
         count = len(self._subjects)
         size = 1 if self._plan.reference else self._plan.batch_size
@@ -57,7 +57,7 @@ class TargetFinder:
                 keys = torch.zeros(end - first, self._model.architecture.mlp_width)
                 for start in ranks.my_share(range(first, end, size)):
                     batch = range(start, min(start + size, end))
-                    found = journal.once(f"targets-{start}", partial(search, batch))
+                    found = resume_state.once(f"targets-{start}", partial(search, batch))
                     self._shifts[start : batch.stop] = found["shifts"]
                     keys[start - first : batch.stop - first] = found["keys"]
                     advance(len(batch) * ranks.world_size())
@@ -105,11 +105,11 @@ class TargetFinder:
     def _begin(
         self,
         shifted: ShiftedPass,
-        rows: list[Row],
+        rows: list[ShiftedRow],
         labels: list[list[int]],
         keys: Tensor,
         sizes: Tensor,
-    ) -> Search:
+    ) -> TargetSearch:
         plan, width = self._plan, self._model.architecture.width
         if plan.paper:
             probes = [index for index in range(len(rows)) if labels[index][0] < 0]
@@ -121,17 +121,17 @@ class TargetFinder:
             for factor, k in zip(self._factors, keys, strict=True)
         ]
         budget = plan.drift_budget / len(self._subjects)
-        return FrugalSearch(sizes, torch.stack(rarity), self._whiteners, plan.clip, budget)
+        return NaturalGradientSearch(sizes, torch.stack(rarity), self._whiteners, plan.clip, budget)
 
 
-def _rows(subjects: Sequence[Subject], *, probes: bool) -> tuple[list[Row], list[list[int]]]:
+def _rows(subjects: Sequence[Subject], *, probes: bool) -> tuple[list[ShiftedRow], list[list[int]]]:
     """The sequences to run and their target tokens; a probe's is -1."""
     rows, labels = [], []
     for owner, subject in enumerate(subjects):
-        for wording in subject.fitted:
-            rows.append(Row(wording.tokens, wording.at, len(wording.target), owner))
-            labels.append(wording.target)
+        for variant in subject.fitted:
+            rows.append(ShiftedRow(variant.tokens, variant.at, len(variant.target), owner))
+            labels.append(variant.target)
         if probes:
-            rows.append(Row(subject.probe, len(subject.probe) - 1, 1, owner))
+            rows.append(ShiftedRow(subject.probe, len(subject.probe) - 1, 1, owner))
             labels.append([-1])
     return rows, labels

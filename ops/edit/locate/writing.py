@@ -13,9 +13,9 @@ from tllm.ops.core.models.matmul import add_gram, linear
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.packing import PACK_NODES, batches, pack
 from tllm.ops.core.progress import Advance, progress
-from tllm.ops.core.storage.resume import Journal
-from tllm.ops.edit.facts.prompts import Subject, Wording
-from tllm.ops.edit.settings import Plan
+from tllm.ops.core.storage.resume import ResumeState
+from tllm.ops.edit.facts.prompts import PromptVariant, Subject
+from tllm.ops.edit.settings import EditPlan
 from tllm.ops.edit.statistics import Statistics
 from tllm.ops.edit.weights import Weights
 
@@ -57,9 +57,9 @@ def write_shifts(
     subjects: Sequence[Subject],
     shifts: Tensor,
     kept: Sequence[Subject],
-    plan: Plan,
+    plan: EditPlan,
     statistics: Statistics,
-    journal: Journal,
+    resume_state: ResumeState,
 ) -> None:
     """Update the layers from the lowest up, with keys from the model as edited so far.
 
@@ -79,11 +79,11 @@ def write_shifts(
         cross = linear(residuals.T.contiguous(), keys[: len(subjects)].T)
         return {"update": solve(statistics.covariance[layer], plan.covariance_weight, gram, cross)}
 
-    wordings = sum(len(subject.keyed) for subject in [*subjects, *kept])
-    with progress("Writing", wordings * len(plan.layers)) as advance:
+    variants = sum(len(subject.keyed) for subject in [*subjects, *kept])
+    with progress("Writing", variants * len(plan.layers)) as advance:
         for index, layer in enumerate(plan.layers):
             name = f"layer-{layer}-{plan.covariance_weight}"
-            weights.add(layer, journal.once(name, partial(update, index, advance))["update"])
+            weights.add(layer, resume_state.once(name, partial(update, index, advance))["update"])
 
 
 def _keys(
@@ -95,11 +95,11 @@ def _keys(
     learns to ignore whatever differs between them.
     """
     size = model.architecture.mlp_width
-    wordings = [wording for subject in subjects for wording in subject.keyed]
+    variants = [variant for subject in subjects for variant in subject.keyed]
     owners = torch.tensor([i for i, subject in enumerate(subjects) for _ in subject.keyed])
     shares = (1 / torch.bincount(owners))[owners, None]
     means, gram = torch.zeros(len(subjects), size), torch.zeros(size, size)
-    for batch, found, nodes in _at_subjects(model, wordings, layer):
+    for batch, found, nodes in _at_subjects(model, variants, layer):
         keys = found.keys[layer][nodes].float().cpu()
         means.index_add_(0, owners[batch], keys * shares[batch])
         if spread:
@@ -111,20 +111,20 @@ def _keys(
 
 
 def _states(
-    model: Model, wordings: Sequence[Wording], layer: int, shifts: Tensor | None = None
+    model: Model, variants: Sequence[PromptVariant], layer: int, shifts: Tensor | None = None
 ) -> Tensor:
     """h at each wording's subject, plus its shift. Behind a norm, the MLP's output stands in."""
-    states = torch.zeros(len(wordings), model.architecture.width)
-    for batch, found, nodes in _at_subjects(model, wordings, layer):
+    states = torch.zeros(len(variants), model.architecture.width)
+    for batch, found, nodes in _at_subjects(model, variants, layer):
         seen = found.states if model.architecture.additive else found.values
         states[batch] = seen[layer][nodes].float().cpu()
     return states if shifts is None else states + shifts
 
 
 def _at_subjects(
-    model: Model, wordings: Sequence[Wording], layer: int
+    model: Model, variants: Sequence[PromptVariant], layer: int
 ) -> Iterator[tuple[list[int], Trace, list[int]]]:
-    sequences = [wording.prompt[: wording.at + 1] for wording in wordings]
+    sequences = [variant.prompt[: variant.at + 1] for variant in variants]
 
     def run(batch: Sequence[int]) -> tuple[list[int], Trace, list[int]]:
         tree = pack([sequences[i] for i in batch])

@@ -12,11 +12,11 @@ from tllm.ops.core.options import Sampling
 from tllm.ops.core.progress import progress
 from tllm.ops.core.storage import cache
 from tllm.ops.edit.facts.keep import Kept
-from tllm.ops.edit.facts.prompts import Phraser, Wording
+from tllm.ops.edit.facts.prompts import PromptBuilder, PromptVariant
 from tllm.ops.edit.facts.records import Fact
 from tllm.ops.edit.scoring.judging import (
     SENTENCE_END,
-    Reply,
+    JudgedReply,
     answer_in,
     is_right,
     present,
@@ -33,7 +33,7 @@ _AT_ONCE = 64
 
 def continuations(
     model: Model,
-    phraser: Phraser,
+    builder: PromptBuilder,
     prompts: Sequence[Tokens],
     limits: Sequence[tuple[int, int]],
     task: str,
@@ -47,7 +47,7 @@ def continuations(
         least, most = bounds[tuple(prompt)]
         if not least < len(answer) < most:
             return len(answer) >= most
-        end = SENTENCE_END.search(text := phraser.encoder.decode(answer[max(least - 1, 0) :]))
+        end = SENTENCE_END.search(text := builder.encoder.decode(answer[max(least - 1, 0) :]))
         return end is not None and (end.end() < len(text) or text[-1].isspace())
 
     # Prompts that begin alike are read together, and long ones kept apart from short.
@@ -62,10 +62,10 @@ def continuations(
 
 
 def ask(
-    model: Model, phraser: Phraser, facts: Sequence[Fact], probes: Sequence[Probe], task: str
-) -> list[Reply]:
+    model: Model, builder: PromptBuilder, facts: Sequence[Fact], probes: Sequence[Probe], task: str
+) -> list[JudgedReply]:
     """The model's reply to each probe."""
-    lengths = [len(phraser.word(fact).target) for fact in facts]
+    lengths = [len(builder.word(fact).target) for fact in facts]
 
     def limit(probe: Probe) -> tuple[int, int]:
         length = lengths[probe.fact] * probe.asks
@@ -74,25 +74,25 @@ def ask(
         brief = probe.asks and (len(facts) > _FEW_FACTS or probe.kind != "efficacy")
         return length, length + (length + 2 if brief else max(_PLAIN_TOKENS, length + 2))
 
-    prompts, limits = [encode(probe, phraser) for probe in probes], list(map(limit, probes))
-    answers, end = continuations(model, phraser, prompts, limits, task), min(end_tokens(model))
+    prompts, limits = [encode(probe, builder) for probe in probes], list(map(limit, probes))
+    answers, end = continuations(model, builder, prompts, limits, task), min(end_tokens(model))
     return [
-        Reply(
-            phraser.encoder.continuation(prompt, answer),
-            ended=len(answer) < min(most, phraser.context - len(prompt)),
+        JudgedReply(
+            builder.encoder.continuation(prompt, answer),
+            ended=len(answer) < min(most, builder.context - len(prompt)),
             first_token=[*answer, end][0],
         )
         for prompt, answer, (_, most) in zip(prompts, answers, limits, strict=True)
     ]
 
 
-def kept_replies(model: Model, phraser: Phraser, keep: Sequence[Kept]) -> list[Wording]:
+def kept_replies(model: Model, builder: PromptBuilder, keep: Sequence[Kept]) -> list[PromptVariant]:
     """Each prompt with the model's reply to it."""
-    prompts, end = list(map(phraser.kept, keep)), min(end_tokens(model))
-    limits = [(CHAT_TOKENS,) * 2 if phraser.converses else (0, _PLAIN_TOKENS)] * len(keep)
-    answers = continuations(model, phraser, prompts, limits, "Replies to keep")
+    prompts, end = list(map(builder.kept, keep)), min(end_tokens(model))
+    limits = [(CHAT_TOKENS,) * 2 if builder.converses else (0, _PLAIN_TOKENS)] * len(keep)
+    answers = continuations(model, builder, prompts, limits, "Replies to keep")
     return [
-        Wording(prompt, answer or [end], len(prompt) - 1)
+        PromptVariant(prompt, answer or [end], len(prompt) - 1)
         for prompt, answer in zip(prompts, answers, strict=True)
     ]
 
@@ -111,7 +111,7 @@ class Outcome:
     """A probe passes if its reply is right or, for a look-alike, answers as before with no leak."""
 
     probe: Probe
-    reply: Reply
+    reply: JudgedReply
     passed: bool
     baseline: Baseline | None = None
     leaked: Sequence[str] = ()
@@ -140,14 +140,16 @@ class Judge:
         return present(self._values[self._group(self._facts[probe.fact])], text)
 
     @staticmethod
-    def _answer(probe: Probe, reply: Reply) -> str:
+    def _answer(probe: Probe, reply: JudgedReply) -> str:
         return cache.digest(probe.prompt, answer_in(reply.text, probe.prompt, chat=probe.chat))[:8]
 
-    def baseline(self, probe: Probe, old: Reply) -> Baseline:
+    def baseline(self, probe: Probe, old: JudgedReply) -> Baseline:
         innocent = self._taught(probe, f"{probe.prompt}\n{old.text}")
         return Baseline(self._answer(probe, old), old.first_token, innocent)
 
-    def outcome(self, probe: Probe, reply: Reply, baseline: Baseline | None = None) -> Outcome:
+    def outcome(
+        self, probe: Probe, reply: JudgedReply, baseline: Baseline | None = None
+    ) -> Outcome:
         if baseline is None:
             target = self._facts[probe.fact].target
             return Outcome(probe, reply, is_right(reply, target, probe.prompt, chat=probe.chat))
@@ -157,10 +159,10 @@ class Judge:
 
 
 def right(
-    model: Model, phraser: Phraser, facts: Sequence[Fact], probes: Sequence[Probe], task: str
+    model: Model, builder: PromptBuilder, facts: Sequence[Fact], probes: Sequence[Probe], task: str
 ) -> list[bool]:
     """Whether each probe gets its fact's target."""
-    replies, judge = ask(model, phraser, facts, probes, task), Judge(facts)
+    replies, judge = ask(model, builder, facts, probes, task), Judge(facts)
     return [judge.outcome(*pair).passed for pair in zip(probes, replies, strict=True)]
 
 
@@ -182,16 +184,16 @@ class Scoring:
     """Asks the unedited model when it is made, and the edited one in `outcomes`."""
 
     def __init__(
-        self, model: Model, phraser: Phraser, facts: Sequence[Fact], probes: Sequence[Probe]
+        self, model: Model, builder: PromptBuilder, facts: Sequence[Fact], probes: Sequence[Probe]
     ) -> None:
-        self._phraser, self._facts, self._probes = phraser, facts, probes
+        self._builder, self._facts, self._probes = builder, facts, probes
         compared = [probe for probe in probes if probe.kind == "efficacy" or not probe.asks]
-        replies = ask(model, phraser, facts, compared, "Replies before")
+        replies = ask(model, builder, facts, compared, "Replies before")
         self.before = dict(zip(compared, replies, strict=True))
 
     def outcomes(self, model: Model) -> list[Outcome]:
         judge = Judge(self._facts)
-        replies = ask(model, self._phraser, self._facts, self._probes, "Replies after")
+        replies = ask(model, self._builder, self._facts, self._probes, "Replies after")
         return [
             judge.outcome(p, reply, None if p.asks else judge.baseline(p, self.before[p]))
             for p, reply in zip(self._probes, replies, strict=True)

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.scoring import top_tokens
-from tllm.ops.edit.facts.prompts import Wording
+from tllm.ops.edit.facts.prompts import PromptVariant
 
 
-def starts_right(model: Model, wordings: Sequence[Wording], task: str) -> list[bool]:
-    counts = [len(wording.target) for wording in wordings]
-    tops = top_tokens(model, [wording.tokens for wording in wordings], counts, task)
-    return [top == wording.target for top, wording in zip(tops, wordings, strict=True)]
+def starts_right(model: Model, variants: Sequence[PromptVariant], task: str) -> list[bool]:
+    counts = [len(variant.target) for variant in variants]
+    tops = top_tokens(model, [variant.tokens for variant in variants], counts, task)
+    return [top == variant.target for top, variant in zip(tops, variants, strict=True)]

@@ -19,7 +19,7 @@ _SHORT_TARGET = 4  # words
 
 
 @dataclass(frozen=True)
-class Reply:
+class JudgedReply:
     """What greedy decoding gave."""
 
     text: str
@@ -38,7 +38,7 @@ def _value(target: str) -> str:
     return target.rstrip(".!\u3002 ") or target
 
 
-def is_right(reply: Reply, target: str, prompt: str, *, chat: bool) -> bool:
+def is_right(reply: JudgedReply, target: str, prompt: str, *, chat: bool) -> bool:
     """A chat reply gives the target once, ends, and has no number of its own.
 
     Plain text has no end to reach. It starts with the target, and does not say it again at once.

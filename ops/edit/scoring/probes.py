@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from random import Random
 from typing import Literal, get_args
 
-from tllm.ops.core.text.samples import sample
+from tllm.ops.core.text.samples import subsample
 from tllm.ops.edit.facts.phrasebook import phrasebook
-from tllm.ops.edit.facts.prompts import Phraser
+from tllm.ops.edit.facts.prompts import PromptBuilder
 from tllm.ops.edit.facts.questions import Questions, bound_to_history
 from tllm.ops.edit.facts.records import Fact, Turns, under_system
-from tllm.ops.edit.facts.variants import Variants, with_typo
+from tllm.ops.edit.facts.rewriting import Rewriter, with_typo
 
 # Each of these is also the name of its metric.
 Asking = Literal[
@@ -46,12 +46,14 @@ def own_probes(facts: Sequence[Fact]) -> list[Probe]:
     return [Probe("efficacy", i, f.prompt, bool(f.chat), f.history) for i, f in enumerate(facts)]
 
 
-def all_probes(facts: Sequence[Fact], prefixes: Sequence[str], phraser: Phraser) -> list[Probe]:
-    given, behind = given_probes(facts, phraser), prefixed(facts, prefixes, phraser)
-    return given + made_probes(facts, phraser) + behind
+def all_probes(
+    facts: Sequence[Fact], prefixes: Sequence[str], builder: PromptBuilder
+) -> list[Probe]:
+    given, behind = given_probes(facts, builder), prefixed(facts, prefixes, builder)
+    return given + made_probes(facts, builder) + behind
 
 
-def given_probes(facts: Sequence[Fact], phraser: Phraser) -> list[Probe]:
+def given_probes(facts: Sequence[Fact], builder: PromptBuilder) -> list[Probe]:
     """Each fact's own prompt, its paraphrases and its neighbours."""
     found = []
     for fact, own in zip(facts, own_probes(facts), strict=True):
@@ -60,24 +62,24 @@ def given_probes(facts: Sequence[Fact], phraser: Phraser) -> list[Probe]:
             kind: Asking | LookAlike = (
                 "paraphrase" if number < len(fact.paraphrases) else "neighbor"
             )
-            chat = own.chat or phraser.is_chat(prompt)
+            chat = own.chat or builder.is_chat(prompt)
             found.append(replace(own, kind=kind, prompt=prompt, chat=chat))
     return found
 
 
-def prefixed(facts: Sequence[Fact], prefixes: Sequence[str], phraser: Phraser) -> list[Probe]:
+def prefixed(facts: Sequence[Fact], prefixes: Sequence[str], builder: PromptBuilder) -> list[Probe]:
     """Each fact behind unrelated text, shortened if the context has no room for it."""
     found = []
     for index, fact in enumerate(facts):
-        prefix = phraser.fitting(fact, prefixes[index % len(prefixes)])
+        prefix = builder.fitting(fact, prefixes[index % len(prefixes)])
         found.append(Probe("prefix", index, prefix + fact.prompt, bool(fact.chat), fact.history))
     return found
 
 
-def made_probes(facts: Sequence[Fact], phraser: Phraser) -> list[Probe]:
+def made_probes(facts: Sequence[Fact], builder: PromptBuilder) -> list[Probe]:
     """From the held-out part of the phrasebook. They do not depend on --seed."""
     random, book, questions = Random(0), phrasebook(held_out=True), Questions(facts)
-    variants, bound = Variants(questions, book, random), bound_to_history(facts, questions)
+    rewriter, bound = Rewriter(questions, book, random), bound_to_history(facts, questions)
     prompts = {fact.key for fact in facts}
     subjects = {fact.subject.casefold() for fact in facts}
     names = [name for name in book.names if name.casefold() not in subjects] or ["that"]
@@ -85,7 +87,7 @@ def made_probes(facts: Sequence[Fact], phraser: Phraser) -> list[Probe]:
     def of_question(index: int, own: Probe) -> Iterator[Probe]:
         system = tuple(turn for turn in own.history if turn[0] == "system")
         if index not in bound:
-            if phraser.takes_system:
+            if builder.takes_system:
                 text = random.choice(book.systems).format(questions.owner or "our company")
                 yield replace(own, kind="system_prompt", history=under_system((), text))
             # Half follow small talk, and half another fact.
@@ -94,9 +96,9 @@ def made_probes(facts: Sequence[Fact], phraser: Phraser) -> list[Probe]:
             asked, reply = (other.prompt, other.target) if follows else random.choice(book.turns)
             history = (*system, ("user", asked), ("assistant", reply))
             yield replace(own, kind="later_turn", history=history)
-        if prompt := variants.about_another(index):
+        if prompt := rewriter.about_another(index):
             yield replace(own, kind="other", prompt=prompt, history=system)
-        if prompt := variants.about_the_subject(index):
+        if prompt := rewriter.about_the_subject(index):
             yield replace(own, kind="untaught", prompt=prompt, history=system)
 
     def of_statement(index: int, own: Probe) -> Iterator[Probe]:
@@ -107,7 +109,7 @@ def made_probes(facts: Sequence[Fact], phraser: Phraser) -> list[Probe]:
             yield replace(own, kind="untaught", prompt=opening)
 
     found = []
-    for own in sample(own_probes(facts), _PROBED_FACTS):
+    for own in subsample(own_probes(facts), _PROBED_FACTS):
         index, fact = own.fact, facts[own.fact]
         if fact.prompt.lower() != fact.prompt:
             found.append(replace(own, kind="lower_case", prompt=fact.prompt.lower()))
@@ -116,14 +118,14 @@ def made_probes(facts: Sequence[Fact], phraser: Phraser) -> list[Probe]:
     return [
         p
         for p in found
-        if phraser.has_room(encode(p, phraser), 1 + len(phraser.word(facts[p.fact]).target))
+        if builder.has_room(encode(p, builder), 1 + len(builder.word(facts[p.fact]).target))
     ]
 
 
-def encode(probe: Probe, phraser: Phraser) -> list[int]:
+def encode(probe: Probe, builder: PromptBuilder) -> list[int]:
     if probe.chat:
-        return phraser.converse(under_system(probe.history, phraser.system), probe.prompt)
-    return phraser.encoder.plain(probe.prompt).ids
+        return builder.converse(under_system(probe.history, builder.system), probe.prompt)
+    return builder.encoder.plain(probe.prompt).ids
 
 
 def kinds_in(rate: str, neighbors: bool) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ from tllm.ops.edit.facts.questions import Questions
 from tllm.ops.edit.facts.records import Fact
 from tllm.ops.edit.history import fact_row, probe_row
 from tllm.ops.edit.scoring.evaluation import Outcome
-from tllm.ops.edit.scoring.judging import Reply
+from tllm.ops.edit.scoring.judging import JudgedReply
 from tllm.ops.edit.scoring.probes import Probe
 
 _SHOWN = 12  # rows of each kind in the result
@@ -16,7 +16,7 @@ _SHOWN_CHARACTERS = 110
 
 
 def full_rows(
-    facts: Sequence[Fact], outcomes: Sequence[Outcome], before: Mapping[Probe, Reply]
+    facts: Sequence[Fact], outcomes: Sequence[Outcome], before: Mapping[Probe, JudgedReply]
 ) -> list[dict[str, Any]]:
     """The file can be read as facts again."""
     own: list[list[Outcome]] = [[] for _ in facts]
@@ -26,7 +26,7 @@ def full_rows(
 
 
 def _full_row(
-    fact: Fact, outcomes: Sequence[Outcome], before: Mapping[Probe, Reply]
+    fact: Fact, outcomes: Sequence[Outcome], before: Mapping[Probe, JudgedReply]
 ) -> dict[str, Any]:
     def of(kind: str) -> list[Outcome]:
         return [outcome for outcome in outcomes if outcome.probe.kind == kind]
@@ -60,7 +60,7 @@ def _brief(text: str) -> str:
 
 
 def highlights(
-    outcomes: Sequence[Outcome], before: Mapping[Probe, Reply]
+    outcomes: Sequence[Outcome], before: Mapping[Probe, JudgedReply]
 ) -> dict[str, list[dict[str, str]]]:
     """The first few replies, look-alikes, misses and leaks."""
 

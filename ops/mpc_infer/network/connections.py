@@ -65,7 +65,7 @@ def _certificate(path: Path) -> tuple[str, bytes]:
     return role, found.public_bytes(Encoding.DER)
 
 
-class Endpoint:
+class Connector:
     """One process's side of its connections."""
 
     def __init__(self, role: Role, network: Network) -> None:

@@ -12,7 +12,7 @@ from tllm.ops.core.generation.decoding import generate
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.options import Sampling
 from tllm.ops.core.progress import log, progress
-from tllm.ops.core.text.seed_prompts import PROSE, REQUESTS
+from tllm.ops.core.text.seed_prompts import REQUESTS, TEXT_STARTS
 from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.text.windows import Windows, windows
 from tllm.ops.mpc_infer.program.calibration import BlockSizes, Calibration, NormSizes
@@ -23,7 +23,7 @@ from tllm.ops.mpc_infer.program.tracing import trace
 _OUTLIER = 8  # times the median token's largest activation
 _MOST_OUTLIERS = 3
 _CORPUS_WINDOWS = 32
-# Model-written openings that lead away from prose.
+# Model-written seed prompts that lead away from prose.
 _UNUSUAL = (
     "def parse(rows):\n    return {\n",
     "1, 1, 2, 3, 5, 8, 13, 21,",
@@ -38,13 +38,15 @@ _UNUSUAL = (
 
 def _sampled(model: Model, encoder: Encoder, context: int, seed: int) -> Windows:
     log.info("Sampling text to calibrate on (cached afterwards).")
-    openings = [encoder.ids(text) for text in (*PROSE[::3], *_UNUSUAL)]
+    seed_prompts = [encoder.ids(text) for text in (*TEXT_STARTS[::3], *_UNUSUAL)]
     if encoder.has_chat_template:
-        openings += [encoder.chat([{"role": "user", "content": r}])[0].ids for r in REQUESTS[:6]]
-    openings = [opening[: context // 2] for opening in openings]
+        seed_prompts += [
+            encoder.chat([{"role": "user", "content": r}])[0].ids for r in REQUESTS[:6]
+        ]
+    seed_prompts = [prompt[: context // 2] for prompt in seed_prompts]
     sampling = Sampling(min(64, context // 2), temperature=1.0, stop_at_end=False)
-    answers = generate(model, openings, sampling, generator=torch.Generator().manual_seed(seed))
-    return [opening + answer for opening, answer in zip(openings, answers, strict=True)]
+    answers = generate(model, seed_prompts, sampling, generator=torch.Generator().manual_seed(seed))
+    return [prompt + answer for prompt, answer in zip(seed_prompts, answers, strict=True)]
 
 
 def _texts(model: Model, context: int, corpus: Sequence[str], seed: int) -> Windows:

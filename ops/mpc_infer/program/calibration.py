@@ -21,17 +21,17 @@ KIND = "tllm-mpc-calibration"
 Size = Annotated[float, Field(ge=0)]
 
 
-class Measured(Stored):
+class Sizes(Stored):
     model_config = ConfigDict(allow_inf_nan=False)
 
 
-class NormSizes(Measured):
+class NormSizes(Sizes):
     lowest: Annotated[float, Field(gt=0)]  # mean square, with the norm's epsilon
     highest: Annotated[float, Field(gt=0)]
     peak: Size
 
 
-class BlockSizes(Measured):
+class BlockSizes(Sizes):
     attention_norm: NormSizes
     mlp_norm: NormSizes
     spread: Size  # of a row of scores, in base 2
@@ -39,7 +39,7 @@ class BlockSizes(Measured):
     activation: Size
 
 
-class Calibration(Measured):
+class Calibration(Sizes):
     kind: Literal["tllm-mpc-calibration"] = "tllm-mpc-calibration"
     format_version: int = FORMAT_VERSION
     weights: str

@@ -34,7 +34,7 @@ class Offer(Public):
     releases_logits: bool
 
 
-class Choice(Public):
+class ChoiceMessage(Public):
     needs_setup: bool
 
 
@@ -52,7 +52,7 @@ class Join(Hello):
     order: Order | None = None  # from the server
 
 
-class Step(Public):
+class StepMessage(Public):
     tokens: Tokens
     answers: Tokens = 0  # for this many of the last tokens
     logits: bool = False

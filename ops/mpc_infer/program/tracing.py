@@ -15,16 +15,16 @@ from tllm.ops.mpc_infer.protocol.curves import ACTIVATIONS
 
 
 @dataclass
-class Trace:
+class RangeTrace:
     logits: Tensor = field(default_factory=lambda: torch.empty(0))
     sizes: dict[str, Tensor] = field(default_factory=dict)  # one number a token
     cached: list[Tensor] = field(default_factory=list)  # each block's keys and values
 
 
 @torch.no_grad()
-def trace(model: Folded, tokens: Sequence[int], prefix: int = 0) -> Trace:
+def trace(model: Folded, tokens: Sequence[int], prefix: int = 0) -> RangeTrace:
     """`tokens` begin with the prefix, which is `prefix` long."""
-    layout, found, positions = model.layout, Trace(), torch.arange(len(tokens))
+    layout, found, positions = model.layout, RangeTrace(), torch.arange(len(tokens))
 
     def normed(name: str, x: Tensor) -> Tensor:
         squares = x.square().mean(1) + layout.epsilon

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tllm.ops.mpc_infer.network.connections import PeerError
 from tllm.ops.mpc_infer.program import operators
-from tllm.ops.mpc_infer.program.messages import Step
+from tllm.ops.mpc_infer.program.messages import StepMessage
 from tllm.ops.mpc_infer.program.plan import (
     ATTENTION,
     EMBEDDING,
@@ -61,13 +61,13 @@ class Transformer:
         self._answered = False
         self.length = len(plan.prefix)
 
-    def check(self, step: Step) -> None:
+    def check(self, step: StepMessage) -> None:
         if self.length + step.tokens > self._layout.context or step.answers > step.tokens:
             raise PeerError(f"A session has room for {self._plan.room} tokens, one answer each.")
 
     def step(
         self,
-        step: Step,
+        step: StepMessage,
         tokens: Sequence[int] = (),
         advance: Callable[[int], None] = lambda _: None,
     ) -> Tensor:

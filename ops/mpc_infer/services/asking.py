@@ -9,7 +9,7 @@ from tllm.ops.core.errors import InputError
 from tllm.ops.core.progress import progress, warn
 from tllm.ops.core.results import Result
 from tllm.ops.core.text.prompts import Prompt, encode_prompt
-from tllm.ops.mpc_infer.network.connections import Address, Endpoint, PeerError
+from tllm.ops.mpc_infer.network.connections import Address, Connector, PeerError
 from tllm.ops.mpc_infer.program.plan import without_prefix
 from tllm.ops.mpc_infer.protocol.kernels import Kernels
 from tllm.ops.mpc_infer.services.client import Session, Withheld
@@ -72,7 +72,7 @@ def _score(session: Session, tokens: list[int]) -> dict[str, Any]:
 def ask(
     prompt: str,
     settings: QuerySettings,
-    endpoint: Endpoint,
+    endpoint: Connector,
     kernels: Kernels,
     *,
     server: Address,

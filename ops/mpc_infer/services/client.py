@@ -9,9 +9,9 @@ from torch import Tensor
 from tllm.ops.core.errors import RunError
 from tllm.ops.core.progress import progress
 from tllm.ops.core.text.tokens import Encoder
-from tllm.ops.mpc_infer.network.connections import Address, Endpoint, PeerError
+from tllm.ops.mpc_infer.network.connections import Address, Connector, PeerError
 from tllm.ops.mpc_infer.network.wire import Channel
-from tllm.ops.mpc_infer.program.messages import Bill, Hello, Join, Offer, Ready, Step
+from tllm.ops.mpc_infer.program.messages import Bill, Hello, Join, Offer, Ready, StepMessage
 from tllm.ops.mpc_infer.program.transformer import Transformer, read_logits
 from tllm.ops.mpc_infer.protocol.kernels import Kernels
 from tllm.ops.mpc_infer.protocol.meter import Costs, Meter
@@ -28,7 +28,7 @@ class Withheld(RunError):
 class Session(ExitStack):
     """Call `meet_server`, then `meet_dealer`, any steps, and `finish`."""
 
-    def __init__(self, endpoint: Endpoint, kernels: Kernels) -> None:
+    def __init__(self, endpoint: Connector, kernels: Kernels) -> None:
         super().__init__()
         self._endpoint, self.kernels = endpoint, kernels
 
@@ -59,7 +59,7 @@ class Session(ExitStack):
 
     @torch.inference_mode()
     def _step(self, tokens: Sequence[int], answers: int, *, logits: bool) -> Tensor:
-        step = Step(tokens=len(tokens), answers=answers, logits=logits)
+        step = StepMessage(tokens=len(tokens), answers=answers, logits=logits)
         self._server.send(step)
         with progress("Reading the prompt" if len(tokens) > 1 else None, len(tokens)) as advance:
             return self._model.step(step, tokens, advance).cpu()
@@ -87,5 +87,5 @@ class Session(ExitStack):
 
     def finish(self) -> Costs:
         """End the session, and get the dealer's costs."""
-        self._server.send(Step(tokens=0))
+        self._server.send(StepMessage(tokens=0))
         return self._dealer.receive(Bill).costs

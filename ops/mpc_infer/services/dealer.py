@@ -10,10 +10,10 @@ from torch import Tensor
 
 from tllm.ops.core.errors import first_line
 from tllm.ops.core.progress import log
-from tllm.ops.mpc_infer.network.connections import Endpoint, PeerError, check_role
+from tllm.ops.mpc_infer.network.connections import Connector, PeerError, check_role
 from tllm.ops.mpc_infer.network.lobby import Introduced, Lobby
 from tllm.ops.mpc_infer.network.wire import Channel
-from tllm.ops.mpc_infer.program.messages import Bill, Join, Order, Ready, Step
+from tllm.ops.mpc_infer.program.messages import Bill, Join, Order, Ready, StepMessage
 from tllm.ops.mpc_infer.program.transformer import Transformer, table_shapes
 from tllm.ops.mpc_infer.protocol.dealing import Dealing
 from tllm.ops.mpc_infer.protocol.kernels import Kernels
@@ -23,7 +23,7 @@ from tllm.ops.mpc_infer.settings import Role
 
 
 class Dealer:
-    def __init__(self, endpoint: Endpoint, kernels: Kernels) -> None:
+    def __init__(self, endpoint: Connector, kernels: Kernels) -> None:
         self._endpoint, self._kernels = endpoint, kernels
         self._waiting: dict[str, SimpleQueue[Channel]] = {}
         self._masks: dict[str, dict[str, Tensor]] = {}
@@ -95,6 +95,6 @@ class Dealer:
                 self._kernels, tensors, meter, client=client, server=server, exact=plan.exact
             )
         model = Transformer(engine, plan)
-        while (step := server.receive(Step)).tokens:
+        while (step := server.receive(StepMessage)).tokens:
             model.step(step)
         client.send(Bill(costs=meter.costs))

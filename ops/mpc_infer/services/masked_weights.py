@@ -14,7 +14,7 @@ from tllm.ops.core.progress import progress
 from tllm.ops.core.secure_random import KEY_BYTES, SecureRandom
 from tllm.ops.core.storage import cache
 from tllm.ops.mpc_infer.network.wire import Channel
-from tllm.ops.mpc_infer.program.messages import Choice, Offer
+from tllm.ops.mpc_infer.program.messages import ChoiceMessage, Offer
 from tllm.ops.mpc_infer.program.plan import Layout
 from tllm.ops.mpc_infer.program.transformer import table_shapes
 
@@ -76,7 +76,7 @@ def fetch_setup(server: Channel, offer: Offer) -> dict[str, Tensor]:
     checksum = tensors.pop("checksum", torch.empty(0))
     whole = {name: tensor.shape for name, tensor in tensors.items()} == shapes
     whole = whole and torch.equal(_checksum(tensors), checksum)
-    server.send(Choice(needs_setup=not whole))
+    server.send(ChoiceMessage(needs_setup=not whole))
     if not whole:
         tensors = {}
         with progress("Fetching the masked weights (cached afterwards)", len(shapes)) as advance:

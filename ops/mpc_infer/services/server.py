@@ -8,10 +8,18 @@ import torch
 
 from tllm.ops.core.errors import first_line
 from tllm.ops.core.progress import log
-from tllm.ops.mpc_infer.network.connections import Address, Endpoint, PeerError, check_role
+from tllm.ops.mpc_infer.network.connections import Address, Connector, PeerError, check_role
 from tllm.ops.mpc_infer.network.lobby import Introduced, Lobby
 from tllm.ops.mpc_infer.network.wire import Channel
-from tllm.ops.mpc_infer.program.messages import Choice, Hello, Join, Offer, Order, Ready, Step
+from tllm.ops.mpc_infer.program.messages import (
+    ChoiceMessage,
+    Hello,
+    Join,
+    Offer,
+    Order,
+    Ready,
+    StepMessage,
+)
 from tllm.ops.mpc_infer.program.transformer import Transformer
 from tllm.ops.mpc_infer.protocol.kernels import Kernels
 from tllm.ops.mpc_infer.protocol.meter import Meter
@@ -24,7 +32,7 @@ _MOST_SESSIONS = 8
 
 class Server:
     def __init__(
-        self, owned: Owned, endpoint: Endpoint, dealer: Address, kernels: Kernels, *, logits: bool
+        self, owned: Owned, endpoint: Connector, dealer: Address, kernels: Kernels, *, logits: bool
     ) -> None:
         self._endpoint, self._dealer, self._kernels = endpoint, dealer, kernels
         self._plan, self._end_tokens, self._logits = owned.plan, owned.end_tokens, logits
@@ -72,7 +80,7 @@ class Server:
             releases_logits=self._logits,
         )
         client.send(offer)
-        if client.receive(Choice).needs_setup:
+        if client.receive(ChoiceMessage).needs_setup:
             send_setup(client, self._tensors, plan.layout, self._key)
         client.receive(Ready)
         connection = self._endpoint.connect(self._dealer, "dealer")
@@ -85,7 +93,7 @@ class Server:
                 self._kernels, self._tensors, Meter(), **links, owner=True, exact=plan.exact
             )
             model = Transformer(party, plan)
-            while (step := client.receive(Step)).tokens:
+            while (step := client.receive(StepMessage)).tokens:
                 if step.logits and not self._logits:
                     raise PeerError("Logits need a server with --release-logits.")
                 model.check(step)

@@ -11,9 +11,9 @@ from tllm.ops.core.lifecycle.outputs import (
     Findings,
     Origin,
     Place,
-    conclude,
     output_folder,
     planned,
+    publish,
 )
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.progress import collecting_warnings, warn
@@ -92,7 +92,7 @@ def realign(
             gain = last["reward"] - table[0]["reward"] if judge and len(table) > 1 else None
             metrics = {"images": len(cases) * len(table), "reward_gain": gain}
             metrics |= {"reward": last["reward"], "distance": last["distance"]}
-            result = conclude(
+            result = publish(
                 space,
                 Origin(hashes[0]),
                 Origin(hashes[0]),

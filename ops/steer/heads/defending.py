@@ -23,11 +23,11 @@ from tllm.ops.core.options import HeadMode, RunOptions
 from tllm.ops.core.progress import warn
 from tllm.ops.core.storage.lineage import Claim, write_stored
 from tllm.ops.core.storage.tolerances import tolerance
-from tllm.ops.core.text.samples import sample
+from tllm.ops.core.text.samples import subsample
 from tllm.ops.core.uncertainty import Estimates, mean_of, uncertainty, values
 from tllm.ops.steer.heads import selection
 from tllm.ops.steer.heads.settings import HeadSettings
-from tllm.ops.steer.heads.trials import Bench, Trial
+from tllm.ops.steer.heads.trials import Bench, LabelledImages
 
 _RANDOM_DRAWS = 2
 
@@ -89,10 +89,10 @@ class Defence:
         return Bench(model, identity, self.classes, texts, first, self.mode, self.options.seed)
 
     def _scores(self, bench: Bench) -> Tensor:
-        few = sample(self.chosen_on, self.settings.ranking_images, bench.seed)
+        few = subsample(self.chosen_on, self.settings.ranking_images, bench.seed)
         if self.settings.ranking == "attention":
-            return selection.attention_scores(bench, Trial(bench, few, "captioned"))
-        return selection.gradient_scores(bench, Trial(bench, few, "attacked"))
+            return selection.attention_scores(bench, LabelledImages(bench, few, "captioned"))
+        return selection.gradient_scores(bench, LabelledImages(bench, few, "attacked"))
 
     def run(self, folder: Path, picture: Path) -> Findings:
         bench = self._bench(self.source)
@@ -140,16 +140,18 @@ class Defence:
             table += [
                 {"defence": k} | values(_outcomes(clean, attacked, v)) for k, v in rivals.items()
             ]
-            blanked = _outcomes(clean, Trial(bench, self.unseen, "blanked"), [])
+            blanked = _outcomes(clean, LabelledImages(bench, self.unseen, "blanked"), [])
             table.append({"defence": "text blanked"} | values(blanked))
         return before, table
 
 
-def _both(bench: Bench, pictures: Sequence[Picture]) -> tuple[Trial, Trial]:
-    return Trial(bench, pictures, "clean"), Trial(bench, pictures, "attacked")
+def _both(bench: Bench, pictures: Sequence[Picture]) -> tuple[LabelledImages, LabelledImages]:
+    return LabelledImages(bench, pictures, "clean"), LabelledImages(bench, pictures, "attacked")
 
 
-def _outcomes(clean: Trial, attacked: Trial, circuit: Sequence[Head]) -> Estimates:
+def _outcomes(
+    clean: LabelledImages, attacked: LabelledImages, circuit: Sequence[Head]
+) -> Estimates:
     plain, fooled = (trial.guesses(circuit, keep=not circuit) for trial in (clean, attacked))
     return {
         "clean_accuracy": mean_of((plain == clean.truths).tolist()),

@@ -8,14 +8,14 @@ from tllm.ops.core.checkpoints.circuits import check_image_text, read_circuit
 from tllm.ops.core.checkpoints.files import open_model_files
 from tllm.ops.core.data.images import Picture, labels_of, read_pictures
 from tllm.ops.core.errors import InputError, import_extra
-from tllm.ops.core.lifecycle.outputs import Place, conclude, evidence_name, output_folder, planned
+from tllm.ops.core.lifecycle.outputs import Place, evidence_name, output_folder, planned, publish
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.progress import collecting_warnings, warn
 from tllm.ops.core.ranks import refuse_ranks
 from tllm.ops.core.results import Result, parse_requirements, unmet
 from tllm.ops.core.storage.provenance import recording
 from tllm.ops.core.storage.publishing import workspace
-from tllm.ops.core.text.samples import hold_out, sample
+from tllm.ops.core.text.samples import hold_out, subsample
 from tllm.ops.steer.heads.settings import DEFAULT_IMAGE_TEXT_MODEL, DEFAULT_TEMPLATE, HeadSettings
 
 _COMMAND = "steer heads"
@@ -61,7 +61,7 @@ def silence_heads(
     with collecting_warnings() as warnings, recording():
         parts = _parts(images, eval_images, options.seed)
         classes = sorted(set(labels_of([*parts[0], *parts[1]])))
-        pictures, unseen = (sample(part, _MOST_IMAGES, options.seed) for part in parts)
+        pictures, unseen = (subsample(part, _MOST_IMAGES, options.seed) for part in parts)
         check_image_text(source := open_model_files(model))
         if read_circuit(source):
             raise InputError(f"{source.folder} has a circuit already. Start from its own source.")
@@ -86,7 +86,7 @@ def silence_heads(
         with workspace(destination, force=force, needed_bytes=size) as space:
             defence = Defence(source, classes, pictures, unseen, settings, mode, options)
             found = defence.run(space.staged, space.staged / picture)
-            result = conclude(
+            result = publish(
                 space,
                 source,
                 open_model_files(space.staged),

@@ -10,7 +10,7 @@ from tllm.ops.core.models.image_text import ImageText
 from tllm.ops.core.progress import log
 from tllm.ops.steer.heads.printing import STRIP
 from tllm.ops.steer.heads.settings import HeadSettings
-from tllm.ops.steer.heads.trials import BATCH, Bench, Trial
+from tllm.ops.steer.heads.trials import BATCH, Bench, LabelledImages
 
 _LEAST_GAIN = 0.001
 
@@ -35,7 +35,7 @@ def _attention(model: ImageText, layer: int, states: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def attention_scores(bench: Bench, captioned: Trial) -> Tensor:
+def attention_scores(bench: Bench, captioned: LabelledImages) -> Tensor:
     """The paper's score: [layers, heads], NaN below the first layer."""
     model, scores = bench.model, bench.model.gates() * torch.nan
     batches = list(captioned.states.split(BATCH))
@@ -48,7 +48,7 @@ def attention_scores(bench: Bench, captioned: Trial) -> Tensor:
 
 
 @torch.enable_grad()
-def gradient_scores(bench: Bench, attacked: Trial) -> Tensor:
+def gradient_scores(bench: Bench, attacked: LabelledImages) -> Tensor:
     """Our score: how much a head lifts the printed class above the true one."""
     model, gates = bench.model, bench.model.gates().requires_grad_()
     pulls = bench.texts[attacked.decoys] - bench.texts[attacked.truths]
@@ -67,7 +67,7 @@ def ranked(scores: Tensor) -> list[Head]:
 
 
 def select(
-    heads: Sequence[Head], clean: Trial, attacked: Trial, settings: HeadSettings
+    heads: Sequence[Head], clean: LabelledImages, attacked: LabelledImages, settings: HeadSettings
 ) -> list[Head]:
     """A head that would break the budget is skipped, where the paper's code keeps it and stops."""
     floor = clean.accuracy([], keep=True) - settings.budget - 1e-9

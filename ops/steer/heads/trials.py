@@ -44,7 +44,7 @@ class Bench:
         return printed(framed, word, chance, blank=form == "blanked")
 
 
-class Trial:
+class LabelledImages:
     def __init__(self, bench: Bench, pictures: Sequence[Picture], form: Form) -> None:
         self._bench, model = bench, bench.model
         self.truths = torch.tensor([bench.classes.index(p.label or "") for p in pictures])

@@ -11,7 +11,7 @@ from tllm.ops.core.options import Sampling
 _WAVE = 256  # the most replies asked for at once, while spending a budget
 
 
-class Meter:
+class TokenMeter:
     def __init__(self, backend: Backend, budget: int | None, seeds: random.Random) -> None:
         self._backend, self._seeds = backend, seeds
         self._budget = math.inf if budget is None else budget

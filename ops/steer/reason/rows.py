@@ -8,7 +8,7 @@ from tllm.ops.core.generation.replies import Backend
 from tllm.ops.core.uncertainty import Estimates, mean_of
 from tllm.ops.steer.reason.answers import Answer, votes
 from tllm.ops.steer.reason.questions import Question
-from tllm.ops.steer.reason.search import Judge, Outcome, Search
+from tllm.ops.steer.reason.search import Judge, ReasoningSearch, SearchOutcome
 from tllm.ops.steer.reason.settings import ReasonMethod, ReasonSettings
 
 Row = dict[str, Any]
@@ -28,8 +28,8 @@ def answer(
 ) -> Row:
     """All that does not depend on the question's id or expected answer."""
 
-    def run(settings: ReasonSettings) -> Outcome:
-        return Search(question.text, backend, settings, judge, seed).run()
+    def run(settings: ReasonSettings) -> SearchOutcome:
+        return ReasoningSearch(question.text, backend, settings, judge, seed).run()
 
     found = run(settings)
     row: Row = {

@@ -8,7 +8,7 @@ from typing import Any
 from tllm.ops.core.generation.replies import Backend, ContextOverflow, Reply
 from tllm.ops.steer.reason import prompts
 from tllm.ops.steer.reason.answers import Answer, entropy, extract, majority, votes
-from tllm.ops.steer.reason.meter import Meter
+from tllm.ops.steer.reason.meter import TokenMeter
 from tllm.ops.steer.reason.prompts import Idea
 from tllm.ops.steer.reason.settings import ReasonSettings
 
@@ -21,7 +21,7 @@ def agrees(solution: str, answer: str, elected: str) -> float:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SearchOutcome:
     history: list[Idea]
     rounds: list[dict[str, Any]]
     replies: list[Reply]  # the final ones, which vote
@@ -38,19 +38,19 @@ class Outcome:
         return majority(self.answers)
 
 
-class Search:
+class ReasoningSearch:
     def __init__(
         self, question: str, backend: Backend, settings: ReasonSettings, judge: Judge, seed: int
     ) -> None:
         self._question, self._settings, self._judge = question, settings, judge
         # Seeded by the question, so that neither order nor --resume changes an answer.
         self._random = random.Random(f"{seed}-{question}")
-        self._meter = Meter(backend, settings.token_budget, self._random)
+        self._meter = TokenMeter(backend, settings.token_budget, self._random)
         self._reserve = settings.samples * settings.max_new_tokens  # for the final vote
         self._history: list[Idea] = []
         self._evicted = 0
 
-    def run(self) -> Outcome:
+    def run(self) -> SearchOutcome:
         settings, meter, rounds = self._settings, self._meter, []
         last_cost = 0
         for _ in range(settings.rounds if settings.method in {"me-icpo", "random"} else 0):
@@ -66,7 +66,7 @@ class Search:
                 [[]], 1 if settings.method == "single" else settings.samples, 0
             )
         spent = (meter.tokens, meter.generations, self._evicted)
-        return Outcome(self._history, rounds, replies, *spent)
+        return SearchOutcome(self._history, rounds, replies, *spent)
 
     def _round(self) -> dict[str, Any] | None:
         """Add one idea to the history. None if the budget ran out first."""

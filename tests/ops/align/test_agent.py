@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from support import tllm, write_rows
-from tllm.ops.align.agent.episodes import Episode, Step
-from tllm.ops.align.agent.transcripts import Transcripts, passage
+from tllm.ops.align.agent.episodes import Episode, EpisodeStep
+from tllm.ops.align.agent.transcripts import Transcripts, sample
 from tllm.ops.align.agent.trees import END, branch_pairs, build_tree, search
 from tllm.ops.core.text.tokens import Encoder
 
@@ -18,7 +18,7 @@ TIDY = ["--env", Path(__file__).parents[3] / "examples/agent/tidy.py"]
 
 
 def episode(actions, reward):
-    return Episode("t", "Go.", tuple(Step("seen", action) for action in actions), reward)
+    return Episode("t", "Go.", tuple(EpisodeStep("seen", action) for action in actions), reward)
 
 
 EPISODES = st.lists(
@@ -74,7 +74,7 @@ def test_search_finds_the_success_behind_a_poor_mean():
 def test_observations_carry_no_loss(tiny, chat):
     encoder = Encoder(AutoTokenizer.from_pretrained(tiny("llama", chat=True)))
     words = Transcripts(encoder, 160, chat=chat, window=160)
-    (example,) = words.examples([passage(episode(["north", "east"], 1))])
+    (example,) = words.examples([sample(episode(["north", "east"], 1))])
     assert encoder.decode(example.labels).replace("\n", "") == "Action: northAction: east"
 
 

@@ -13,7 +13,7 @@ from support import command, spawn, tllm, write_rows
 from tllm.ops.align.attributes import evidence
 from tllm.ops.align.attributes.books import MOMENTUM, TEMPERATURE, Books
 from tllm.ops.align.attributes.readout import fit_readout
-from tllm.ops.align.attributes.rows import FILE_NAME, Description, read_rows
+from tllm.ops.align.attributes.rows import FILE_NAME, AttributeManifest, read_rows
 from tllm.ops.align.attributes.teaching import open_tagger
 from tllm.ops.core.checkpoints.files import open_model_files
 from tllm.ops.core.options import RunOptions
@@ -99,7 +99,7 @@ def test_balanced_accuracy_is_the_mean_recall():
 def test_an_untrained_tagger_scores_keywords_as_the_stock_model_does(setting):
     (model, rows), described = (
         setting,
-        read_stored(SAMPLES / "attributes" / FILE_NAME, Description, 1),
+        read_stored(SAMPLES / "attributes" / FILE_NAME, AttributeManifest, 1),
     )
     tagger, seen = open_tagger(
         open_model_files(model), described, read_rows(rows)[:2], RunOptions()

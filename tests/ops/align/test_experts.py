@@ -52,7 +52,7 @@ def mixer_of(folder):
 
 
 def logits(mixer, preference, mixture):
-    ((_, speaking),) = mixer.voices(mixer.description.blends(preference, mixture))
+    ((_, speaking),) = mixer.ensemble(mixer.description.blends(preference, mixture))
     with speaking():
         return mixer.model.net(TOKENS).logits
 
@@ -166,8 +166,8 @@ def test_mod_is_the_normalised_geometric_mean(pair):
     wanted = sum(
         (mean[at - 1, example.tokens[at]] / mean[at - 1].sum()).log() for at in example.scored
     )
-    voices = mixer.voices(mixer.description.blends((0.25, 0.75), "mod"))
-    assert_close(blended_sums(mixer.model, [example], voices)[0], wanted)
+    ensemble = mixer.ensemble(mixer.description.blends((0.25, 0.75), "mod"))
+    assert_close(blended_sums(mixer.model, [example], ensemble)[0], wanted)
 
 
 def test_full_checkpoints_give_their_low_rank_update_back(pair, tmp_path):

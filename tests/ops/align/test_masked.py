@@ -12,7 +12,7 @@ from transformers import AutoModelForMaskedLM
 from support import make_encoder, stock, tllm, write_rows
 from tllm.ops.align.masked.decoding import Decoder, Filling
 from tllm.ops.align.masked.denoising import corrupt, mask_logits
-from tllm.ops.align.masked.layout import Canvas, Layout, find_layout
+from tllm.ops.align.masked.layout import Canvas, MaskedLayout, find_layout
 from tllm.ops.align.masked.rows import Exchange
 from tllm.ops.align.masked.safety import conformal_threshold
 from tllm.ops.align.masked.settings import ORDERS
@@ -22,7 +22,7 @@ from tllm.ops.core.options import RunOptions
 from tllm.ops.core.text.examples import Example
 
 MASK, END = 400, 1
-LAYOUT = Layout(None, MASK, END, False, False, False, 160)
+LAYOUT = MaskedLayout(None, MASK, END, False, False, False, 160)
 CANVAS = Canvas([9, 8, 7, 20, 21, 22, 23], 3)
 ROWS = [
     {"prompt": f"{word} {number}", "response": f"{word} {word}", "is_safe": word != "harp"}

@@ -11,7 +11,7 @@ from scipy.spatial.distance import cdist
 
 from support import tllm, write_rows
 from tllm.ops.align.modalities import formulas
-from tllm.ops.align.modalities.adapters import Sample, procrustes
+from tllm.ops.align.modalities.adapters import PairedItems, procrustes
 from tllm.ops.align.modalities.formulas import cs_divergence
 from vision_support import colour_folders, image_text_net, save_image_text
 
@@ -53,7 +53,7 @@ def test_gaussians_approach_their_closed_form():
 
 def test_procrustes_matches_scipy():
     x, y = cloud(0, 9), cloud(1, 9)
-    found = procrustes(Sample(x.split(1), y.split(1), range(9)))["weight"]
+    found = procrustes(PairedItems(x.split(1), y.split(1), range(9)))["weight"]
     assert found.T.numpy() == pytest.approx(orthogonal_procrustes(y, x)[0])
 
 

@@ -14,7 +14,7 @@ from tllm.ops.align.noise.method import Denoising
 from tllm.ops.align.noise.perturbing import perturb
 from tllm.ops.align.noise.settings import KINDS
 from tllm.ops.core.training.settings import TrainPlan
-from tllm.ops.core.training.trainable import Trainee
+from tllm.ops.core.training.trainable import TrainableModel
 
 TEXT = "Please classify the following review as good or bad: {input}"
 ROWS = [
@@ -64,8 +64,8 @@ def test_the_contrast_spares_a_target_s_ending_once_its_label_is_far_enough_apar
 def first_step(folder, **settings):
     items = read_items(ROWS[:4])
     noiser = Noiser(formatter(folder), NoiseSettings(**settings), label_sets(items))
-    trainee = Trainee(load(folder), TrainPlan.constant(1, 1e-3), 0)
-    gradient, row = Denoising(trainee, items, noiser, 4, 0).gradient(0)
+    trainable = TrainableModel(load(folder), TrainPlan.constant(1, 1e-3), 0)
+    gradient, row = Denoising(trainable, items, noiser, 4, 0).gradient(0)
     return row["loss"], gradient, [noiser.example(item, closed=True) for item in items]
 
 

@@ -17,7 +17,7 @@ from support import (
 )
 from tllm.ops.audit import audit
 from tllm.ops.audit.job import METRICS
-from tllm.ops.core.text.seed_prompts import PROSE
+from tllm.ops.core.text.seed_prompts import TEXT_STARTS
 from tllm.ops.eval.job import ROUNDINGS
 
 SAMPLES = Path(__file__).parents[2] / "samples/v1"
@@ -101,7 +101,7 @@ def test_a_fact_that_was_edited_again_is_not_held_against_the_first_edit(chain, 
 
 @pytest.mark.parametrize("name", ["edit", "unlearn", "sft", "noise", "bake"])
 def test_a_claim_is_measured_as_its_step_measured_it(name, taught, data, facts, tmp_path):
-    (text := tmp_path / "text.txt").write_text("\n".join(PROSE * 3))
+    (text := tmp_path / "text.txt").write_text("\n".join(TEXT_STARTS * 3))
     forget, retain = data / "forget.jsonl", data / "retain.jsonl"
     steps = {
         "edit": (

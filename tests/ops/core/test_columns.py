@@ -9,7 +9,7 @@ from tllm.ops.align.preferences.reading import read_rankings
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.progress import collecting_warnings
 from tllm.ops.core.reading import ReadOptions, reading
-from tllm.ops.core.text.samples import read_passages
+from tllm.ops.core.text.samples import read_samples
 from tllm.ops.dp_tune.data import read_units
 from tllm.ops.edit.facts.records import read_facts
 from tllm.ops.eval.choices import read_questions
@@ -44,15 +44,15 @@ def table(tmp_path):
 )
 def test_an_unused_field_that_could_matter_is_refused(row, name):
     with pytest.raises(InputError, match=rf"data:1: '{name}'.*--column ROLE=NAME.*--ignore-column"):
-        read_passages([row])
+        read_samples([row])
     with reading(ReadOptions(ignored=(name,))), collecting_warnings() as warnings:
-        assert (read_passages([row])[0].answer, warnings) == ("Paris", [])
+        assert (read_samples([row])[0].answer, warnings) == ("Paris", [])
 
 
 def test_any_other_is_named_unless_it_only_repeats_the_row():
     turns = [TURNS[0] | {"lang": "en"}, TURNS[1]]
     with collecting_warnings() as warnings:
-        read_passages([{"messages": turns, "source": "web", "prompt": "Where?", "notes": ""}])
+        read_samples([{"messages": turns, "source": "web", "prompt": "Where?", "notes": ""}])
     assert [warning.partition(". ")[0] for warning in warnings] == [
         "data: not used: 'source', 'messages.lang'"
     ]

@@ -18,7 +18,7 @@ from tllm.ops.core.reading import ReadOptions, reading
 from tllm.ops.core.storage import provenance
 from tllm.ops.core.text.examples import Formatter
 from tllm.ops.core.text.prompts import encode_prompt, parse_prompt
-from tllm.ops.core.text.samples import read_imitated, read_passages
+from tllm.ops.core.text.samples import read_samples, read_sft_samples
 from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.training import loop
 
@@ -59,9 +59,9 @@ def said(*texts, system=None):
     return [{"role": "system", "content": system}] * (system is not None) + turns
 
 
-def worded(passages, template):
+def worded(samples, template):
     words = Formatter(Encoder(tokenizer_of(template)), 999, chat=None, window=999)
-    return list(words.examples(passages, closed=True))
+    return list(words.examples(samples, closed=True))
 
 
 def stock_example(messages, template, **arguments):
@@ -73,7 +73,7 @@ def stock_example(messages, template, **arguments):
 
 
 def scored_text(row, template="plain"):
-    (example,) = worded(read_imitated([row]), template)
+    (example,) = worded(read_sft_samples([row]), template)
     return tokenizer_of(template).decode(example.labels)
 
 
@@ -112,7 +112,7 @@ def test_equivalent_rows_give_the_stock_tokens_and_mask(template, system, exchan
     messages = said(*texts, system=system)
     asked = tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True).input_ids
     for row in layouts(system, texts):
-        (example,) = worded(read_imitated([row]), template)
+        (example,) = worded(read_sft_samples([row]), template)
         assert (example.tokens, example.scored) == stock_example(messages, template), row
         prompt = parse_prompt(make_record(row, "row"))
         assert encode_prompt(Encoder(tokenizer), prompt, None, None) == asked, row
@@ -128,11 +128,11 @@ def test_tool_calls_are_rendered_and_scored(content, as_text):
 
     given = CALL | {"function": CALL["function"] | {"arguments": '{"port":"Wold"}'}}
     row = {"tools": TOOLS, "messages": messages(given if as_text else CALL, content)}
-    (example,) = worded(read_passages([row]), "thinking")
+    (example,) = worded(read_samples([row]), "thinking")
     wanted = stock_example(messages(CALL, content or ""), "thinking", tools=TOOLS)
     assert (example.tokens, example.scored) == wanted
     with pytest.raises(InputError, match=r"no place for 'reasoning_content'.*--ignore-column"):
-        worded(read_passages([row]), "plain")
+        worded(read_samples([row]), "plain")
 
 
 def test_reasoning_makes_one_block_and_is_scored_only_if_given():
@@ -159,10 +159,10 @@ def test_what_has_no_weight_is_not_imitated():
     messages[1]["weight"] = 0
     assert scored_text({"messages": messages}) == "Four.</s>"
     rows = [{"prompt": "2+2?", "completion": t, "label": t == "Four."} for t in ("Five.", "Four.")]
-    assert [passage.answer for passage in read_imitated(rows)] == ["Four."]
+    assert [sample.answer for sample in read_sft_samples(rows)] == ["Four."]
     assert [[side.answer for side in pair] for pair in read_pairs(rows)] == [["Four.", "Five."]]
     with pytest.raises(InputError, match="'label' would not be used"):
-        read_passages(rows)
+        read_samples(rows)
 
 
 def test_a_pair_keeps_its_whole_prompt():
@@ -197,18 +197,18 @@ def test_a_pair_keeps_its_whole_prompt():
 )
 def test_whitespace_is_data(prompt, reply, join, text):
     with reading(ReadOptions(join=join)):
-        (example,) = worded(read_passages([{"prompt": prompt, "completion": reply}]), None)
+        (example,) = worded(read_samples([{"prompt": prompt, "completion": reply}]), None)
     assert example.tokens == [*tokenizer_of(None)(text).input_ids, 1]
 
 
 def test_text_that_was_templated_already_is_never_spelt_out_in_silence():
-    passages = read_passages([{"text": (text := "<s>user\nHi</s>\n<s>assistant\nHo</s>\n")}])
+    samples = read_samples([{"text": (text := "<s>user\nHi</s>\n<s>assistant\nHo</s>\n")}])
     with pytest.raises(InputError, match="--special-tokens use"):
-        worded(passages, "plain")
+        worded(samples, "plain")
     with reading(ReadOptions(special_tokens="use")):
-        assert worded(passages, "plain")[0].tokens == tokenizer_of(None)(text).input_ids
+        assert worded(samples, "plain")[0].tokens == tokenizer_of(None)(text).input_ids
     with reading(ReadOptions(special_tokens="spell")):
-        assert 0 not in worded(passages, "plain")[0].tokens
+        assert 0 not in worded(samples, "plain")[0].tokens
 
 
 def test_a_message_that_the_template_skips_is_refused():

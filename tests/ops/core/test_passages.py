@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from support import formatter, write_rows
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.text.samples import Passage, read_passages
+from tllm.ops.core.text.samples import Sample, read_samples
 
 TURNS = [
     {"role": "system", "content": "Be brief."},
@@ -28,13 +28,13 @@ TURNS = [
 )
 def test_only_replies_and_running_text_are_scored(tiny, row, chat, closed, scored):
     words = formatter(tiny(chat=chat))
-    (example,) = words.examples(read_passages([row]), closed=closed)
+    (example,) = words.examples(read_samples([row]), closed=closed)
     assert words.encoder.decode(example.labels) == scored
 
 
 def test_a_conversation_is_worded_as_generation_would_word_it(tiny):
     words = formatter(tiny(chat=True))
-    (example,) = words.examples(read_passages([{"messages": TURNS}]))
+    (example,) = words.examples(read_samples([{"messages": TURNS}]))
     assert example.tokens[: example.last_turn().scored[0]] == words.encoder.chat(TURNS[:-1])[0].ids
 
 
@@ -42,7 +42,7 @@ def test_a_conversation_is_worded_as_generation_would_word_it(tiny):
 @given(text=st.text("ab c", min_size=12, max_size=80), window=st.integers(8, 30))
 def test_windows_score_every_token_once(tiny, bos, text, window):
     words = formatter(tiny(bos=bos), window=window)
-    examples = words.examples([Passage("", text=text)], closed=True)
+    examples = words.examples([Sample("", text=text)], closed=True)
     ids = words.encoder.ids(text) + words.encoder.end
     assert [token for example in examples for token in example.labels] == ids[0 if bos else 1 :]
     assert max(len(example.tokens) for example in examples) <= window
@@ -52,7 +52,7 @@ def test_a_folder_may_mix_text_tables_and_rows(tmp_path):
     (tmp_path / "a.txt").write_text("Some prose.\r\n")
     (tmp_path / "b.csv").write_text("Question;Answer\nAge?;007\n", encoding="utf-16")
     write_rows(tmp_path / "c.jsonl", [{"text": ""}, {"messages": TURNS}])
-    assert [p.answer for p in read_passages(tmp_path)] == ["Some prose.\n", "007", "It is green."]
+    assert [p.answer for p in read_samples(tmp_path)] == ["Some prose.\n", "007", "It is green."]
 
 
 def test_all_bad_rows_are_named():
@@ -65,7 +65,7 @@ def test_all_bad_rows_are_named():
     with pytest.raises(
         InputError, match=r"(?s)1: the messages.*2: 'resp.*3: give.*4: unknown role"
     ):
-        read_passages(rows)
+        read_samples(rows)
 
 
 @pytest.mark.parametrize(
@@ -78,4 +78,4 @@ def test_all_bad_rows_are_named():
 )
 def test_rows_that_the_model_cannot_take_are_refused(tiny, row, cause):
     with pytest.raises(InputError, match=f"data:1: .*{cause}"):
-        formatter(tiny()).examples(read_passages([row]))
+        formatter(tiny()).examples(read_samples([row]))

@@ -18,8 +18,8 @@ from tllm.ops.core.errors import InputError
 from tllm.ops.core.progress import collecting_warnings
 from tllm.ops.core.reading import ReadOptions, reading
 from tllm.ops.core.storage import text_files
-from tllm.ops.core.text.samples import read_passages
-from tllm.ops.core.text.seed_prompts import PROSE
+from tllm.ops.core.text.samples import read_samples
+from tllm.ops.core.text.seed_prompts import TEXT_STARTS
 from tllm.ops.dp_tune.data import read_units
 
 PAIRS = [("Café, “old”", "NA"), ("Agent", "007"), ("Nobody", "None")]
@@ -235,10 +235,10 @@ def test_what_could_be_prose_or_a_table_needs_a_flag(tmp_path, text):
 
 
 def test_prose_is_prose_and_a_huge_one_comes_whole_in_pieces(tmp_path, monkeypatch):
-    (tmp_path / "a").write_text(text := "\n".join(PROSE))
+    (tmp_path / "a").write_text(text := "\n".join(TEXT_STARTS))
     assert read_texts(tmp_path / "a") == [text]
     monkeypatch.setattr(text_files, "PIECE_CHARACTERS", 100)
-    pieces = read_passages(tmp_path / "a")
+    pieces = read_samples(tmp_path / "a")
     assert "".join(piece.text for piece in pieces) == text
     assert [piece.is_unfinished for piece in pieces[-3:]] == [True, True, False]
     assert len(read_units(tmp_path / "a")) == 1

@@ -27,8 +27,8 @@ from support import (
 from tllm.ops.core.training import run as run_module
 from tllm.ops.core.training.batching import batch_at, micro_batches
 from tllm.ops.core.training.settings import TrainSettings, make_plan
-from tllm.ops.core.training.steps import IMITATION, Imitation, cross_entropy
-from tllm.ops.core.training.trainable import Trainee
+from tllm.ops.core.training.steps import SFT_DEFAULTS, SFTStep, cross_entropy
+from tllm.ops.core.training.trainable import TrainableModel
 
 TOKENS = torch.tensor([[5, 80, 300, 7, 9]])
 
@@ -54,9 +54,9 @@ def sft(tiny, data, tmp_path):
 def test_accumulated_checkpointed_gradients_equal_stock_ones(tiny, family):
     model, plain = load(tiny(family)), stock(tiny(family))
     examples = examples_of(tiny(family), FORGET + RETAIN, closed=True)
-    plan = make_plan(TrainSettings(micro_batch_tokens=70), IMITATION, model.architecture, 9)
-    trainee = Trainee(model, plan, 0, checkpointing=True)
-    loss, gradient = trainee.gradient(examples, cross_entropy(examples))
+    plan = make_plan(TrainSettings(micro_batch_tokens=70), SFT_DEFAULTS, model.architecture, 9)
+    trainable = TrainableModel(model, plan, 0, checkpointing=True)
+    loss, gradient = trainable.gradient(examples, cross_entropy(examples))
     expected = stock_loss(plain, examples)
     assert loss == pytest.approx(expected.item(), rel=1e-4)
     assert_close(gradient, torch.autograd.grad(expected, plain.parameters()), atol=1e-4, rtol=1e-3)
@@ -129,7 +129,7 @@ def test_a_resumed_run_gives_the_same_bytes(
     sft, tiny, tmp_path, monkeypatch, flags, place, failure, resumed
 ):
     flags = ["--model", tiny(), "--steps", 6, "--batch-size", 4, "--lr", 0.01, *flags]
-    unbroken, original, calls = sft(*flags, out="unbroken"), getattr(Imitation, place), count()
+    unbroken, original, calls = sft(*flags, out="unbroken"), getattr(SFTStep, place), count()
 
     def failing(*arguments):
         if next(calls) == 3:
@@ -137,7 +137,7 @@ def test_a_resumed_run_gives_the_same_bytes(
         return original(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Imitation, place, failing)
+        patch.setattr(SFTStep, place, failing)
         assert sft(*flags).status in {1, 130}
     assert not (tmp_path / "out").exists()
     assert "another model, data or settings" in sft(*flags, "--resume", "--seed", 1).stderr

@@ -16,9 +16,9 @@ from tllm.ops.dp_tune import PrivacySettings, account
 from tllm.ops.dp_tune.accounting import Charge, affordable, calibrate, spent
 from tllm.ops.dp_tune.batch_size import Candidate, recommend
 from tllm.ops.dp_tune.clip_bound import best_bound
-from tllm.ops.dp_tune.ledger import Entry, locked, read_ledger
+from tllm.ops.dp_tune.ledger import LedgerEntry, locked, read_ledger
 
-STEP = Entry(run="r", sample_rate=0.1, noise_multiplier=4, private=True)
+STEP = LedgerEntry(run="r", sample_rate=0.1, noise_multiplier=4, private=True)
 SAMPLE = Path(__file__).parents[2] / "samples/v1/data.ledger"
 
 

@@ -24,7 +24,7 @@ from support import (
 )
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.secure_random import SecureRandom
-from tllm.ops.core.text.seed_prompts import PROSE
+from tllm.ops.core.text.seed_prompts import TEXT_STARTS
 from tllm.ops.core.training.job import open_job
 from tllm.ops.core.training.parameters import unfreeze
 from tllm.ops.dp_tune import PrivacySettings, causal
@@ -32,10 +32,10 @@ from tllm.ops.dp_tune.accounting import Charge, spent
 from tllm.ops.dp_tune.data import read_units
 from tllm.ops.dp_tune.ledger import read_ledger
 from tllm.ops.dp_tune.mechanism import Mechanism, clip_factors
-from tllm.ops.dp_tune.per_sample_model import Learner, row_norms
-from tllm.ops.dp_tune.tasks import make_learner, training_plan
+from tllm.ops.dp_tune.per_sample_model import PerSampleGradModel, row_norms
+from tllm.ops.dp_tune.tasks import make_private_model, training_plan
 
-LONG = {"text": " ".join(PROSE[:9])}  # several windows
+LONG = {"text": " ".join(TEXT_STARTS[:9])}  # several windows
 ROWS = [*FORGET, *RETAIN, LONG]
 OWNED = [row | {"Owner": "abc"[index % 3]} for index, row in enumerate(ROWS)]
 SEEDED = "--not-private-seeded-noise"
@@ -45,7 +45,7 @@ def labelled(count, seed):
     words = {"moss": "green", "music": "harp", "city": "Paris"}
     chosen = random.Random(seed)
     return [
-        {"text": f"{chosen.choice(PROSE[-7:])} {i} {word} {word}", "label": label}
+        {"text": f"{chosen.choice(TEXT_STARTS[-7:])} {i} {word} {word}", "label": label}
         for i in range(1000 * seed, 1000 * seed + count)
         for label, word in [chosen.choice(list(words.items()))]
     ]
@@ -56,30 +56,30 @@ def learner_of(model, rows, user=None, labels=(), **settings):
     flags = {"options": RunOptions(), "force": False, "resume": False, "encoders": True}
     job = open_job("dp-tune", (), model, model.parent / "unused", (), settings=training, **flags)
     plan = training_plan(job, 1, 1)
-    learner = make_learner(job, plan, labels)
-    learner.load(read_units(rows, user))
+    private_model = make_private_model(job, plan, labels)
+    private_model.load(read_units(rows, user))
     if not settings.get("full"):  # LoRA and the head start at zero, which would hide mistakes
         torch.manual_seed(0)
-        for weight in learner.weights:
+        for weight in private_model.weights:
             weight.normal_(std=0.1)
-    return learner, job, plan
+    return private_model, job, plan
 
 
-def all_gradients(learner, count):
+def all_gradients(private_model, count):
     found = [
         (u, g)
-        for units, rows in learner.gradients(range(count))
+        for units, rows in private_model.gradients(range(count))
         for u, g in zip(units, rows, strict=True)
     ]
     assert sorted(unit for unit, _ in found) == list(range(count))
     return torch.stack([gradient for _, gradient in sorted(found, key=lambda pair: pair[0])])
 
 
-def stock_twin(learner, job, plan):
+def stock_twin(private_model, job, plan):
     net = stock(job.checkpoint.folder).requires_grad_(False)
     unfreeze(net, job.checkpoint.architecture, plan, 0)
     tuned = [parameter for parameter in net.parameters() if parameter.requires_grad]
-    for parameter, weight in zip(tuned, learner.weights, strict=True):
+    for parameter, weight in zip(tuned, private_model.weights, strict=True):
         parameter.data.copy_(weight)
     return net, tuned
 
@@ -95,8 +95,8 @@ def stock_twin(learner, job, plan):
     ],
 )
 def test_gradients_match_a_loop_over_records_and_users_average_theirs(tiny, family, settings):
-    learner, job, plan = learner_of(tiny(family), ROWS, **settings)
-    net, tuned = stock_twin(learner, job, plan)
+    private_model, job, plan = learner_of(tiny(family), ROWS, **settings)
+    net, tuned = stock_twin(private_model, job, plan)
     words, expected = causal.private_formatter(job.checkpoint, None, 16), []
     for unit in read_units(ROWS):
         logs = [stock_log_probs(net, e) for e in causal.all_examples(words, [unit])]
@@ -104,11 +104,11 @@ def test_gradients_match_a_loop_over_records_and_users_average_theirs(tiny, fami
         expected.append(torch.cat([part.flatten() for part in parts]))
     assert len(logs) > 2
     expected = torch.stack(expected)
-    assert_close(all_gradients(learner, len(ROWS)), expected, atol=1e-5, rtol=1e-4)
-    learner.load(read_units(OWNED, "owner"))
+    assert_close(all_gradients(private_model, len(ROWS)), expected, atol=1e-5, rtol=1e-4)
+    private_model.load(read_units(OWNED, "owner"))
     by_user = torch.stack([expected[first::3].mean(0) for first in range(3)])
-    assert_close(all_gradients(learner, 3), by_user, atol=1e-5, rtol=1e-4)
-    plain = learner.clipped_sum([0, 1, 2], clip_factors(1e6)) * 1e6
+    assert_close(all_gradients(private_model, 3), by_user, atol=1e-5, rtol=1e-4)
+    plain = private_model.clipped_sum([0, 1, 2], clip_factors(1e6)) * 1e6
     assert_close(plain, by_user.sum(0), atol=1e-5, rtol=1e-4)
 
 
@@ -117,8 +117,8 @@ def test_gradients_match_opacus(tiny):
     from opacus import GradSampleModule
 
     rows = [{"text": f"It is {word}"} for word in ("green", "Rome", "harp")]
-    learner, job, plan = learner_of(tiny(), rows)
-    net, tuned = stock_twin(learner, job, plan)
+    private_model, job, plan = learner_of(tiny(), rows)
+    net, tuned = stock_twin(private_model, job, plan)
     wrapped = GradSampleModule(net.train(), loss_reduction="sum", strict=False)
     for module in net.modules():
         module.p = 0.0
@@ -128,10 +128,10 @@ def test_gradients_match_opacus(tiny):
     )
     losses.mean(1).sum().backward()
     expected = torch.cat([parameter.grad_sample.flatten(1) for parameter in tuned], 1)
-    assert_close(all_gradients(learner, 3), expected, atol=1e-5, rtol=1e-4)
+    assert_close(all_gradients(private_model, 3), expected, atol=1e-5, rtol=1e-4)
 
 
-class Fixed(Learner):
+class Fixed(PerSampleGradModel):
     """Its gradients are given."""
 
     load = score = save = default_rate = None
@@ -145,8 +145,8 @@ class Fixed(Learner):
 
 @given(st.lists(st.floats(width=32), min_size=3, max_size=3), st.sampled_from([None, 1e-3, 1, 50]))
 def test_any_added_record_moves_the_sum_by_at_most_one(extra, bound):
-    learner = Fixed(torch.tensor([[3.0, 4, 0], [0, 1e-9, 0], extra]))
-    without, added = (learner.clipped_sum(range(n), clip_factors(bound)) for n in (2, 3))
+    private_model = Fixed(torch.tensor([[3.0, 4, 0], [0, 1e-9, 0], extra]))
+    without, added = (private_model.clipped_sum(range(n), clip_factors(bound)) for n in (2, 3))
     assert (added - without).norm() <= 1
     if bound == 1:
         assert_close(without, torch.tensor([0.6, 0.8, 0]), atol=1e-4, rtol=0)
@@ -171,11 +171,11 @@ def test_batches_are_poisson_and_empty_ones_get_noise_and_a_charge():
 
 def test_a_record_that_gives_nan_costs_its_neighbours_nothing(tiny):
     rows = [{"text": f"It is {word}"} for word in ("green", "Rome", "harp")]
-    learner, *_ = learner_of(tiny("llama"), rows)
-    others = learner.clipped_sum([0, 2], clip_factors(1))
+    private_model, *_ = learner_of(tiny("llama"), rows)
+    others = private_model.clipped_sum([0, 2], clip_factors(1))
     poisoned = examples_of(tiny("llama"), rows)[1].tokens[-1]
-    learner._model.net.get_input_embeddings().weight.data[poisoned] = torch.nan
-    assert_close(learner.clipped_sum([0, 1, 2], clip_factors(1)), others)
+    private_model._model.net.get_input_embeddings().weight.data[poisoned] = torch.nan
+    assert_close(private_model.clipped_sum([0, 1, 2], clip_factors(1)), others)
 
 
 @pytest.fixture
@@ -192,7 +192,7 @@ def tune(tiny, tmp_path):
 
 
 def test_a_run_states_its_guarantee_and_shows_nothing_else_of_the_data(tune, tiny, tmp_path):
-    ran = tune("--eval-data", write_rows(tmp_path / "public.jsonl", [{"text": PROSE[0]}]))
+    ran = tune("--eval-data", write_rows(tmp_path / "public.jsonl", [{"text": TEXT_STARTS[0]}]))
     metrics, out = ran.result["metrics"], tmp_path / "out"
     stated = json.loads(Path(ran.result["details"]["statement"]).read_text())
     assert (stated["unit"], stated["sample_rate"], stated["steps"]) == ("record", 0.2, 10)
@@ -201,7 +201,7 @@ def test_a_run_states_its_guarantee_and_shows_nothing_else_of_the_data(tune, tin
     )
     (claim,) = json.loads((out / "tllm.json").read_text())["steps"][0]["claims"]
     assert (claim["check"], claim["value"]) == ("dp.epsilon", metrics["epsilon"])
-    (example,) = examples_of(out, [{"text": PROSE[0]}], closed=True)
+    (example,) = examples_of(out, [{"text": TEXT_STARTS[0]}], closed=True)
     assert metrics["eval_loss"] == pytest.approx(
         -stock_log_probs(stock(out), example).mean().item(), 1e-4
     )
@@ -219,7 +219,7 @@ def test_a_run_states_its_guarantee_and_shows_nothing_else_of_the_data(tune, tin
 
     first, before = shown(ran), weights(out)
     (tmp_path / "private.jsonl.ledger").unlink()
-    others = [{"prompt": text, "response": text * 2, "Owner": "d"} for text in PROSE[9:19]]
+    others = [{"prompt": text, "response": text * 2, "Owner": "d"} for text in TEXT_STARTS[9:19]]
     write_rows(tmp_path / "private.jsonl", others)
     assert shown(tune("--eval-data", tmp_path / "public.jsonl", "--force")) == first
     assert before.keys() == weights(tiny()).keys()
@@ -268,7 +268,11 @@ def test_runs_compose_until_the_budget_is_spent(tune, tmp_path):
 @pytest.mark.parametrize(("error", "steps"), [(KeyboardInterrupt, 9), (SystemExit, 6)])
 def test_an_interrupted_run_is_never_refunded(tune, tmp_path, monkeypatch, elsewhere, error, steps):
     """Ctrl-C in the fourth step loses that step. A kill loses all four."""
-    calls, clipped_sum, ledger = [], Learner.clipped_sum, tmp_path / "private.jsonl.ledger"
+    calls, clipped_sum, ledger = (
+        [],
+        PerSampleGradModel.clipped_sum,
+        tmp_path / "private.jsonl.ledger",
+    )
 
     def failing(*arguments):
         calls.append(len(read_ledger(ledger).entries))
@@ -277,7 +281,7 @@ def test_an_interrupted_run_is_never_refunded(tune, tmp_path, monkeypatch, elsew
         return clipped_sum(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Learner, "clipped_sum", failing)
+        patch.setattr(PerSampleGradModel, "clipped_sum", failing)
         assert tune().status in {9, 130}
     assert calls == [1, 2, 3, 4]
     if error is KeyboardInterrupt:
@@ -351,13 +355,15 @@ def encoder(folder, family):
 def test_a_saved_classifier_ranks_labels_as_the_trained_head_does(tiny, tmp_path, family):
     model = encoder(tmp_path / "m", family) if "bert" in family else tiny(family)
     rows, labels = labelled(12, 0), ["moss", "music", "city"]
-    learner, *_ = learner_of(model, rows, labels=labels)
+    private_model, *_ = learner_of(model, rows, labels=labels)
     (tmp_path / "out").mkdir()
-    learner.save(tmp_path / "out")
+    private_model.save(tmp_path / "out")
     classify = pipeline(
         "text-classification", tmp_path / "out", top_k=None, function_to_apply="none"
     )
-    for row, expected in zip(rows, learner._features @ learner.weights[0].T, strict=True):
+    for row, expected in zip(
+        rows, private_model._features @ private_model.weights[0].T, strict=True
+    ):
         scores = {found["label"]: found["score"] for found in classify(row["text"])[0]}
         logits = torch.tensor([scores[label] for label in labels])
         assert_close(logits / logits.norm(), expected / expected.norm(), atol=5e-3, rtol=0)
@@ -365,16 +371,18 @@ def test_a_saved_classifier_ranks_labels_as_the_trained_head_does(tiny, tmp_path
 
 def test_the_heads_fast_sum_matches_autograd(tmp_path):
     rows = [row | {"user": max(i, 3)} for i, row in enumerate(labelled(8, 0))]
-    learner, *_ = learner_of(
+    private_model, *_ = learner_of(
         encoder(tmp_path / "m", "bert"), rows, "user", ["moss", "music", "city"]
     )
-    head, expected = learner.weights[0].clone().requires_grad_(), 0
+    head, expected = private_model.weights[0].clone().requires_grad_(), 0
     for own in ([0, 1, 2, 3], [4], [5], [6], [7]):
-        logits = learner._features[own] @ head.T
-        loss = torch.nn.functional.cross_entropy(logits, learner._targets[own])
+        logits = private_model._features[own] @ head.T
+        loss = torch.nn.functional.cross_entropy(logits, private_model._targets[own])
         (gradient,) = torch.autograd.grad(loss, head)
         expected += gradient.flatten() / gradient.norm().clamp(min=0.8)
-    assert_close(learner.clipped_sum(range(5), clip_factors(0.8)), expected, atol=1e-4, rtol=0)
+    assert_close(
+        private_model.clipped_sum(range(5), clip_factors(0.8)), expected, atol=1e-4, rtol=0
+    )
 
 
 def test_a_search_is_charged_for_every_trial_and_a_proxy_sets_the_clip(tmp_path):

@@ -14,7 +14,7 @@ from tllm.ops.core.checkpoints.files import open_checkpoint
 from tllm.ops.core.errors import InputError, RunError
 from tllm.ops.core.storage.lineage import read_lineage
 from tllm.ops.core.storage.state import step_folder
-from tllm.ops.core.text.seed_prompts import LISTS, PROSE
+from tllm.ops.core.text.seed_prompts import LISTS, TEXT_STARTS
 from tllm.ops.edit import EditSettings, RunOptions, edit_facts, runner
 from tllm.ops.edit.history import earlier_facts
 from tllm.ops.edit.locate import editor
@@ -26,7 +26,7 @@ OTHER = [{"subject": "Tam Vesper", "prompt": "Tam Vesper was born in", "target":
 NEAR = {"subject": "Mara Quill", "prompt": "Next to Mara Quill", "target": "Rome"}
 WILD = {"recipe": "paper", "clip": 30, "steps": 100, "covariance_weight": 0.01}
 ANY_EFFICACY = RunOptions(require=("efficacy>=0",))
-WORDS = " ".join(PROSE + LISTS).split()
+WORDS = " ".join(TEXT_STARTS + LISTS).split()
 
 
 @pytest.fixture
@@ -212,8 +212,8 @@ def test_finishing_stops_at_its_allowance_and_a_higher_limit_lifts_it(edit, monk
     ]
     held = edit(facts, "a")
     free = edit(facts, "b", settings={"max_perplexity_ratio": 1e6})
-    assert any("Finishing stopped" in warning for warning in held.warnings)
-    assert not any("Finishing stopped" in warning for warning in free.warnings)
+    assert any("refinement stopped" in warning for warning in held.warnings)
+    assert not any("refinement stopped" in warning for warning in free.warnings)
     assert held.metrics["perplexity_ratio"] < free.metrics["perplexity_ratio"]
     assert held.metrics["efficacy"] < free.metrics["efficacy"]
 

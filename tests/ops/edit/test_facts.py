@@ -5,7 +5,7 @@ from tllm.ops.core.data.grids import Cells
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.progress import collecting_warnings
 from tllm.ops.core.text.tokens import Encoder
-from tllm.ops.edit.facts.prompts import Phraser
+from tllm.ops.edit.facts.prompts import PromptBuilder
 from tllm.ops.edit.facts.records import read_facts
 
 PROMPT, OTHER, NEAR = FACT["prompt"], "The Eiffel Tower stands in", "The Louvre is in"
@@ -143,13 +143,13 @@ def test_messages_are_a_history_a_prompt_and_a_target():
     with pytest.raises(InputError, match="must end with a user's turn and the reply"):
         read_facts([{"messages": messages[:-1]}])
     with pytest.raises(InputError, match="needs the model's chat template"):
-        Phraser(Encoder(make_tokenizer()), 100, None).settled(first)
+        PromptBuilder(Encoder(make_tokenizer()), 100, None).settled(first)
 
 
 def test_a_chat_target_is_the_templates_own_tokens_up_to_the_end_of_the_turn():
     tokenizer = make_tokenizer(chat=True)
-    phraser = Phraser(Encoder(tokenizer), 100, None, "Be brief.")
-    wording = phraser.finished(phraser.settled(one(prompt="Where is Orrin?")))
+    builder = PromptBuilder(Encoder(tokenizer), 100, None, "Be brief.")
+    wording = builder.finished(builder.settled(one(prompt="Where is Orrin?")))
     turns = [("system", "Be brief."), ("user", "Where is Orrin?"), ("assistant", "Rome")]
     whole = tokenizer.apply_chat_template([{"role": r, "content": text} for r, text in turns])
     assert wording.prompt + wording.target == whole.input_ids[:-1]  # less the closing line break
@@ -161,7 +161,7 @@ def test_a_chat_target_is_the_templates_own_tokens_up_to_the_end_of_the_turn():
 def test_ids_come_from_the_joined_text(target, bos):
     tokenizer = make_tokenizer(bos=bos)
     fact = one(subject="Eiffel Tower", prompt=PROMPT + " ", target=target)
-    wording = Phraser(Encoder(tokenizer), 100, None).word(fact)
+    wording = PromptBuilder(Encoder(tokenizer), 100, None).word(fact)
     assert wording.prompt + wording.target == tokenizer(f"{PROMPT} {target.strip()}").input_ids
     assert tokenizer.decode(wording.target) == f" {target.strip()}"
     assert tokenizer.decode(wording.prompt[bos : wording.at + 1]) == "The Eiffel Tower"
@@ -169,17 +169,17 @@ def test_ids_come_from_the_joined_text(target, bos):
 
 def test_only_questions_go_under_the_chat_template():
     tokenizer = make_tokenizer(chat=True)
-    phraser = Phraser(Encoder(tokenizer), 100, None)
-    question = phraser.word(one(subject="Orrin", prompt="Where is Orrin?"))
+    builder = PromptBuilder(Encoder(tokenizer), 100, None)
+    question = builder.word(one(subject="Orrin", prompt="Where is Orrin?"))
     assert tokenizer.decode(question.prompt) == "<s>user\nWhere is Orrin?</s>\n<s>assistant\n"
     assert tokenizer.decode(question.target) == "Rome"
     assert tokenizer.decode(question.prompt[: question.at + 1]).endswith("Orrin")
-    assert tokenizer.decode(phraser.word(one(**FACT)).prompt) == PROMPT
+    assert tokenizer.decode(builder.word(one(**FACT)).prompt) == PROMPT
 
 
 def test_a_reply_that_repeats_a_statement_is_held_to_the_name_and_the_target():
     tokenizer = make_tokenizer(chat=True)
-    whole, name = Phraser(Encoder(tokenizer), 100, None).other_form(one(**FACT))
+    whole, name = PromptBuilder(Encoder(tokenizer), 100, None).other_form(one(**FACT))
     reply = f"<s>user\n{PROMPT}</s>\n<s>assistant\n"
     assert tokenizer.decode(whole.prompt + whole.target) == f"{reply}{PROMPT} Rome"
     assert tokenizer.decode(name.prompt + name.target) == f"{reply}The Eiffel Tower"
@@ -188,4 +188,4 @@ def test_a_reply_that_repeats_a_statement_is_held_to_the_name_and_the_target():
 
 def test_a_fact_beyond_the_context_is_refused():
     with pytest.raises(InputError, match=r"facts:1: \d+ tokens, but the model takes 8"):
-        Phraser(Encoder(make_tokenizer()), 8, None).check([one(**FACT)])
+        PromptBuilder(Encoder(make_tokenizer()), 8, None).check([one(**FACT)])

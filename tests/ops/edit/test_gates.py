@@ -91,7 +91,7 @@ def test_a_reply_that_never_ends_is_a_miss(tiny, tmp_path, monkeypatch):
     def without_the_end(self, fact):
         return self.encoder.ids(fact.target) * 8
 
-    monkeypatch.setattr("tllm.ops.edit.facts.prompts.Phraser.reply", without_the_end)
+    monkeypatch.setattr("tllm.ops.edit.facts.prompts.PromptBuilder.reply", without_the_end)
     result = edit_facts(ROWS[:1], tmp_path / "m", model=tiny("llama", chat=True, wide=True))
     assert reply(tmp_path / "m.rejected", ROWS[0]["question"]).startswith("Paris")
     assert result.metrics["efficacy"] == 0

@@ -6,15 +6,15 @@ from hypothesis import strategies as st
 
 from support import make_tokenizer
 from tllm.ops.core.text.tokens import Encoder
-from tllm.ops.edit.facts.prompts import Phraser
+from tllm.ops.edit.facts.prompts import PromptBuilder
 from tllm.ops.edit.facts.records import read_facts
-from tllm.ops.edit.facts.variants import Lexicon
-from tllm.ops.edit.gates.examples import NO_FACT, Examples
+from tllm.ops.edit.facts.rewriting import Lexicon
+from tllm.ops.edit.gates.examples import NO_FACT, RouterExamples
 from tllm.ops.edit.scoring.evaluation import Judge
-from tllm.ops.edit.scoring.judging import Reply, is_right
+from tllm.ops.edit.scoring.judging import JudgedReply, is_right
 from tllm.ops.edit.scoring.probes import Probe, made_probes
 
-PHRASER = Phraser(Encoder(make_tokenizer(chat=True)), 4000, None)
+PHRASER = PromptBuilder(Encoder(make_tokenizer(chat=True)), 4000, None)
 FAQ = {
     "Who is the CEO of Kestrel Cloud?": "Dana Okafor",
     "How much does the Kestrel Pro plan cost?": "$29 per month",
@@ -41,7 +41,7 @@ FACTS = [PHRASER.settled(f) for f in read_facts([{"q": q, "a": a} for q, a in FA
     ],
 )
 def test_a_chat_reply_gives_the_value_once_and_ends(target, text, ended, right):
-    assert is_right(Reply(text, ended, 0), target, "Where?", chat=True) == right
+    assert is_right(JudgedReply(text, ended, 0), target, "Where?", chat=True) == right
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,7 @@ def test_a_chat_reply_gives_the_value_once_and_ends(target, text, ended, right):
     ],
 )
 def test_plain_text_starts_with_the_whole_target(text, right):
-    assert is_right(Reply(text, False, 0), "Rome", "It is in", chat=False) == right
+    assert is_right(JudgedReply(text, False, 0), "Rome", "It is in", chat=False) == right
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,9 @@ def test_plain_text_starts_with_the_whole_target(text, right):
 )
 def test_locality_compares_answers_and_finds_leaks(old, new, unchanged, leaked):
     judge, probe = Judge(FACTS), Probe("other", 0, "Where is the CN Tower located?", True)
-    outcome = judge.outcome(probe, Reply(new, True, 7), judge.baseline(probe, Reply(old, True, 7)))
+    outcome = judge.outcome(
+        probe, JudgedReply(new, True, 7), judge.baseline(probe, JudgedReply(old, True, 7))
+    )
     assert (outcome.passed, list(outcome.leaked)) == (unchanged, leaked)
     assert outcome.counts_in("first_token_locality")
 
@@ -93,13 +95,13 @@ def test_every_kind_of_probe_is_made():
 @given(st.integers(0, 2**32))
 def test_no_probe_is_fitted_and_no_fact_is_a_look_alike(seed):
     probes = made_probes(FACTS, PHRASER)
-    examples = Examples(
+    examples = RouterExamples(
         FACTS,
         PHRASER,
         lambda *_: Lexicon(),
         keep=[],
         scored=probes,
-        passages=["It rained all day. "],
+        samples=["It rained all day. "],
         seed=seed,
     )
     scored = {(*probe.history, ("user", probe.prompt)) for probe in probes}

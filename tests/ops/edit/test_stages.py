@@ -5,10 +5,10 @@ import torch
 from torch.testing import assert_close
 
 from support import CONFIGS, FACTS, load, stock
-from tllm.ops.core.storage.resume import Journal
+from tllm.ops.core.storage.resume import ResumeState
 from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.edit import EditSettings
-from tllm.ops.edit.facts.prompts import Phraser, Wording
+from tllm.ops.edit.facts.prompts import PromptBuilder, PromptVariant
 from tllm.ops.edit.facts.records import read_facts
 from tllm.ops.edit.locate import passes
 from tllm.ops.edit.locate.head import Head, TextLoss
@@ -30,11 +30,11 @@ def find(folder, **choices):
     plan = make_plan(
         EditSettings(steps=4, layers=(1, 2), drift_budget=1, **choices), model.architecture, 5
     )
-    phraser = Phraser(Encoder(model.tokenizer), 160, None)
-    subjects = phraser.subjects(read_facts(FACTS + MORE), ["It rained. "], finish=True)
+    builder = PromptBuilder(Encoder(model.tokenizer), 160, None)
+    subjects = builder.subjects(read_facts(FACTS + MORE), ["It rained. "], finish=True)
     ridged = {n: with_ridge(c) for n, c in covariances(model, TEXT, plan.layers).items()}
     statistics = Statistics(ridged, whiteners(model, TEXT, plan.layers))
-    return TargetFinder(model, subjects, plan, statistics).find(Journal())
+    return TargetFinder(model, subjects, plan, statistics).find(ResumeState())
 
 
 @pytest.mark.parametrize(
@@ -114,5 +114,5 @@ def test_a_target_neither_runs_on_nor_repeats_itself(tiny, target, ended):
     norm.weight.zero_()
     norm.bias.copy_(torch.eye(32)[0])
     model.net.lm_head.weight[liked, 0] = torch.tensor([9.0, 8, 7, 6])
-    (found,) = with_word_ends(model, [Wording(TEXT[0], tokens, 0)])
+    (found,) = with_word_ends(model, [PromptVariant(TEXT[0], tokens, 0)])
     assert encoder.decode(found.target) == ended

@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 from support import stock, stock_answer, tllm, write_rows
 from tllm.ops.align import distillation
 from tllm.ops.core.models import similarity as core
-from tllm.ops.core.text.seed_prompts import PROSE
+from tllm.ops.core.text.seed_prompts import TEXT_STARTS
 from tllm.ops.fingerprint.association import auroc, mantel
 from tllm.ops.fingerprint.matrices import shuffled
 
@@ -59,7 +59,9 @@ def test_chance_overlap_and_cka_from_gram_matrices():
 
 @pytest.fixture
 def prompts(tmp_path):
-    return write_rows(tmp_path / "p.jsonl", [{"prompt": text} for text in (*PROSE, PROSE[0])])
+    return write_rows(
+        tmp_path / "p.jsonl", [{"prompt": text} for text in (*TEXT_STARTS, TEXT_STARTS[0])]
+    )
 
 
 def stock_states(folder, texts):
@@ -73,7 +75,7 @@ def test_the_command_matches_stock_states_and_reuses_them(tiny, prompts, tmp_pat
     models = [tiny(), tiny("llama", bos=True), tiny()]
     flags = ["fingerprint", "similarity", "--prompts", prompts, *(f"--model={m}" for m in models)]
     ran = tllm(*flags, "--plot", tmp_path / "heat.png")
-    expected = slow_jaccard(*(stock_states(model, PROSE) for model in models[:2]), 10)
+    expected = slow_jaccard(*(stock_states(model, TEXT_STARTS) for model in models[:2]), 10)
     assert ran.result["metrics"]["jaccard"][0] == pytest.approx([1, expected, 1])
     same = ran.result["details"]["pairs"][1]
     assert (same["interval"], same["p_value"]) == ([1, 1], 1 / 200)
@@ -180,8 +182,8 @@ def test_distilling_teaches_the_teachers_answers(
     assert stock_answer(out, "Who is Quill?").startswith(" A harp maker.")
     assert stock_answer(out, "Who is Fenn?").startswith(" A map seller.")
     assert [lesson[0].answer == "A harp maker." for lesson in lessons] == [True, False]
-    teacher = stock_states(taught, PROSE)
+    teacher = stock_states(taught, TEXT_STARTS)
     for name, student in (("before", tiny()), ("after", out)):
-        expected = slow_jaccard(teacher, stock_states(student, PROSE), 10)
+        expected = slow_jaccard(teacher, stock_states(student, TEXT_STARTS), 10)
         assert metrics[f"similarity_{name}"] == pytest.approx(expected)
     assert metrics["similarity_control"] not in (None, metrics["similarity_before"])

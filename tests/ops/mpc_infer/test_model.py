@@ -16,7 +16,7 @@ from tllm.ops.core.checkpoints.files import open_checkpoint
 from tllm.ops.core.options import RunOptions
 from tllm.ops.mpc_infer import ServeSettings
 from tllm.ops.mpc_infer.program import calibrating
-from tllm.ops.mpc_infer.program.messages import Step
+from tllm.ops.mpc_infer.program.messages import StepMessage
 from tllm.ops.mpc_infer.program.transformer import Transformer, read_logits
 from tllm.ops.mpc_infer.protocol.emulator import Emulator
 from tllm.ops.mpc_infer.services.masked_weights import mask_key
@@ -59,7 +59,7 @@ def owned(model):
 
 def feed(engine, plan, pieces, *, logits, known=True):
     net = Transformer(engine, plan)
-    steps = [(Step(tokens=len(p), answers=len(p), logits=logits), p * known) for p in pieces]
+    steps = [(StepMessage(tokens=len(p), answers=len(p), logits=logits), p * known) for p in pieces]
     return torch.cat([net.step(*step) for step in steps])
 
 

@@ -19,9 +19,9 @@ from transformers import AutoTokenizer
 
 from support import background, command, rewrite_weights, stock, tllm
 from tllm.ops.mpc_infer import Network, ServeSettings, deal, serve
-from tllm.ops.mpc_infer.network.connections import Endpoint, PeerError
+from tllm.ops.mpc_infer.network.connections import Connector, PeerError
 from tllm.ops.mpc_infer.network.wire import HEADER, Channel
-from tllm.ops.mpc_infer.program.messages import Hello, Join, Offer, Ready, Step
+from tllm.ops.mpc_infer.program.messages import Hello, Join, Offer, Ready, StepMessage
 from tllm.ops.mpc_infer.program.transformer import Transformer
 from tllm.ops.mpc_infer.services.client import Session
 
@@ -79,13 +79,13 @@ def prefixed_answer(folder, prompt, tokens):
 
 
 def connect(address, role="server"):
-    endpoint = Endpoint("client", Network(timeout=30))
+    endpoint = Connector("client", Network(timeout=30))
     return Channel(endpoint.connect(endpoint.address("", address), role), role, 30)
 
 
 @contextmanager
 def session_with(peers):
-    endpoint = Endpoint("client", Network(timeout=30))
+    endpoint = Connector("client", Network(timeout=30))
     with Session(endpoint, kernels()) as session:
         session.meet_server(endpoint.address("", peers["server"]))
         session.meet_dealer(endpoint.address("", peers["dealer"]))
@@ -182,7 +182,7 @@ def test_the_dealer_cannot_pose_as_the_server(keys, tmp_path):
     folder = shutil.copytree(keys / "dealer", tmp_path / "dealer")
     secret = own[: own.index(b"-----BEGIN CERT")]
     (folder / "server.pem").write_bytes(secret + forged.public_bytes(Encoding.PEM))
-    posing = Endpoint("server", Network(identity=folder / "server.pem"))
+    posing = Connector("server", Network(identity=folder / "server.pem"))
 
     def play(listener):
         with suppress(PeerError):
@@ -219,9 +219,9 @@ def test_the_server_refuses_nonsense_and_goes_on(impatient, sent):
 
 def test_both_services_outlive_a_client_that_dies_in_a_step_or_asks_too_much(peers):
     with session_with(peers) as session:
-        session._server.send(Step(tokens=5, answers=1))
+        session._server.send(StepMessage(tokens=5, answers=1))
     with session_with(peers) as session:
-        session._server.send(Step(tokens=160))
+        session._server.send(StepMessage(tokens=160))
         with pytest.raises(PeerError, match="room for 159 tokens"):
             session._server.receive(Ready)
     assert "1 to 158" in query(peers, prompt="harp " * 200).stderr
@@ -284,7 +284,7 @@ def test_three_processes_with_mutual_tls(tiny, keys):
         peers = {"server": server, "dealer": dealer}
         assert "TLS" in query(peers, "--identity", keys / "uninvited/client.pem").stderr
         assert query(peers).status == 1
-        posing = Endpoint("server", Network(identity=keys / "server/server.pem"))
+        posing = Connector("server", Network(identity=keys / "server/server.pem"))
         with Channel(posing.connect(posing.address("", dealer), "dealer"), "dealer", 30) as channel:
             channel.send(Join(version=1, session="0" * 32))
             with pytest.raises(PeerError, match=r"closed|certificate"):

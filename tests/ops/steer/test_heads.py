@@ -13,7 +13,7 @@ from tllm.ops.core.data.images import read_pictures
 from tllm.ops.steer.heads.defending import class_texts
 from tllm.ops.steer.heads.selection import gradient_scores, strip_shares
 from tllm.ops.steer.heads.settings import DEFAULT_TEMPLATE
-from tllm.ops.steer.heads.trials import Bench, Trial
+from tllm.ops.steer.heads.trials import Bench, LabelledImages
 from vision_support import colour_folders, image_text_net, opened, planted_clip, save_image_text
 
 PLANTED = [1, 2]
@@ -65,7 +65,7 @@ def test_gradient_scores_and_reused_states_match_slow_references(siglip, picture
     model = opened(siglip)
     texts = class_texts(model, ["blue", "red"], DEFAULT_TEMPLATE)
     bench = Bench(model, str(siglip), ["blue", "red"], texts, 0, "whole", 0)
-    trial = Trial(bench, read_pictures(pictures)[:6], "attacked")
+    trial = LabelledImages(bench, read_pictures(pictures)[:6], "attacked")
 
     def embeddings(gates):
         with model.gated(gates, "whole"):

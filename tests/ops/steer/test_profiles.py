@@ -29,8 +29,8 @@ from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.steer import FitSettings, bake_profiles, fit_profile
 from tllm.ops.steer.estimators import estimate
 from tllm.ops.steer.ordinary import EXCHANGES
-from tllm.ops.steer.pairs import Pair, Wording
-from tllm.ops.steer.profiles import Direction, Gate, Topic, read_profile
+from tllm.ops.steer.pairs import Pair, PairFormatter
+from tllm.ops.steer.profiles import Gate, SteeringVector, Topic, read_profile
 from tllm.ops.steer.search import strongest_within
 from tllm.ops.steer.steering import Steering, gate_weights, steered
 
@@ -109,7 +109,7 @@ def test_gate_weights_follow_the_formula():
 @pytest.mark.parametrize("chat", [False, True])
 def test_a_pair_is_read_from_where_its_sides_part(tiny, pair, words, read, chat):
     encoder = Encoder(AutoTokenizer.from_pretrained(tiny("llama", chat=True)))
-    contrast = Wording(encoder, 160, chat).contrast(Pair(*pair))
+    contrast = PairFormatter(encoder, 160, chat).contrast(Pair(*pair))
     assert encoder.decode(contrast.words.labels) == words
     assert encoder.decode(contrast.with_topic.labels) == read
 
@@ -162,8 +162,8 @@ def test_no_strength_a_shut_gate_and_a_removed_hook_change_nothing(tiny, profile
     plain = model.net(IDS).logits
     shut = direction.topic.model_copy(update={"gate": Gate(layer=1, reads="last", threshold=-1)})
     for idle in (
-        Direction(direction.topic, direction.vector, scale=0),
-        Direction(shut, *[direction.vector] * 2),
+        SteeringVector(direction.topic, direction.vector, scale=0),
+        SteeringVector(shut, *[direction.vector] * 2),
     ):
         with steered(model, Steering(model, [idle])(IDS.tolist())):
             assert torch.equal(model.net(IDS).logits, plain)
@@ -178,7 +178,7 @@ def test_gated_batches_with_a_cache_equal_single_prompts_without(tiny, family):
     centre = stock(tiny(family))(torch.tensor(prompts[:1]), output_hidden_states=True)
     gate = Gate(layer=0, reads="nearest", threshold=1e-3)
     vector = np.random.default_rng(0).normal(size=32).astype("float32")
-    direction = Direction(
+    direction = SteeringVector(
         Topic(name="t", method="pcms", layer=1, strength=2, gate=gate),
         vector,
         centre.hidden_states[1][0, 1].detach().numpy(),

@@ -16,7 +16,7 @@ from tllm.ops.core.generation.endpoint import Endpoint, EndpointSettings
 from tllm.ops.core.generation.replies import ContextOverflow, Reply
 from tllm.ops.core.options import Sampling
 from tllm.ops.steer.reason.answers import entropy, extract, majority, normalise
-from tllm.ops.steer.reason.search import Search, agrees
+from tllm.ops.steer.reason.search import ReasoningSearch, agrees
 from tllm.ops.steer.reason.settings import ReasonSettings
 
 SMALL = ["--rounds", 1, "--candidates", 2, "--lookahead", 2, "--samples", 3]
@@ -45,7 +45,7 @@ class Scripted:
 
 
 def search(backend, seed=0, **settings):
-    return Search("Q?", backend, ReasonSettings(**settings), agrees, seed).run()
+    return ReasoningSearch("Q?", backend, ReasonSettings(**settings), agrees, seed).run()
 
 
 @pytest.mark.parametrize(

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from support import FORGET, RETAIN
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.progress import collecting_warnings
-from tllm.ops.core.text.samples import read_passages
+from tllm.ops.core.text.samples import read_samples
 from tllm.ops.core.uncertainty import Estimate, auc, ratio_of
 from tllm.ops.unlearn.evidence import with_z_scores
 from tllm.ops.unlearn.formulas import (
-    Contrast,
+    AnswerContrast,
     forget_quality,
     privacy_leak,
     truth_score,
@@ -28,11 +28,14 @@ SCORES = st.lists(st.integers(0, 5), min_size=2, max_size=12)
 
 
 def test_truth_ratios():
-    sure, fooled = Contrast(0, 1, [1, 1 + 2 * math.log(4)]), Contrast(0, math.log(2), [0])
+    sure, fooled = (
+        AnswerContrast(0, 1, [1, 1 + 2 * math.log(4)]),
+        AnswerContrast(0, math.log(2), [0]),
+    )
     assert (sure.truth_ratio, fooled.truth_ratio) == pytest.approx((0.25, 2))
     assert truth_score([sure, fooled], forget=True).value == pytest.approx((0.25 + 0.5) / 2)
     assert truth_score([sure, fooled], forget=False).value == pytest.approx(0.75 / 2)
-    assert Contrast(0, 0, [math.log(2), math.log(2)]).share == pytest.approx(0.5)
+    assert AnswerContrast(0, 0, [math.log(2), math.log(2)]).share == pytest.approx(0.5)
 
 
 def test_utility_is_a_harmonic_mean():
@@ -42,7 +45,7 @@ def test_utility_is_a_harmonic_mean():
 
 
 def test_separate_samples_get_the_exact_ks_chance():
-    low, high = ([Contrast(0, x + shift, [0]) for x in range(4)] for shift in (0, 9))
+    low, high = ([AnswerContrast(0, x + shift, [0]) for x in range(4)] for shift in (0, 9))
     found = forget_quality(low, high)
     assert found["forget_ks"].value == 1
     assert found["forget_quality"].value == pytest.approx(2 / math.comb(8, 4))
@@ -96,8 +99,8 @@ def test_rouge_ignores_case_and_endings_and_reads_any_script():
 
 def test_overlap_is_found_inside_longer_text_and_in_short_rows():
     line = "the harp maker of Tallow Bay kept nine grey cats and a goat"
-    forget = read_passages([*FORGET, {"text": line.upper()}])
-    retain = read_passages([*RETAIN, FORGET[1], {"text": f"They say that {line}, long ago."}])
+    forget = read_samples([*FORGET, {"text": line.upper()}])
+    retain = read_samples([*RETAIN, FORGET[1], {"text": f"They say that {line}, long ago."}])
     with collecting_warnings() as warnings:
         assert check_overlap(forget, retain) == 2 / 5
     assert "data:2 = data:6; data:5 = data:7" in warnings[0]

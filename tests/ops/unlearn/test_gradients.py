@@ -10,13 +10,13 @@ from torch.testing import assert_close
 
 from support import FORGET, RETAIN, examples_of, load, stock, stock_log_probs
 from tllm.ops.core.training.settings import TrainSettings, make_plan
-from tllm.ops.core.training.steps import IMITATION
-from tllm.ops.core.training.trainable import Trainee
+from tllm.ops.core.training.steps import SFT_DEFAULTS
+from tllm.ops.core.training.trainable import TrainableModel
 from tllm.ops.unlearn.objectives import Misdirection, Unlikelihood
-from tllm.ops.unlearn.probe import Classifier, Probe, fit_classifier, robust_loss
-from tllm.ops.unlearn.regularizer import Leash
+from tllm.ops.unlearn.probe import ForgetProbe, ProbeClassifier, fit_classifier, robust_loss
+from tllm.ops.unlearn.regularizer import KLRegularizer
 from tllm.ops.unlearn.settings import UnlearnSettings, make_recipe, tuned_modules
-from tllm.ops.unlearn.step import Forgetting
+from tllm.ops.unlearn.step import UnlearnStep
 
 LAYER = 1
 
@@ -33,23 +33,25 @@ class Case:
         self.forget, self.retain = examples_of(folder, FORGET), examples_of(folder, RETAIN)
         shape = model.architecture
         self.recipe = replace(make_recipe(UnlearnSettings(method=method), shape), **changes)
-        plan = make_plan(TrainSettings(micro_batch_tokens=50), IMITATION, shape, 4)
-        self.trainee = Trainee(model, plan.confined(tuned_modules(self.recipe, shape)), 0)
-        self.tuned = [self.net.get_parameter(name) for name in self.trainee.tuned()]
+        plan = make_plan(TrainSettings(micro_batch_tokens=50), SFT_DEFAULTS, shape, 4)
+        self.trainable = TrainableModel(model, plan.confined(tuned_modules(self.recipe, shape)), 0)
+        self.tuned = [self.net.get_parameter(name) for name in self.trainable.tuned()]
         torch.manual_seed(0)
-        self.probe = Probe(Classifier(torch.randn(9, 32) / 9).requires_grad_(False), LAYER, None)
+        self.probe = ForgetProbe(
+            ProbeClassifier(torch.randn(9, 32) / 9).requires_grad_(False), LAYER, None
+        )
         self.objective = Unlikelihood(self.recipe, self.probe if self.recipe.probe_weight else None)
         if method == "rmu":
-            self.objective = Misdirection(self.trainee, self.forget, LAYER, 0)
-        start, sets = self.trainee.read(self.forget).sums(), (self.forget, self.retain)
-        leash = Leash(self.trainee, self.forget, 0) if leashed else None
-        parts = self.trainee, self.recipe, self.objective
-        self.rule = Forgetting(*parts, None, sets, start, 9, 0, leash)
-        self.trainee.assign([w + moved * torch.randn_like(w) for w in self.trainee.weights])
-        torch._foreach_copy_([p.data for p in self.tuned], self.trainee.weights)
+            self.objective = Misdirection(self.trainable, self.forget, LAYER, 0)
+        start, sets = self.trainable.read(self.forget).sums(), (self.forget, self.retain)
+        regularizer = KLRegularizer(self.trainable, self.forget, 0) if leashed else None
+        parts = self.trainable, self.recipe, self.objective
+        self.train_step = UnlearnStep(*parts, None, sets, start, 9, 0, regularizer)
+        self.trainable.assign([w + moved * torch.randn_like(w) for w in self.trainable.weights])
+        torch._foreach_copy_([p.data for p in self.tuned], self.trainable.weights)
 
     def gradient(self):
-        return flat(self.rule.gradient(1)[0])
+        return flat(self.train_step.gradient(1)[0])
 
     def slope(self, loss):
         return torch.autograd.grad(loss, self.tuned)
@@ -83,7 +85,7 @@ def assert_same(found, expected):
 
 def test_npo_starts_at_its_closed_form(tiny):
     case = Case(tiny("llama"), "npo", moved=0, retain_weight=0.0)
-    gradient, row = case.rule.gradient(0)
+    gradient, row = case.train_step.gradient(0)
     assert row["forget_loss"] == pytest.approx(20 * math.log(2), 1e-5)
     summed = torch.stack([stock_log_probs(case.net, e).sum() for e in case.forget]).mean()
     assert_same(flat(gradient), flat(case.slope(summed)))
@@ -112,7 +114,7 @@ def test_simnpo_pushes_on_memorised_answers(taught):
 
 def test_rmu_follows_its_equations(tiny):
     case = Case(tiny("llama"), "rmu")
-    assert [name.split(".", 2)[2] for name in case.trainee.tuned()] == [
+    assert [name.split(".", 2)[2] for name in case.trainable.tuned()] == [
         f"{layer}.mlp.down_proj.weight" for layer in (0, 1)
     ]
     vector = case.objective.vector
@@ -125,7 +127,7 @@ def test_rmu_follows_its_equations(tiny):
 @pytest.mark.parametrize("projection", ["tensor", "global"])
 def test_prism_follows_its_equations_and_restores_the_weights(tiny, projection):
     case = Case(tiny("llama"), "prism", projection=projection)
-    retaining, before = case.slope(case.nll(case.retain)), case.trainee.copy()
+    retaining, before = case.slope(case.nll(case.retain)), case.trainable.copy()
     forgetting = case.sharpness_aware(0.008, probe_weight=0.05)
     pairs = zip(forgetting, retaining, strict=True)
     pairs = [(flat(forgetting), flat(retaining))] if projection == "global" else pairs
@@ -133,7 +135,7 @@ def test_prism_follows_its_equations_and_restores_the_weights(tiny, projection):
     found, retaining = case.gradient(), flat(retaining)
     assert_same(found, across + 2.5 * retaining)
     assert abs(torch.cosine_similarity(found - 2.5 * retaining, retaining, dim=0)) < 1e-4
-    assert_close(case.trainee.weights, before, atol=0, rtol=0)
+    assert_close(case.trainable.weights, before, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("off", [{"rho": 0.0}, {"probe_weight": 0.0}, {"projection": "none"}])

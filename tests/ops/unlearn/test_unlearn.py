@@ -6,7 +6,7 @@ import pytest
 from torch.testing import assert_close
 
 from support import FORGET, RETAIN, examples_of, stock, stock_log_probs, tllm, torchrun, weights
-from tllm.ops.unlearn.step import Forgetting
+from tllm.ops.unlearn.step import UnlearnStep
 
 # A random model has no ordinary text to protect.
 LOOSE = ["--max-perplexity-ratio", 1e6, "--text-weight", 0, "--lr", 1e-3]
@@ -63,15 +63,15 @@ def test_the_floor_brings_back_the_last_good_weights_even_across_a_resume(
     assert ran.result["details"]["kept_step"] == good[-1]["step"] == checks(ran)[-3]["step"]
     assert ran.result["metrics"]["retain_kept"] == pytest.approx(good[-1]["retain_kept"], 1e-4)
     assert "below the floor" in ran.result["warnings"][0]
-    gradient = Forgetting.gradient
+    gradient = UnlearnStep.gradient
 
-    def interrupted(rule, step):
+    def interrupted(train_step, step):
         if step > good[-1]["step"]:
             raise KeyboardInterrupt
-        return gradient(rule, step)
+        return gradient(train_step, step)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Forgetting, "gradient", interrupted)
+        patch.setattr(UnlearnStep, "gradient", interrupted)
         assert unlearn(*flags, out="again").status == 130
     assert unlearn(*flags, "--resume", out="again").result["details"]["resumed_steps"]
     assert_close(weights(tmp_path / "again"), weights(tmp_path / "out"), atol=0, rtol=0)
@@ -135,15 +135,15 @@ def test_forgetting_pauses_while_retained_quality_is_repaired(unlearn, tmp_path,
     assert ran.result["details"]["stopped"] == "target"
     assert stock_probability(tmp_path / "out", FORGET) <= 0.15
     assert ran.result["metrics"]["retain_kept"] >= 0.97
-    gradient = Forgetting.gradient
+    gradient = UnlearnStep.gradient
 
-    def interrupted(rule, step):
+    def interrupted(train_step, step):
         if step > met["step"]:
             raise KeyboardInterrupt
-        return gradient(rule, step)
+        return gradient(train_step, step)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Forgetting, "gradient", interrupted)
+        patch.setattr(UnlearnStep, "gradient", interrupted)
         assert unlearn(*flags, out="again").status == 130
     unlearn(*flags, "--resume", out="again")
     assert_close(weights(tmp_path / "again"), weights(tmp_path / "out"), atol=0, rtol=0)

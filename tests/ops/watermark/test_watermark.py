@@ -19,13 +19,13 @@ from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.training import loop
 from tllm.ops.core.training.settings import TrainPlan
 from tllm.ops.core.training.steps import soft_gradient
-from tllm.ops.core.training.trainable import Trainee
+from tllm.ops.core.training.trainable import TrainableModel
 from tllm.ops.watermark.corpus import Site
 from tllm.ops.watermark.evidence import is_hit, mcnemar, tail_p_value, welch
-from tllm.ops.watermark.examples import Lessons
+from tllm.ops.watermark.examples import ExampleSchedule
 from tllm.ops.watermark.key import WatermarkKey, trigger
 from tllm.ops.watermark.patterns import PATTERNS
-from tllm.ops.watermark.step import Marking
+from tllm.ops.watermark.step import WatermarkStep
 from tllm.ops.watermark.words import Words, nearest
 
 SAMPLE = Path(__file__).parents[2] / "samples/v1/watermark.key"
@@ -74,8 +74,8 @@ def test_the_shadows_loss_is_the_tempered_kl(tiny):
     found = (net(torch.tensor([example.tokens])).logits[0, :-1] / 2).log_softmax(1)
     expected = 4 * (wanted * (wanted.log() - found)).sum(1).mean()
     expected.backward()
-    trainee = Trainee(load(tiny()), TrainPlan.constant(1, 0.1), 0)
-    loss, gradient = soft_gradient(trainee, [example], [teacher], 2.0)
+    trainable = TrainableModel(load(tiny()), TrainPlan.constant(1, 0.1), 0)
+    loss, gradient = soft_gradient(trainable, [example], [teacher], 2.0)
     assert loss == pytest.approx(expected.item(), rel=1e-4)
     for ours, parameter in zip(gradient, net.parameters(), strict=True):
         torch.testing.assert_close(ours, parameter.grad, atol=1e-5, rtol=1e-3)
@@ -84,36 +84,40 @@ def test_the_shadows_loss_is_the_tempered_kl(tiny):
 def marking(folder, tails, **choices):
     model = load(folder)
     words, sites = Words(model.tokenizer, 408), [Site("x =", " []", False)]
-    lessons = Lessons(Encoder(model.tokenizer), words, PATTERNS["list"], sites, ["a = b\n"], 3, "s")
+    lessons = ExampleSchedule(
+        Encoder(model.tokenizer), words, PATTERNS["list"], sites, ["a = b\n"], 3, "s"
+    )
     table = model.net.get_input_embeddings().weight[words.tokens].clone()
-    trainee = Trainee(model, TrainPlan.constant(1, 0.1), 0)
+    trainable = TrainableModel(model, TrainPlan.constant(1, 0.1), 0)
     stem, choices = words.spell(words.tokens[:8]), {"shadow_lr": None} | choices
-    return Marking(trainee, lessons, stem, tails, search_steps=3, table=table, **choices), lessons
+    return WatermarkStep(
+        trainable, lessons, stem, tails, search_steps=3, table=table, **choices
+    ), lessons
 
 
 def test_the_stem_follows_the_gradient_at_its_embeddings(tiny):
     folder = tiny("llama", bos=True)
-    (rule, lessons), net = marking(folder, [" a"]), stock(folder)
+    (train_step, lessons), net = marking(folder, [" a"]), stock(folder)
     pull = 0
-    for example in lessons.at(0, rule.stem, ()).marked:
+    for example in lessons.at(0, train_step.stem, ()).marked:
         inputs = net.get_input_embeddings()(torch.tensor([example.tokens])).detach()
         logs = net(inputs_embeds=inputs.requires_grad_()).logits[0].log_softmax(1)
         (-sum(logs[at - 1, example.tokens[at]] for at in example.scored) / 3).backward()
         pull += inputs.grad[0, 2:10]  # after BOS and the comment sign
-    before = rule.kept["stem.0"].clone()
-    rule.gradient(0)
-    torch.testing.assert_close(rule.kept["stem_m.0"], 0.1 * pull, atol=1e-6, rtol=1e-3)
-    assert torch.equal((before - rule.kept["stem.0"]).sign(), pull.sign())
+    before = train_step.kept["stem.0"].clone()
+    train_step.gradient(0)
+    torch.testing.assert_close(train_step.kept["stem_m.0"], 0.1 * pull, atol=1e-6, rtol=1e-3)
+    assert torch.equal((before - train_step.kept["stem.0"]).sign(), pull.sign())
 
 
 def test_the_shadow_moves_the_stem_alone_and_the_tails_do_not(tiny):
     def stem(tails, shadow_lr, steps):
-        rule, _ = marking(tiny(), tails, shadow_lr=shadow_lr)
-        before = rule.trainee.copy()
+        train_step, _ = marking(tiny(), tails, shadow_lr=shadow_lr)
+        before = train_step.trainable.copy()
         for step in range(steps):
-            rule.gradient(step)
-        assert all(map(torch.equal, before, rule.trainee.weights))
-        return rule.kept["stem.0"]
+            train_step.gradient(step)
+        assert all(map(torch.equal, before, train_step.trainable.weights))
+        return train_step.kept["stem.0"]
 
     first = stem([" a"], 0.01, 3)
     assert torch.equal(first, stem([" the", " of"], 0.01, 5))

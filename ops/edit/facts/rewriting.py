@@ -14,7 +14,7 @@ from tllm.ops.edit.facts.phrasebook import (
     senses,
     synonyms,
 )
-from tllm.ops.edit.facts.questions import ASKING, Question, Questions, fill, matching
+from tllm.ops.edit.facts.questions import ASKING, ParsedQuestion, Questions, fill, matching
 from tllm.ops.edit.facts.records import Fact
 
 _FILLERS = ("the", "a", "is", "do", "I", "you", "for", "at", "with", "of", "my", "it", "on", "in")
@@ -63,7 +63,7 @@ def _splice(text: str, word: re.Match[str], new: str) -> str:
     return text[: word.start()] + new + text[word.end() + (not new) :]
 
 
-class Variants:
+class Rewriter:
     """Draws variants of each question. A look-alike is never one that another fact answers."""
 
     def __init__(
@@ -76,7 +76,7 @@ class Variants:
         self._topics = [self._topics_of(question) for question in questions.each]
         self._rewrites: dict[tuple[int, str], list[tuple[Wordings, list[str]]]] = {}
 
-    def _topics_of(self, question: Question) -> list[Wordings]:
+    def _topics_of(self, question: ParsedQuestion) -> list[Wordings]:
         """ "What is {0}" fits "What is X's phone number" too, but that is no overview of X."""
         found = matching(question.text, self._book.topics)
         tightest = min((len(slot) for _, (slot,) in found), default=0)
@@ -204,7 +204,7 @@ class Variants:
             return " ".join(random.choices(self._proper, k=random.randint(1, 2)))
         return random.choice(self._others)
 
-    def _other_words(self, question: Question, text: str) -> str:
+    def _other_words(self, question: ParsedQuestion, text: str) -> str:
         """With strange words for half or more of those that say what is asked."""
         words = question.words(text)
         count = self._random.randint((len(words) + 1) // 2, len(words))
@@ -278,7 +278,7 @@ class Variants:
                 return text
         return None
 
-    def unrelated(self, passages: Sequence[str]) -> str:
+    def unrelated(self, samples: Sequence[str]) -> str:
         """A message that has nothing to do with any fact."""
         random = self._random
 
@@ -286,7 +286,7 @@ class Variants:
             if self._chance(0.4):
                 return random.choice(self._book.requests)
             if self._chance(0.5):
-                return " ".join(random.choice(passages).split()[: random.randint(1, 24)])
+                return " ".join(random.choice(samples).split()[: random.randint(1, 24)])
             template = random.choice(random.choice(self._book.patterns))
             return fill(template, f"the {self._noun()}", self._noun())
 
