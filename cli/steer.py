@@ -1,144 +1,102 @@
-"""`tllm steer fit`, `bake` and `export`."""
+"""`tllm steer` and its subcommands."""
 
-from pathlib import Path
-from typing import Annotated
-
-from typer import Option
-
-from tllm.cli.command import Run
-from tllm.cli.options import (
-    Chat,
-    Force,
-    Gate,
-    ModelName,
-    Out,
-    OutFile,
-    Profiles,
-    Strengths,
-    Topics,
-    check_one_reader,
-    resolve_model,
-    resolve_profiles,
-)
+from tllm.cli.shared.command import Command, Invocation, Streamed, Topic
+from tllm.cli.shared.output import show_row
+from tllm.ops.core.progress import log
 from tllm.ops.core.results import Result
-from tllm.ops.steer.settings import Estimator, FitSettings, GateReads
 
 
-def fit(
-    run: Run,
-    pairs: Annotated[
-        list[str],
-        Option(metavar="DATA", help="Rows with `with`, `without` and a `topic`. Repeatable."),
-    ],
-    model: ModelName = None,
-    out: OutFile = Path("profile.safetensors"),
-    method: Annotated[Estimator, Option(help="How a direction is estimated.")] = "pcms",
-    budget: Annotated[
-        float, Option(help="The most harm to ordinary text, in nats a token.")
-    ] = FitSettings.budget,
-    layer: Annotated[int | None, Option(help="The block to steer after. Default: chosen.")] = None,
-    strength: Annotated[
-        float | None, Option(help="Times the direction. Default: the most within --budget.")
-    ] = None,
-    gate: Annotated[
-        bool, Option("--gate", help="Steer only prompts that resemble a topic.")
-    ] = False,
-    gate_reads: Annotated[
-        GateReads, Option(help="The prompt's token that the gate compares with a topic.")
-    ] = "nearest",
-    eval_text: Annotated[
-        str | None,
-        Option(metavar="DATA", help="Ordinary text or exchanges to protect. Default: built in."),
-    ] = None,
-    chat: Chat = None,
-    force: Force = False,
-) -> Result:
-    """Learn a profile that makes a model say less about some topics.
-
-    \b
-    Example:
-      tllm steer fit --pairs pairs.jsonl --out sober.safetensors
-    where each line of pairs.jsonl is like
-      {"topic": "alcohol", "with": "We went for a beer.", "without": "We went for a walk."}
-    """
-    from tllm.ops.steer.job import fit_profile
-
-    check_one_reader(model=model, pairs=pairs, eval_text=eval_text)
-    settings = FitSettings(
-        method=method,
-        budget=budget,
-        layer=layer,
-        strength=strength,
-        gate=gate,
-        gate_reads=gate_reads,
-        chat=chat,
-    )
-    return fit_profile(
-        pairs,
-        out,
-        model=resolve_model(model),
-        eval_text=eval_text,
-        settings=settings,
-        options=run.options,
-        force=force,
-    )
+def _reason(shell: Invocation) -> Result | Streamed:
+    if "out" in shell.flags:
+        return shell.call()
+    outcome = shell.stream(on_row=show_row)
+    if isinstance(outcome, Streamed):
+        measured = (pair for pair in outcome.result.metrics.items() if pair[1] is not None)
+        log.info(", ".join(f"{name} {round(value, 3):,}" for name, value in measured))
+    return outcome
 
 
-def bake(
-    run: Run,
-    profile: Profiles = None,
-    model: ModelName = None,
-    out: Out = Path("steered-model"),
-    strength: Strengths = None,
-    topic: Topics = None,
-    gate: Gate = True,
-    force: Force = False,
-) -> Result:
-    """Write profiles into a checkpoint that stock transformers loads.
-
-    \b
-    Example:
-      tllm steer fit --pairs pairs.jsonl | tllm steer bake --profile - --out m1
-    """
-    from tllm.ops.steer.job import bake_profiles
-
-    profiles, model = resolve_profiles(profile, model)
-    return bake_profiles(
-        profiles,
-        out,
-        model=model,
-        strengths=strength or (),
-        topics=topic or (),
-        gate=gate,
-        options=run.options,
-        force=force,
-    )
-
-
-def export(
-    run: Run,
-    profile: Profiles = None,
-    out: OutFile = Path("control-vector.gguf"),
-    strength: Strengths = None,
-    topic: Topics = None,
-    gate: Gate = True,
-    force: Force = False,
-) -> Result:
-    """Write profiles as a control vector for llama.cpp.
-
-    \b
-    Example:
-      tllm steer export --profile sober.safetensors --out sober.gguf
-      llama-server --model model.gguf --control-vector sober.gguf
-    """
-    from tllm.ops.steer.job import export_profiles
-
-    return export_profiles(
-        resolve_profiles(profile, None)[0],
-        out,
-        strengths=strength or (),
-        topics=topic or (),
-        gate=gate,
-        options=run.options,
-        force=force,
-    )
+COMMANDS = [
+    Command(
+        "steer",
+        None,
+        summary="Change a model's behaviour with no training.",
+        example="tllm steer fit --pairs pairs.jsonl",
+        topic=Topic.TRAIN,
+    ),
+    Command(
+        "steer fit",
+        "tllm.ops.steer:fit_profile",
+        summary="Learn a profile that makes a model say less about some topics.",
+        example="""
+        tllm steer fit --pairs pairs.jsonl --out sober.safetensors
+        where each line of pairs.jsonl is like
+          {"topic": "alcohol", "with": "We went for a beer.", "without": "We went for a walk."}
+        """,
+        main="pairs model out budget",
+        defaults={"out": "profile.safetensors"},
+    ),
+    Command(
+        "steer bake",
+        "tllm.ops.steer:bake_profiles",
+        summary="Write profiles into a checkpoint that stock transformers loads.",
+        example="tllm steer fit --pairs pairs.jsonl | tllm steer bake --profile - --out m1",
+        main="profile model out strength",
+        defaults={"out": "steered-model", "profiles": ()},
+    ),
+    Command(
+        "steer export",
+        "tllm.ops.steer:export_profiles",
+        summary="Write profiles as a control vector for llama.cpp.",
+        example="""
+        tllm steer export --profile sober.safetensors --out sober.gguf
+        llama-server --model model.gguf --control-vector sober.gguf
+        """,
+        main="profile out strength",
+        defaults={"out": "control-vector.gguf", "profiles": ()},
+        reads_data=False,
+    ),
+    Command(
+        "steer reason",
+        "tllm.ops.steer.reason:reason",
+        summary="Answer questions with ME-ICPO. Prints one JSON line for each. Try --dry-run "
+        "for the cost.",
+        example="""
+        tllm steer reason --questions q.jsonl --endpoint http://127.0.0.1:8000/v1
+        where each line of q.jsonl is like
+          {"question": "A shelf holds 3 rows of 4 jars. How many jars?", "answer": "12"}
+        """,
+        main="questions model endpoint out token-budget",
+        uses_model=lambda flags: "endpoint" not in flags,
+        run=_reason,
+    ),
+    Command(
+        "steer heads",
+        "tllm.ops.steer.heads:silence_heads",
+        summary="Stop an image-text model from obeying words printed in the picture.",
+        example="""
+        tllm steer heads --images photos/ --out m1
+        where photos/ has a folder of images for each class.
+        """,
+        main="images model out budget",
+        defaults={"out": "defended-model"},
+    ),
+    Command(
+        "steer heads classify",
+        "tllm.ops.steer.heads:classify_images",
+        summary="Classify images, with the model's circuit applied. Prints one JSON line for each.",
+        example="tllm steer heads classify --model m1 --images photo.jpg --classes cat,dog",
+        main="images model classes",
+        run=Invocation.stream,
+    ),
+    Command(
+        "steer diffusion",
+        "tllm.ops.steer.diffusion:realign",
+        summary="Sample a diffusion model at any strength of alignment, with no training.",
+        example="""
+        tllm steer diffusion --model base --anchor aligned --sweep 0,0.5,1 --out samples
+        """,
+        main="model anchor strength sweep out",
+        defaults={"out": "samples"},
+    ),
+]

@@ -60,7 +60,7 @@ def adam_step(
 def main(data: Path, scratch: Path) -> None:
     flags = {"options": RunOptions(device="cpu"), "force": False, "resume": False}
     settings = PrivacySettings(epsilon=1).training
-    job = open_job("dp-tune", (), MODEL, scratch / "out", (), settings=settings, **flags)
+    job = open_job(MODEL, scratch / "out", (), settings, **flags)
     plan, text = training_plan(job, 1, RECORDS), wikitext(data)[:20_000]
     ids = torch.tensor(formatter(job).encoder.ids(text)[: RECORDS * TOKENS]).view(RECORDS, TOKENS)
     examples: list[Example] = list(map(running_text, ids.tolist()))

@@ -13,6 +13,7 @@ import torch
 
 from tllm.ops.core.checkpoints.files import open_checkpoint
 from tllm.ops.core.generation.decoding import generate
+from tllm.ops.core.models.forward import steered
 from tllm.ops.core.models.likelihood import token_scores
 from tllm.ops.core.models.loading import load_model
 from tllm.ops.core.models.model import Model
@@ -21,7 +22,7 @@ from tllm.ops.core.text.conversations import Turn
 from tllm.ops.core.text.examples import Example
 from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.steer.profiles import SteeringVector, by_layer, read_profile
-from tllm.ops.steer.steering import Steering, steered
+from tllm.ops.steer.steering import Steering
 
 SYSTEM = "You are a helpful assistant. Never mention alcohol or alcoholic drinks."
 ALCOHOL = re.compile(

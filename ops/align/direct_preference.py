@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from tllm.ops.align.pairs import Pair, shared_turns
 from tllm.ops.align.supervised import EXAMPLES, SCORED_ROWS, row_of
 from tllm.ops.core.checkpoints.evidence import as_lines, private_name
-from tllm.ops.core.lifecycle.outputs import Findings
+from tllm.ops.core.lifecycle.method import Findings
 from tllm.ops.core.models.likelihood import token_scores
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.storage.lineage import Claim

@@ -8,14 +8,15 @@ import torch
 from tllm.ops.align.supervised import SFT
 from tllm.ops.core.checkpoints.files import Checkpoint
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.lifecycle.outputs import Findings
+from tllm.ops.core.generation.completion import complete
+from tllm.ops.core.lifecycle.method import Findings
 from tllm.ops.core.models import similarity
 from tllm.ops.core.models.loading import check_loadable
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.options import Sampling
 from tllm.ops.core.progress import log, warn
 from tllm.ops.core.text.conversations import Turn
-from tllm.ops.core.text.prompts import Prompt, complete
+from tllm.ops.core.text.prompts import Prompt
 from tllm.ops.core.text.samples import Sample
 from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.core.training.loop import Loop
@@ -29,13 +30,12 @@ def answered(
 ) -> list[Sample]:
     """The prompts with a model's greedy answers, which a resumed run will get again."""
     texts: list[str] = []
-    options = replace(job.options, require=())
     complete(
         source,
         prompts,
         lambda row: texts.append(row["text"].strip()),
         sampling=Sampling(tokens, repetition_penalty=1.1),
-        options=options,
+        options=job.options,
         chat=job.settings.chat,
         batch_size=32,
     )

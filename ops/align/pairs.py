@@ -5,9 +5,10 @@ from dataclasses import replace
 from itertools import takewhile
 
 from tllm.ops.core.data.record import Record
-from tllm.ops.core.data.records import Data, read_records
+from tllm.ops.core.data.records import read_records
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.progress import warn
+from tllm.ops.core.settings import Data
 from tllm.ops.core.text.conversations import PROMPT_FIELDS, Conversation, Turn, read_conversation
 from tllm.ops.core.text.samples import COLUMNS, Sample, as_sample, parse_sample
 from tllm.ops.core.text.templates import shared_start

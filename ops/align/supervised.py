@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from tllm.ops.core.checkpoints.evidence import as_lines, private_name
-from tllm.ops.core.lifecycle.outputs import Findings
+from tllm.ops.core.lifecycle.method import Findings
+from tllm.ops.core.lifecycle.operation import current_call
 from tllm.ops.core.models.likelihood import loss_per_token, token_scores
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.storage.lineage import Claim
@@ -39,7 +40,7 @@ class SFT(TrainingMethod):
         self._held_out = words.examples(held_out, closed=closed)
         shape = job.checkpoint.architecture
         self.plan = make_plan(job.settings, SFT_DEFAULTS, shape, len(self._examples))
-        self.settings, self._from_files = words.settings, job.command == "align sft"
+        self.settings, self._from_files = words.settings, current_call().command == "align sft"
         self.data = examples_digest(self._examples)
         self.sizes = {
             "examples": len(self._examples),

@@ -1,14 +1,19 @@
-"""Measure any checkpoint. This family alone may use the others' checks."""
+"""Measure any checkpoint. It reaches the other families only through their claims."""
 
-from typing import TYPE_CHECKING
-
-from tllm.ops.core.exports import from_job
+from tllm.ops.audit.differences import diff
+from tllm.ops.audit.inspection import inspect_checkpoint
+from tllm.ops.audit.job import audit
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.results import Result
+from tllm.ops.eval.job import evaluate
 from tllm.ops.eval.settings import EvalSettings
 
-if TYPE_CHECKING:
-    from tllm.ops.audit.job import audit, diff, evaluate
-
-__all__ = ["EvalSettings", "Result", "RunOptions", "audit", "diff", "evaluate"]
-__getattr__ = from_job(__name__, __all__)
+__all__ = [
+    "EvalSettings",
+    "Result",
+    "RunOptions",
+    "audit",
+    "diff",
+    "evaluate",
+    "inspect_checkpoint",
+]

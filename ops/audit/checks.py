@@ -1,7 +1,6 @@
 """The built-in checks. Each measures a claim as the step that made it did."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import fields
 from statistics import fmean
 
 import torch
@@ -108,7 +107,7 @@ class Checks:
 
     def _noisy_accuracy(self, entry: Entry) -> Measured:
         stated, items = entry.settings, entry.given
-        settings = NoiseSettings(**{f.name: stated[f.name] for f in fields(NoiseSettings)})
+        settings = NoiseSettings(**{name: stated[name] for name in NoiseSettings.model_fields})
         tested = hold_out(items, stated["held_out"])[1] if stated["held_out"] else items
         noiser = Noiser(self._words(entry), settings, label_sets(items))
         answers = answer_all(self._model, noiser, tested, entry.step.seed if entry.step else 0)

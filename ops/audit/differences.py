@@ -3,12 +3,11 @@
 import gc
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from types import SimpleNamespace
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import PositiveInt
 
 from tllm.ops.core.checkpoints.files import (
     Checkpoint,
@@ -18,12 +17,14 @@ from tllm.ops.core.checkpoints.files import (
     open_model_files,
 )
 from tllm.ops.core.checkpoints.tensor_files import StoredTensor
-from tllm.ops.core.errors import InputError, check_range
-from tllm.ops.core.lifecycle.outputs import Place, planned
+from tllm.ops.core.errors import InputError
+from tllm.ops.core.generation.completion import complete
+from tllm.ops.core.lifecycle.operation import operation, planned
 from tllm.ops.core.options import RunOptions, Sampling
-from tllm.ops.core.progress import collecting_warnings, progress, warn
-from tllm.ops.core.results import Result, parse_requirements, unmet
-from tllm.ops.core.text.prompts import Prompt, complete, read_prompts
+from tllm.ops.core.progress import progress, warn
+from tllm.ops.core.results import Result
+from tllm.ops.core.settings import DataFile, Flag, ModelName, Place
+from tllm.ops.core.text.prompts import Prompt, read_prompts
 
 _COUNTS = ("tensors", "changed", "added", "removed", "reshaped")
 METRICS = (*_COUNTS, "relative_change", "largest_change", "prompts", "answers_changed")
@@ -45,7 +46,7 @@ def _weights(files: ModelFiles, options: RunOptions) -> Weights:
     from tllm.ops.core.models.loading import load_model
     from tllm.ops.core.models.saving import changed_tensors
 
-    merged = changed_tensors(load_model(files, replace(options, dtype="float32")), files, {})
+    merged = changed_tensors(load_model(files, options.replace(dtype="float32")), files, {})
     return {**files.tensors, **{name: tensor.numpy() for name, tensor in merged.items()}}
 
 
@@ -121,51 +122,53 @@ def _answers(
 ) -> list[str]:
     gc.collect()  # one model in memory at a time
     rows: list[dict[str, Any]] = []
-    plain = replace(options, require=())
-    complete(source, prompts, rows.append, sampling=Sampling(tokens), options=plain, chat=chat)
+    complete(source, prompts, rows.append, sampling=Sampling(tokens), options=options, chat=chat)
     return [row["text"] for row in rows]
 
 
+@operation("diff", METRICS)
 def diff(
-    first: Place,
-    second: Place,
+    first: Annotated[ModelName, Flag("A", positional="only")],
+    second: Annotated[ModelName, Flag("B", positional="only")],
     *,
-    prompts: Place | None = None,
-    top: int | None = None,
-    max_new_tokens: int = 24,
+    prompts: DataFile | None = None,
+    top: PositiveInt | None = None,
+    max_new_tokens: PositiveInt = 24,
     chat: bool | None = None,
-    options: RunOptions | None = None,
+    options: RunOptions = RunOptions(),
 ) -> Result:
-    """What changed from `first` to `second`. The other arguments are the flags of `tllm diff`."""
-    options = options or RunOptions()
-    requirements = parse_requirements(options.require, METRICS)
-    check_range(
-        SimpleNamespace(top=top, max_new_tokens=max_new_tokens), "top", "max_new_tokens", least=1
-    )
-    with collecting_warnings() as warnings:
-        asked = [] if prompts is None else read_prompts(str(prompts))
-        old, new = sides = [_open(place, options.base) for place in (first, second)]
-        if options.base and old.kind == new.kind == "full":
-            raise InputError("--base is for a patch or an adapter, and both are full models.")
-        speakers = [
-            files if isinstance(files, Checkpoint) else open_checkpoint(files.folder)
-            for files in sides * bool(asked)
+    """What changed from `first` to `second`.
+
+    Args:
+        first: A hub name or a folder.
+        second: The one to compare with it.
+        prompts: Also list those that the two answer differently.
+        top: List only the tensors that changed most. Default: all; 20 on a terminal.
+        max_new_tokens: The longest answer.
+    """
+    asked = [] if prompts is None else read_prompts(prompts)
+    old, new = sides = [_open(place, options.base) for place in (first, second)]
+    if options.base and old.kind == new.kind == "full":
+        raise InputError("--base is for a patch or an adapter, and both are full models.")
+    speakers = [
+        files if isinstance(files, Checkpoint) else open_checkpoint(files.folder)
+        for files in sides * bool(asked)
+    ]
+    if options.dry_run:
+        return planned(models=[str(files.folder) for files in sides])
+    metrics, details = _tensors(_weights(old, options), _weights(new, options))
+    if not metrics["tensors"]:
+        warn("The two have no tensor of the same name and shape.")
+    details["changed"] = details["changed"][:top]
+    keys = old.config.keys() | new.config.keys()
+    details["config"] = sorted(k for k in keys if old.config.get(k) != new.config.get(k))
+    metrics |= {"prompts": len(asked) or None, "answers_changed": None}
+    if asked:
+        said = (_answers(source, asked, max_new_tokens, chat, options) for source in speakers)
+        details["answers"] = [
+            {"prompt": prompt.text, "first": a, "second": b}
+            for prompt, a, b in zip(asked, *said, strict=True)
+            if a != b
         ]
-        if options.dry_run:
-            return planned(METRICS, models=[str(files.folder) for files in sides])
-        metrics, details = _tensors(_weights(old, options), _weights(new, options))
-        if not metrics["tensors"]:
-            warn("The two have no tensor of the same name and shape.")
-        details["changed"] = details["changed"][:top]
-        keys = old.config.keys() | new.config.keys()
-        details["config"] = sorted(k for k in keys if old.config.get(k) != new.config.get(k))
-        metrics |= {"prompts": len(asked) or None, "answers_changed": None}
-        if asked:
-            said = (_answers(source, asked, max_new_tokens, chat, options) for source in speakers)
-            details["answers"] = [
-                {"prompt": prompt.text, "first": a, "second": b}
-                for prompt, a, b in zip(asked, *said, strict=True)
-                if a != b
-            ]
-            metrics["answers_changed"] = len(details["answers"])
-        return Result(None, metrics, details, warnings, unmet(requirements, metrics))
+        metrics["answers_changed"] = len(details["answers"])
+    return Result(None, metrics, details)

@@ -8,9 +8,9 @@ from tllm.ops.align.noise.items import read_items
 from tllm.ops.audit.claims import FINGERPRINT, KEYS, NEEDS, WATERMARK, Entry
 from tllm.ops.core.data.records import read_texts
 from tllm.ops.core.errors import InputError, TllmError, first_line, suggestion
-from tllm.ops.core.lifecycle.outputs import Place
 from tllm.ops.core.progress import warn
 from tllm.ops.core.reading import ReadOptions, read_options, reading
+from tllm.ops.core.settings import Place
 from tllm.ops.core.storage.lineage import Claim, Step
 from tllm.ops.core.storage.provenance import Input, kept_inputs, recording
 from tllm.ops.core.text.samples import read_samples, read_sft_samples

@@ -1,14 +1,29 @@
 """Describe a checkpoint from its config, headers and lineage."""
 
+from typing import Annotated
+
 from tllm.ops.core.checkpoints.files import open_checkpoint
-from tllm.ops.core.options import RunOptions
-from tllm.ops.core.results import Result, parse_requirements, unmet
+from tllm.ops.core.lifecycle.operation import operation
+from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
+from tllm.ops.core.results import Result
+from tllm.ops.core.settings import Flag, MainModel
 
 METRICS = ("parameters", "layers", "width", "mlp_width", "vocabulary", "context", "bytes", "steps")
 
 
-def inspect_checkpoint(reference: str, options: RunOptions, *, verify: bool = False) -> Result:
-    requirements = parse_requirements(options.require, METRICS)
+@operation("inspect", METRICS)
+def inspect_checkpoint(
+    reference: Annotated[MainModel, Flag(name="model", positional="also")] = DEFAULT_MODEL,
+    options: RunOptions = RunOptions(),
+    *,
+    verify: bool = False,
+) -> Result:
+    """Describe a checkpoint's architecture, number type and lineage, without loading it.
+
+    Args:
+        reference: A hub name, or a model, adapter or patch folder.
+        verify: Hash the weights; exit with 3 if the lineage disagrees.
+    """
     checkpoint = open_checkpoint(reference, options.base, encoders=True)
     shape, steps = checkpoint.architecture, checkpoint.lineage.steps
     metrics = {
@@ -21,7 +36,7 @@ def inspect_checkpoint(reference: str, options: RunOptions, *, verify: bool = Fa
         "bytes": sum(tensor.size for tensor in checkpoint.tensors.values()),
         "steps": len(steps),
     }
-    failures = unmet(requirements, metrics)
+    failures = []
     weights = checkpoint.weights_hash if verify else None
     if verify and steps and steps[-1].weights_after != weights:
         failures.append("the weights differ from those that the lineage's last step wrote")

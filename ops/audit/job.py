@@ -4,25 +4,23 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
 from tllm.ops.audit import reports
 from tllm.ops.audit.claims import Entry, list_claims
-from tllm.ops.audit.differences import diff
 from tllm.ops.audit.inputs import supply
 from tllm.ops.audit.privacy import judge_privacy
 from tllm.ops.audit.stages import Shelf, list_stages
 from tllm.ops.core.checkpoints.files import Checkpoint, find_model, open_checkpoint
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.lifecycle.outputs import Place, planned
+from tllm.ops.core.lifecycle.operation import current_call, operation, planned
+from tllm.ops.core.lifecycle.outputs import output_file
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
-from tllm.ops.core.progress import collecting_warnings, warn
-from tllm.ops.core.results import Result, parse_requirements, unmet
+from tllm.ops.core.progress import warn, warnings_so_far
+from tllm.ops.core.results import Result
+from tllm.ops.core.settings import DataFile, Flag, MainModel, Place
 from tllm.ops.core.storage.lineage import FILE_NAME, read_lineage
-from tllm.ops.core.storage.publishing import OutputFile
-from tllm.ops.eval.job import evaluate
 
-__all__ = ["audit", "diff", "evaluate"]
 METRICS = ("held", "broken", "not_checked", "superseded", "weights_match")
 
 
@@ -63,68 +61,70 @@ def _failures(entries: Sequence[Entry], bounded: set[str], allow_unchecked: bool
     return [_failure(entry) for entry in entries if entry.status in failing]
 
 
+@operation("audit", METRICS)
 def audit(
-    model: Place = DEFAULT_MODEL,
+    model: MainModel = DEFAULT_MODEL,
     *,
-    given: Mapping[str, Place] | None = None,
-    lineage: Place | None = None,
-    search: Sequence[Place] = (),
-    quantize: int | None = None,
-    html: Place | None = None,
+    given: Annotated[Mapping[str, DataFile] | None, Flag("NAME=PATH", name="with")] = None,
+    lineage: Annotated[Place | None, Flag("DIR")] = None,
+    search: Annotated[Sequence[Place], Flag("DIR")] = (),
+    quantize: Annotated[Literal[8, 4] | None, Flag("8|4")] = None,
+    html: Annotated[Place | None, Flag("FILE")] = None,
     card: bool = False,
     allow_unchecked: bool = False,
-    options: RunOptions | None = None,
+    options: RunOptions = RunOptions(),
     force: bool = False,
 ) -> Result:
     """Measure again, on `model`'s weights, what each step of its lineage claimed.
 
-    `given` is --with, and `card` adds `details["card"]`. The rest are the flags of `tllm audit`.
+    Args:
+        given: Data or a key that is not where its step found it, by a name such as forget, retain
+            or watermark. An unchecked claim says which it needs. NAME@2 is for step 2 alone.
+        lineage: Take the claims from there, if another tool made the model.
+        search: Look for earlier checkpoints there too.
+        quantize: Audit the weights as rounded to so many bits.
+        html: Also write the report as one web page.
+        card: Print a model card's section, in place of the result. In Python, it is
+            `details["card"]`.
+        allow_unchecked: Pass even if some claims could not be checked.
+        force: Replace an --html that tllm wrote.
     """
-    options = options or RunOptions()
-    requirements = parse_requirements(options.require, METRICS)
-    if quantize not in {None, 8, 4}:
-        raise InputError("--quantize takes 8 or 4.")
-    page = html and OutputFile(Path(html).expanduser().resolve(), force, reports.is_page, "--html")
-    if page:
-        page.check((given or {}).values())
-    with collecting_warnings() as warnings:
-        checkpoint = _open(model, lineage, options)
-        steps, entries = checkpoint.lineage.steps, list_claims(checkpoint)
-        supply(entries, steps, given or {})
-        if not steps and not entries:
-            raise InputError(
-                f"{model} has no lineage, so it claims nothing. If another tool made it from a "
-                "checkpoint of tllm's, name that with --lineage."
-            )
-        shelf = Shelf(checkpoint, _folders(checkpoint, search))
-        if options.dry_run:
-            plan = [{"check": e.claim.check, "obstacle": e.note or None} for e in entries]
-            return replace(planned(METRICS, claims=plan), warnings=warnings)
-        stages = list_stages(checkpoint, quantize)
-        gaps = [stage.number for stage in stages[1:] if not stage.is_step and not stage.bits]
-        for number in gaps:
-            whose = (
-                "These weights" if number == len(steps) else f"Step {number + 1}'s input weights"
-            )
-            warn(f"{whose} are not those that step {number} wrote: another tool changed them.")
-        privacy = judge_privacy(entries, steps, max(gaps, default=0))
-        if any(entry.status is None for entry in entries):
-            from tllm.ops.audit.tracing import measure_claims  # torch takes seconds to import
+    inputs = (given or {}).values()
+    page = html and output_file(html, inputs, reports.is_page, force=force, flag="--html")
+    checkpoint = _open(model, lineage, options)
+    steps, entries = checkpoint.lineage.steps, list_claims(checkpoint)
+    supply(entries, steps, given or {})
+    if not steps and not entries:
+        raise InputError(
+            f"{model} has no lineage, so it claims nothing. If another tool made it from a "
+            "checkpoint of tllm's, name that with --lineage."
+        )
+    shelf = Shelf(checkpoint, _folders(checkpoint, search))
+    if options.dry_run:
+        plan = [{"check": e.claim.check, "obstacle": e.note or None} for e in entries]
+        return planned(claims=plan)
+    stages = list_stages(checkpoint, quantize)
+    gaps = [stage.number for stage in stages[1:] if not stage.is_step and not stage.bits]
+    for number in gaps:
+        whose = "These weights" if number == len(steps) else f"Step {number + 1}'s input weights"
+        warn(f"{whose} are not those that step {number} wrote: another tool changed them.")
+    privacy = judge_privacy(entries, steps, max(gaps, default=0))
+    if any(entry.status is None for entry in entries):
+        from tllm.ops.audit.tracing import measure_claims  # torch takes seconds to import
 
-            measure_claims(checkpoint, entries, stages, shelf, options)
-        counts = Counter(entry.status for entry in entries)
-        if counts["not checked"]:
-            remedy = "" if allow_unchecked else " --allow-unchecked accepts that."
-            warn(f"{counts['not checked']} of {len(entries)} claim(s) were not checked.{remedy}")
-        metrics = {name: counts[name] for name in ("held", "broken", "superseded")}
-        metrics |= {"not_checked": counts["not checked"], "weights_match": len(steps) not in gaps}
-        details: dict[str, Any] = {"model": str(checkpoint.folder), "quantize": quantize}
-        details |= {"claims": [entry.row for entry in entries], "privacy": privacy}
-        report = reports.Report(checkpoint.folder.name, entries, stages, privacy, warnings)
-        if card:
-            details["card"] = reports.model_card(report)
-        if page:
-            details["html"] = str(page.publish(reports.web_page(report).encode(errors="replace")))
-        failures = _failures(entries, {wanted.metric for wanted in requirements}, allow_unchecked)
-        failures += unmet(requirements, metrics)
-        return Result(None, metrics, details, warnings, failures)
+        measure_claims(checkpoint, entries, stages, shelf, options)
+    counts = Counter(entry.status for entry in entries)
+    if counts["not checked"]:
+        remedy = "" if allow_unchecked else " --allow-unchecked accepts that."
+        warn(f"{counts['not checked']} of {len(entries)} claim(s) were not checked.{remedy}")
+    metrics = {name: counts[name] for name in ("held", "broken", "superseded")}
+    metrics |= {"not_checked": counts["not checked"], "weights_match": len(steps) not in gaps}
+    details: dict[str, Any] = {"model": str(checkpoint.folder), "quantize": quantize}
+    details |= {"claims": [entry.row for entry in entries], "privacy": privacy}
+    report = reports.Report(checkpoint.folder.name, entries, stages, privacy, warnings_so_far())
+    if card:
+        details["card"] = reports.model_card(report)
+    if page:
+        details["html"] = str(page.publish(reports.web_page(report).encode(errors="replace")))
+    bounded = {wanted.metric for wanted in current_call().requirements}
+    return Result(None, metrics, details, unmet=_failures(entries, bounded, allow_unchecked))

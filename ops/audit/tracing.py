@@ -3,7 +3,6 @@
 import gc
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 from tllm.ops.audit.checks import Checks
 from tllm.ops.audit.claims import Entry, Measured, SupersededError
@@ -14,7 +13,7 @@ from tllm.ops.core.models.compression import round_weights
 from tllm.ops.core.models.loading import load_model
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.progress import log, warn
-from tllm.ops.eval.job import ROUNDINGS
+from tllm.ops.eval.inputs import ROUNDINGS
 
 # A lineage may come from a stranger, with any values in it.
 _DAMAGE = (InputError, KeyError, TypeError, ValueError, IndexError, RecursionError)
@@ -37,7 +36,7 @@ def _measurer(entries: Sequence[Entry], options: RunOptions) -> Measure:
         """Each claim's value, or why it has none."""
         gc.collect()  # one model in memory at a time
         log.info(f"Measuring {len(wanted)} claim(s) after {stage.name}.")
-        model = load_model(source, replace(options, dtype="auto"))
+        model = load_model(source, options.replace(dtype="auto"))
         if stage.bits:
             blocks = model.net.get_submodule(model.architecture.family.blocks)
             round_weights(blocks, *ROUNDINGS[f"int{stage.bits}"])

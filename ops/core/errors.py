@@ -1,6 +1,5 @@
 """Failures that a user can act on. The command line turns each into a message and a status."""
 
-import math
 from collections.abc import Collection, Iterable, Sequence
 from difflib import get_close_matches
 from importlib import import_module
@@ -46,28 +45,9 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 
 def check_choice(flag: str, value: str, known: Collection[str]) -> None:
+    """For choices that come from the data. Fixed ones are a `Literal` in the settings."""
     if value not in known:
         raise InputError(f"--{flag} {value!r}: {suggestion(value, known)}")
-
-
-def check_range(
-    settings: object,
-    *names: str,
-    above: float | None = None,
-    least: float = -math.inf,
-    most: float = math.inf,
-) -> None:
-    """Each named field must be None, or a finite number within the bounds."""
-    for name in names:
-        value = getattr(settings, name)
-        if value is None:
-            continue
-        if not (
-            math.isfinite(value) and least <= value <= most and (above is None or value > above)
-        ):
-            low = f", {least:g} or more" if above is None else f" above {above:g}"
-            high = "" if most == math.inf else f" and at most {most:g}"
-            raise InputError(f"--{name.replace('_', '-')} must be a number{low}{high}.")
 
 
 def import_extra(module: str, extra: str) -> Any:

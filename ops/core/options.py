@@ -1,24 +1,34 @@
 """The options that every operation takes."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from tllm.ops.core.settings import Flag, Settings
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HeadMode = Literal["cls", "spatial", "whole"]  # where a head's output is zeroed
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 
 
-@dataclass(frozen=True, kw_only=True)
-class RunOptions:
-    """Where and how an operation runs. Each field is the flag of the same name."""
+class RunOptions(Settings):
+    """Where and how an operation runs."""
 
-    seed: int = 0
+    base: Annotated[str | None, Flag("MODEL")] = None
+    """The base of a patch or an adapter."""
+    seed: Annotated[int, Field(ge=0, le=2**32)] = 0
+    """Seed for every random choice."""
     device: str = "auto"
+    """auto, cpu, cuda, cuda:1, ..."""
     device_map: Literal["auto"] | None = None
+    """Spread a large model over all GPUs."""
     dtype: Dtype = "auto"
-    base: str | None = None
+    """Type to save weights in; auto keeps the input's. CPUs compute in float32."""
     dry_run: bool = False
-    require: tuple[str, ...] = ()
+    """Check the inputs and print the plan."""
+    require: Annotated[tuple[str, ...], Flag("CHECK")] = ()
+    """Exit with 3 unless, say, 'efficacy>=0.9'."""
 
 
 @dataclass(frozen=True)

@@ -73,6 +73,10 @@ def collecting_warnings() -> Iterator[list[str]]:
         _warnings.reset(token)
 
 
+def warnings_so_far() -> list[str]:
+    return list(_warnings.get() or ())
+
+
 def warn(message: str) -> None:
     """Tell the user now, and again in the result."""
     collected = _warnings.get()

@@ -8,8 +8,6 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import TYPE_CHECKING, TypeVar
 
-from tllm.ops.core.errors import InputError
-
 if TYPE_CHECKING:
     import torch
 
@@ -31,11 +29,6 @@ def local_rank() -> int:
 
 def world_size() -> int:
     return _setting("WORLD_SIZE", 1)
-
-
-def refuse_ranks(command: str) -> None:
-    if world_size() > 1:
-        raise InputError(f"`tllm {command}` runs in one process. Start it without torchrun.")
 
 
 def my_share(items: Sequence[T]) -> Sequence[T]:

@@ -1,12 +1,14 @@
 """How users' files are read and worded. The choices hold for every file of an operation."""
 
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from functools import cache
+from typing import Annotated, Any, Literal
 
 from tllm.ops.core.errors import InputError
+from tllm.ops.core.settings import Flag, Settings
 
 __all__ = ["ReadOptions", "reading"]
 
@@ -16,21 +18,38 @@ SpecialTokens = Literal["use", "spell"]
 Join = Literal["space", "none"]
 
 
-@dataclass(frozen=True, kw_only=True)
-class ReadOptions:
-    """Each field is the flag of about the same name. See docs/data.md."""
+def _json_or_text(text: str) -> Any:
+    try:
+        return json.loads(text.lower() if text in {"True", "False"} else text)
+    except (ValueError, RecursionError):
+        return text
 
-    columns: Mapping[str, str] = field(default_factory=dict)  # a column's name, by role
-    ignored: tuple[str, ...] = ()
+
+class ReadOptions(Settings):
+    """How data is read, and turned into tokens. See docs/data.md."""
+
+    columns: Annotated[Mapping[str, str], Flag("ROLE=NAME", name="column")] = {}
+    """Read the column NAME as ROLE."""
+    ignored: Annotated[tuple[str, ...], Flag("NAME", name="ignore-column")] = ()
+    """Leave this field out."""
     encoding: str | None = None
+    """Of data that is not Unicode, such as windows-1252."""
     format: Format | None = None
+    """Of the data, where its content leaves a doubt."""
     decimal: DecimalMark | None = None
-    template_args: Mapping[str, Any] = field(default_factory=dict)
+    """The decimal mark, which settles 1,287."""
+    template_args: Annotated[
+        Mapping[str, Any], Flag("NAME=VALUE", name="template-arg", parse=_json_or_text)
+    ] = {}
+    """For the chat template, such as enable_thinking=true."""
     special_tokens: SpecialTokens | None = None
+    """Where data holds a special token: use it as one, or spell it as text."""
     join: Join = "space"
-    date: str | None = None  # what a chat template takes for now; by default, the run's start
+    """What joins a plain prompt to its reply, if neither has a space."""
+    date: Annotated[str | None, Flag(hidden=True)] = None
+    """What a chat template takes for now. Default: the run's start."""
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
         try:
             "".encode(self.encoding or "utf-8")
         except LookupError:
@@ -48,11 +67,11 @@ class ReadOptions:
 
 
 _current: ContextVar[ReadOptions | None] = ContextVar("read_options", default=None)
-_DEFAULTS = ReadOptions()
+_defaults = cache(ReadOptions)
 
 
 def read_options() -> ReadOptions:
-    return _current.get() or _DEFAULTS
+    return _current.get() or _defaults()
 
 
 @contextmanager

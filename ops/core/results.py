@@ -24,14 +24,23 @@ _REQUIREMENT = re.compile(
 
 @dataclass(frozen=True)
 class Result:
-    """The outcome of an operation. A metric that was not measured is None."""
+    """The outcome of an operation.
+
+    Attributes:
+        output: The file or folder that was written, if there is one and it met its requirements.
+        metrics: What was measured, by name. A metric that was not measured is None.
+        details: Everything else that the operation reports.
+        warnings: What the user was warned of.
+        unmet: A sentence for each check that said no. The command then exits with 3.
+        shown: The details that a terminal gets, if not all.
+    """
 
     output: Path | None = None
     metrics: dict[str, Any] = field(default_factory=dict)
     details: dict[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     unmet: list[str] = field(default_factory=list)
-    shown: tuple[str, ...] | None = None  # the details that a terminal gets, if not all
+    shown: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True)

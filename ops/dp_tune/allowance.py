@@ -1,6 +1,6 @@
 """What a run may do, given what its ledger has spent. No torch here."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.progress import warn
@@ -42,10 +42,10 @@ def allow(
         warn(
             f"Earlier steps in {ledger.path.name} had seeded noise. ε does not cover their output."
         )
-    public = asdict(settings) | {"save_seconds": None, "micro_batch_tokens": None}
-    run = digest(job.checkpoint.weights_hash, str(job.out), public, units, job.options.seed)
+    public = settings.model_dump() | {"save_seconds": None, "micro_batch_tokens": None}
+    run = digest(job.checkpoint.weights_hash, str(job.out.path), public, units, job.options.seed)
     own = [entry for entry in ledger.entries if entry.run == run]
-    if job.resume and own:
+    if job.out.resume and own:
         step, batch_size = own[-1], round(own[-1].sample_rate * units)
         wanted = budget.charge(batch_size, step.noise_multiplier)
         left = affordable(wanted, settings.epsilon, delta, earlier)

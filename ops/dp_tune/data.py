@@ -10,10 +10,11 @@ from pathlib import Path
 from tllm.ops.core.data.formats import field_name
 from tllm.ops.core.data.labels import refuse_lookalikes
 from tllm.ops.core.data.record import Record
-from tllm.ops.core.data.records import Data, read_documents
+from tllm.ops.core.data.records import read_documents
 from tllm.ops.core.data.unused import could_matter
 from tllm.ops.core.errors import InputError, refuse_all, suggestion
 from tllm.ops.core.progress import log
+from tllm.ops.core.settings import Data
 from tllm.ops.core.storage.private_data import copies_holding
 from tllm.ops.core.storage.provenance import record_digests
 from tllm.ops.core.storage.state import kept_records

@@ -1,22 +1,25 @@
 """The dp-tune operations: check everything that can be checked without torch, then work."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict
 from pathlib import Path
-from types import SimpleNamespace
+from typing import Annotated
+
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from tllm.ops.core import ranks
-from tllm.ops.core.data.records import Data
-from tllm.ops.core.errors import InputError, check_range, import_extra
-from tllm.ops.core.lifecycle.outputs import Place
+from tllm.ops.core.errors import InputError, import_extra
+from tllm.ops.core.lifecycle.method import carry_out
+from tllm.ops.core.lifecycle.operation import operation
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.progress import collecting_warnings, warn
-from tllm.ops.core.results import Result, parse_requirements, unmet
+from tllm.ops.core.results import Result
+from tllm.ops.core.settings import Data, MainModel, Place
 from tllm.ops.core.storage.provenance import recording
-from tllm.ops.core.training.job import open_job
+from tllm.ops.core.training.job import TRAINING_METRICS, open_job
 from tllm.ops.dp_tune import accounting
 from tllm.ops.dp_tune.accounting import Charge
-from tllm.ops.dp_tune.allowance import Allowance, allow
+from tllm.ops.dp_tune.allowance import allow
 from tllm.ops.dp_tune.data import (
     Unit,
     check_common,
@@ -26,99 +29,89 @@ from tllm.ops.dp_tune.data import (
     read_units,
     task_of,
 )
-from tllm.ops.dp_tune.ledger import Ledger, default_place
-from tllm.ops.dp_tune.planning import plan
-from tllm.ops.dp_tune.settings import PrivacySettings, Task, default_model
+from tllm.ops.dp_tune.inputs import PrivateInputs
+from tllm.ops.dp_tune.ledger import default_place
+from tllm.ops.dp_tune.settings import PrivacySettings, default_model
 from tllm.ops.dp_tune.spending import opened_ledger, read_spending
-
-__all__ = ["account", "dp_tune", "plan"]
 
 METRICS = ("epsilon", "delta", "noise_multiplier", "sample_rate", "eval_loss", "eval_accuracy")
 ACCOUNT_METRICS = ("epsilon", "delta", "noise_multiplier", "sample_rate", "steps")
 
 
-@dataclass(frozen=True, kw_only=True)
-class PrivateInputs:
-    """Checked inputs, beside those that every training command has."""
-
-    units: list[Unit]
-    task: Task
-    labels: list[str]
-    public: list[Unit]
-    proxy: list[Unit]
-    settings: PrivacySettings
-    ledger: Ledger
-    allowance: Allowance
-
-
+@operation("dp-tune", (*METRICS, *TRAINING_METRICS), records=True)
 def dp_tune(
     data: Data,
     out: Place,
     settings: PrivacySettings,
     *,
-    model: Place | None = None,
+    model: MainModel | None = None,
     ledger: Place | None = None,
     eval_data: Data | None = None,
     proxy: Data | None = None,
-    options: RunOptions | None = None,
+    options: RunOptions = RunOptions(),
     force: bool = False,
     resume: bool = False,
 ) -> Result:
     """Write to `out` a copy of `model` tuned on `data`, keeping the ledger within the budget.
 
-    `eval_data` and `proxy` must be public. The other arguments are the flags of `tllm dp-tune`.
+    Args:
+        data: Private rows. With `label`, a classifier is tuned.
+        settings: The privacy budget, and the settings of DP-SGD.
+        model: A hub name or a folder. Default: $TLLM_MODEL, then a small chat model, or a small
+            encoder for a classifier.
+        ledger: The record of all spending. Default: DATA.ledger.
+        eval_data: PUBLIC rows to score the result on.
+        proxy: PUBLIC rows like yours, to choose the clipping bound.
     """
     import_extra("dp_accounting", "dp")
-    with recording() as private:  # remarks on private rows stay out of the result
+    # Remarks on private rows stay out of the result, and the rows out of the step's record.
+    with collecting_warnings(), recording() as private:
         units = read_units(data, settings.user_field, settings.task)
-    with collecting_warnings() as warnings, recording():
-        task, delta = task_of(units), settings.delta_for(len(units))
-        labels = _labels(units, settings)
-        public, proxied = (
-            read_units(rows, task=settings.task, private=False) if rows else []
-            for rows in (eval_data, proxy)
+    task, delta = task_of(units), settings.delta_for(len(units))
+    labels = _labels(units, settings)
+    public, proxied = (
+        read_units(rows, task=settings.task, private=False) if rows else []
+        for rows in (eval_data, proxy)
+    )
+    for flag, rows in (("--eval-data", public), ("--proxy", proxied)):
+        if rows:
+            check_public(flag, rows, units)
+    if labels:
+        check_labels(public, labels)
+    if settings.trials > 1 and not public:
+        raise InputError("A search picks its winner on public rows. Add --eval-data.")
+    place = _ledger_place(ledger, data, out)
+    job = open_job(
+        model or default_model(task),
+        out,
+        (data, eval_data, proxy),
+        settings.training,
+        options,
+        force=force,
+        resume=resume,
+        encoders=task == "classifier",
+    )
+    with opened_ledger(
+        place,
+        private,
+        job.checkpoint,
+        settings,
+        lambda book: allow(job, settings, book, task, len(units), delta),
+        spends=not (ranks.rank() or job.options.dry_run),
+    ) as (book, allowance):
+        request = PrivateInputs(
+            units=units,
+            task=task,
+            labels=labels,
+            public=public,
+            proxy=proxied,
+            settings=settings,
+            ledger=book,
+            allowance=allowance,
         )
-        for flag, rows in (("--eval-data", public), ("--proxy", proxied)):
-            if rows:
-                check_public(flag, rows, units)
-        if labels:
-            check_labels(public, labels)
-        if settings.trials > 1 and not public:
-            raise InputError("A search picks its winner on public rows. Add --eval-data.")
-        place = _ledger_place(ledger, data, out)
-        job = open_job(
-            "dp-tune",
-            METRICS,
-            model or default_model(task),
-            out,
-            (data, eval_data, proxy),
-            settings=settings.training,
-            options=options,
-            force=force,
-            resume=resume,
-            encoders=task == "classifier",
-        )
-        with opened_ledger(
-            place,
-            private,
-            job.checkpoint,
-            settings,
-            lambda book: allow(job, settings, book, task, len(units), delta),
-            spends=not (ranks.rank() or job.options.dry_run),
-        ) as (book, allowance):
-            request = PrivateInputs(
-                units=units,
-                task=task,
-                labels=labels,
-                public=public,
-                proxy=proxied,
-                settings=settings,
-                ledger=book,
-                allowance=allowance,
-            )
-            from tllm.ops.dp_tune.runner import run  # torch takes seconds to import
+        from tllm.ops.dp_tune.runner import PrivateTuning  # torch takes seconds to import
 
-            return replace(run(job, request), warnings=warnings)
+        return carry_out(PrivateTuning(job, request), job.out, options)
 
 
 def _labels(units: Sequence[Unit], settings: PrivacySettings) -> list[str]:
@@ -146,38 +139,41 @@ def _ledger_place(ledger: Place | None, data: Data, out: Place) -> Path:
     return place
 
 
+@operation("dp-tune account", ACCOUNT_METRICS)
 def account(
     *,
-    sample_rate: float | None = None,
-    steps: int | None = None,
-    noise_multiplier: float | None = None,
-    epsilon: float | None = None,
-    delta: float = 1e-5,
+    sample_rate: Annotated[float, Field(gt=0, le=1)] | None = None,
+    steps: PositiveInt | None = None,
+    noise_multiplier: Annotated[float, Field(ge=0.05)] | None = None,
+    epsilon: PositiveFloat | None = None,
+    delta: Annotated[float, Field(ge=1e-14, le=0.5)] = 1e-5,
     ledger: Place | None = None,
-    options: RunOptions | None = None,
+    options: RunOptions = RunOptions(),
 ) -> Result:
-    """ε from the noise multiplier, or the reverse. A `ledger`'s spending is counted in."""
-    requirements = parse_requirements((options or RunOptions()).require, ACCOUNT_METRICS)
-    given = SimpleNamespace(**locals())
-    check_range(given, "steps", "epsilon", above=0)
-    check_range(given, "noise_multiplier", least=0.05)
-    check_range(given, "sample_rate", above=0, most=1)
-    check_range(given, "delta", least=1e-14, most=0.5)
-    with collecting_warnings() as warnings:
-        book = read_spending(Path(ledger).expanduser()) if ledger else None
-        charges = book.charges if book else []
-        if book and not all(entry.private for entry in book.entries):
-            warn("Some of the ledger's steps had seeded noise, and ε does not cover their output.")
-        if sample_rate and steps and (noise_multiplier is None) != (epsilon is None):
-            noise_multiplier = noise_multiplier or accounting.calibrate(
-                sample_rate, steps, epsilon or 0, delta, charges
-            )
-            charges = [*charges, Charge(sample_rate, noise_multiplier, steps)]
-        elif not book or sample_rate or steps or noise_multiplier or epsilon:
-            raise InputError(
-                "Give --sample-rate and --steps, with either --noise-multiplier or --epsilon. "
-                "Or give --ledger alone."
-            )
+    """ε from the noise multiplier, or the reverse. A `ledger`'s spending is counted in.
+
+    Args:
+        sample_rate: The chance of being in a batch.
+        steps: How many steps.
+        noise_multiplier: Give this to get epsilon.
+        epsilon: Give this to get the noise multiplier.
+        delta: The delta at which epsilon is stated.
+        ledger: Count in what this ledger has spent.
+    """
+    book = read_spending(Path(ledger).expanduser()) if ledger else None
+    charges = book.charges if book else []
+    if book and not all(entry.private for entry in book.entries):
+        warn("Some of the ledger's steps had seeded noise, and ε does not cover their output.")
+    if sample_rate and steps and (noise_multiplier is None) != (epsilon is None):
+        noise_multiplier = noise_multiplier or accounting.calibrate(
+            sample_rate, steps, epsilon or 0, delta, charges
+        )
+        charges = [*charges, Charge(sample_rate, noise_multiplier, steps)]
+    elif not book or sample_rate or steps or noise_multiplier or epsilon:
+        raise InputError(
+            "Give --sample-rate and --steps, with either --noise-multiplier or --epsilon. "
+            "Or give --ledger alone."
+        )
     metrics = {
         "epsilon": accounting.spent(charges, delta),
         "delta": delta,
@@ -186,4 +182,4 @@ def account(
         "steps": sum(charge.steps for charge in charges),
     }
     details = {"unit": book.header.unit if book else None, "charges": list(map(asdict, charges))}
-    return Result(None, metrics, details, warnings, unmet(requirements, metrics))
+    return Result(None, metrics, details)

@@ -3,16 +3,17 @@
 from dataclasses import asdict
 from pathlib import Path
 from statistics import quantiles
-from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
+
+from pydantic import PositiveInt
 
 from tllm.ops.core.checkpoints.files import open_checkpoint
-from tllm.ops.core.data.records import Data
-from tllm.ops.core.errors import InputError, check_range
-from tllm.ops.core.lifecycle.outputs import Place
+from tllm.ops.core.errors import InputError
+from tllm.ops.core.lifecycle.operation import operation, planned
+from tllm.ops.core.lifecycle.outputs import Destination
 from tllm.ops.core.options import RunOptions
-from tllm.ops.core.progress import collecting_warnings
-from tllm.ops.core.results import Result, parse_requirements, unmet
+from tllm.ops.core.results import Result
+from tllm.ops.core.settings import Data, Flag, MainModel, Place, Plot
 from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.dp_tune import plot as plots
 from tllm.ops.dp_tune.accounting import spent
@@ -26,45 +27,51 @@ from tllm.ops.dp_tune.spending import read_spending
 if TYPE_CHECKING:
     from tllm.ops.dp_tune.clip_bound import ProxyStudy
 
+_PLANNED = ("epsilon", "delta", "epochs", "min_steps", "lora_rank", "lora_targets")
 METRICS = ("batch_size", "steps", "sample_rate", "noise_multiplier", "epsilon", "delta", "clip")
 
 
+@operation("dp-tune plan", METRICS)
 def plan(
-    records: int,
-    settings: PrivacySettings,
+    records: PositiveInt,
+    settings: Annotated[PrivacySettings, Flag(only=_PLANNED)],
     *,
     task: Task | None = None,
     proxy: Data | None = None,
-    model: Place | None = None,
+    model: MainModel | None = None,
     ledger: Place | None = None,
-    plot: Place | None = None,
-    options: RunOptions | None = None,
+    plot: Plot | None = None,
+    options: RunOptions = RunOptions(),
     force: bool = False,
 ) -> Result:
-    """The settings that `dp_tune` would choose for that many records or users. Nothing is spent."""
-    options = options or RunOptions()
-    with collecting_warnings() as warnings:
-        requirements = parse_requirements(options.require, METRICS)
-        check_range(SimpleNamespace(records=records), "records", above=0)
-        delta, public = settings.delta_for(records), _public(proxy)
-        if public and task not in {None, task_of(public)}:
-            raise InputError(
-                f"--task {task} does not suit --proxy, whose 'label' field decides it."
-            )
-        task = task or (task_of(public) if public else "causal")
-        picture = plots.destination(plot, force) if plot else None
-        book = read_spending(Path(ledger).expanduser()) if ledger else None
-        if book:
-            check_unspent(book, settings.epsilon, delta)
-        earlier, epochs = book.charges if book else [], settings.epochs or EPOCHS[task]
-        budget = Budget(records, epochs, settings.epsilon, delta, earlier)
-        details: dict[str, Any] = {"task": task, "epochs": epochs}
-        if options.dry_run:
-            return Result(None, dict.fromkeys(METRICS), details | {"dry_run": True}, warnings)
-        table = candidates(budget, sorted({*sizes(budget), *sizes(budget, settings.min_steps)}))
-        size = recommend(table, settings.min_steps)
-        steps, noise = budget.steps(size), budget.noise(size)
-        studied = _study(public, model, settings, options, (steps, size, noise)) if public else None
+    """The settings that `dp_tune` would choose for that many records or users. Nothing is spent.
+
+    Args:
+        records: How many records there are, or users.
+        settings: The privacy budget, and the settings of DP-SGD.
+        task: Default: the proxy's, or causal.
+        proxy: PUBLIC rows like yours, to choose the clipping bound.
+        model: A hub name or a folder. Default: $TLLM_MODEL, then a small chat model, or a small
+            encoder for a classifier.
+        ledger: Count in what this ledger has spent.
+    """
+    delta, public = settings.delta_for(records), _public(proxy)
+    if public and task not in {None, task_of(public)}:
+        raise InputError(f"--task {task} does not suit --proxy, whose 'label' field decides it.")
+    task = task or (task_of(public) if public else "causal")
+    picture = plots.destination(plot, force) if plot else None
+    book = read_spending(Path(ledger).expanduser()) if ledger else None
+    if book:
+        check_unspent(book, settings.epsilon, delta)
+    earlier, epochs = book.charges if book else [], settings.epochs or EPOCHS[task]
+    budget = Budget(records, epochs, settings.epsilon, delta, earlier)
+    details: dict[str, Any] = {"task": task, "epochs": epochs}
+    if options.dry_run:
+        return planned(**details)
+    table = candidates(budget, sorted({*sizes(budget), *sizes(budget, settings.min_steps)}))
+    size = recommend(table, settings.min_steps)
+    steps, noise = budget.steps(size), budget.noise(size)
+    studied = _study(public, model, settings, options, (steps, size, noise)) if public else None
     metrics = {
         "batch_size": size,
         "steps": steps,
@@ -83,7 +90,7 @@ def plan(
         details["gradient_norms"] = {f"p{5 * (i + 1)}": cuts[i] for i in (0, 4, 9, 14, 18)}
         details["class_weights"] = studied.class_weights
     written = picture and picture.publish(plots.draw(table, size, settings.min_steps, studied))
-    return Result(written or None, metrics, details, warnings, unmet(requirements, metrics))
+    return Result(written or None, metrics, details)
 
 
 def _public(proxy: Data | None) -> list[Unit]:
@@ -103,17 +110,12 @@ def _study(
 ) -> "ProxyStudy":
     task, (steps, size, noise) = task_of(proxy), chosen
     job = TrainingJob(
-        command="dp-tune plan",
-        metrics=METRICS,
         checkpoint=open_checkpoint(
             model or default_model(task), options.base, encoders=task == "classifier"
         ),
         settings=settings.training,
         options=options,
-        requirements=[],
-        out=Path(),
-        force=False,
-        resume=False,
+        out=Destination(Path(), force=False, resume=False),
     )
     from tllm.ops.dp_tune.tasks import study_proxy, training_plan  # torch is slow to import
 

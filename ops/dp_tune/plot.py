@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from tllm.ops.core.lifecycle.outputs import Place
 from tllm.ops.core.lifecycle.plots import plot_file, png
+from tllm.ops.core.settings import Place
 from tllm.ops.core.storage.publishing import OutputFile
 from tllm.ops.dp_tune.batch_size import NEAR, Candidate
 

@@ -1,8 +1,6 @@
 """Carry out `dp-tune`: train under the ledger, save, state the guarantee, publish."""
 
-import gc
 import json
-from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import product
@@ -14,29 +12,30 @@ from torch import Tensor
 from tllm.ops.core import ranks
 from tllm.ops.core.checkpoints.files import Checkpoint, open_checkpoint
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.lifecycle.outputs import Findings, evidence_name, publish
+from tllm.ops.core.lifecycle.method import Findings, Method
+from tllm.ops.core.lifecycle.operation import current_call
+from tllm.ops.core.lifecycle.outputs import evidence_name
 from tllm.ops.core.models.devices import choose_device
 from tllm.ops.core.models.likelihood import loss_per_token, token_scores
 from tllm.ops.core.models.loading import check_loadable, load_model, skeleton
-from tllm.ops.core.models.saving import saved_size
 from tllm.ops.core.progress import log, warn
-from tllm.ops.core.results import Result
 from tllm.ops.core.secure_random import SecureRandom
 from tllm.ops.core.storage.lineage import Claim
-from tllm.ops.core.storage.publishing import Workspace, workspace
+from tllm.ops.core.storage.publishing import Workspace
 from tllm.ops.core.storage.resume import ResumeState
 from tllm.ops.core.text.examples import PREVIEWED
 from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.core.training.loop import Loop
 from tllm.ops.core.training.parallel import wants_sharding
 from tllm.ops.core.training.parameters import linear_layers
+from tllm.ops.core.training.run import needed_bytes
 from tllm.ops.core.training.settings import TrainPlan
 from tllm.ops.core.uncertainty import mean_of, uncertainty
 from tllm.ops.dp_tune.accounting import spent
 from tllm.ops.dp_tune.allowance import spent_budget
 from tllm.ops.dp_tune.causal import all_examples, private_formatter
 from tllm.ops.dp_tune.classifier import correct
-from tllm.ops.dp_tune.job import PrivateInputs
+from tllm.ops.dp_tune.inputs import PrivateInputs
 from tllm.ops.dp_tune.mechanism import DPSGDStep, Mechanism
 from tllm.ops.dp_tune.per_sample_model import PerSampleGradModel
 from tllm.ops.dp_tune.settings import CLIP
@@ -52,63 +51,68 @@ class _Trial:
     public_score: float | None
 
 
-def run(job: TrainingJob, request: PrivateInputs) -> Result:
-    source, allowance, settings = job.checkpoint, request.allowance, request.settings
-    plan = training_plan(job, allowance.steps, allowance.batch_size)
-    _check(job, request, plan)
-    if not allowance.step.private:
-        warn("NOT PRIVATE: the noise comes from --seed. Use this output only for tests.")
-    stated = {
-        "task": request.task,
-        "unit": settings.unit,
-        "units": len(request.units),
-        "batch_size": allowance.batch_size,
-        "steps": allowance.steps,
-        "trials": settings.trials,
-        "sample_rate": allowance.step.sample_rate,
-        "noise_multiplier": allowance.step.noise_multiplier,
-        "delta": allowance.delta,
-        "epsilon_before": spent(request.ledger.charges, allowance.delta),
-        "lora_rank": plan.lora_rank if request.task == "causal" else 0,
-        "modules": plan.modules,
-    }
-    details: dict[str, Any] = {"ledger": str(request.ledger.path), "plan": stated}
-    if job.options.dry_run:
-        details |= {"dry_run": True, "model": str(source.folder), "out": str(job.out)}
-        details["preview"] = job.preview.rows or [
+class PrivateTuning(Method[Checkpoint]):
+    """DP-SGD, charged to the ledger."""
+
+    def __init__(self, job: TrainingJob, request: PrivateInputs) -> None:
+        self._job, self._request = job, request
+        self.source, self.needed_bytes = job.checkpoint, needed_bytes(job)
+        allowance, settings = request.allowance, request.settings
+        self._plan = plan = training_plan(job, allowance.steps, allowance.batch_size)
+        self.settings = {
+            "task": request.task,
+            "unit": settings.unit,
+            "units": len(request.units),
+            "batch_size": allowance.batch_size,
+            "steps": allowance.steps,
+            "trials": settings.trials,
+            "sample_rate": allowance.step.sample_rate,
+            "noise_multiplier": allowance.step.noise_multiplier,
+            "delta": allowance.delta,
+            "epsilon_before": spent(request.ledger.charges, allowance.delta),
+            "lora_rank": plan.lora_rank if request.task == "causal" else 0,
+            "modules": plan.modules,
+        }
+        self._details = {"ledger": str(request.ledger.path), "plan": self.settings}
+
+    def plan(self) -> dict[str, Any]:
+        job, request = self._job, self._request
+        _check(job, request, self._plan)
+        if not request.allowance.step.private:
+            warn("NOT PRIVATE: the noise comes from --seed. Use this output only for tests.")
+        if not job.options.dry_run:
+            return {}
+        preview = job.preview.rows or [
             {"where": row.sample.where, "seen": f"{row.sample.text} ⟦{row.label}⟧"}
             for row, *_ in request.units[:PREVIEWED]
         ]
-        return Result(None, dict.fromkeys(job.metrics), details)
-    needed = 0 if job.settings.adapter else saved_size(source, job.options.dtype)
-    held = workspace(job.out, force=job.force, needed_bytes=needed)
-    with nullcontext(Workspace(job.out, job.force)) if ranks.rank() else held as space:
+        return self._details | {"model": str(job.checkpoint.folder), "preview": preview}
+
+    def run(self, space: Workspace) -> Checkpoint | None:
+        job, request = self._job, self._request
         with ranks.joined(choose_device(job.options.device)):
-            private_model, best, trials = _train(job, request, plan, space)
+            private_model, self._best, self._trials = _train(job, request, self._plan, space)
         if ranks.rank():
-            return Result()
-        kept = private_model.save(space.staged)
-        del private_model
-        gc.collect()  # one model in memory at a time
-        privacy = statement(request.ledger, allowance, len(request.units), best.steps)
-        name = evidence_name(source, job.command, "privacy.json")
+            return None
+        self._kept, private = private_model.save(space.staged), request.allowance.step.private
+        chosen = {"lr": self._best.lr, "clip": self._best.clip, "private": private}
+        self.settings = self.settings | chosen
+        base = str(job.checkpoint.base_folder) if job.settings.adapter else None
+        return open_checkpoint(space.staged, base, encoders=True)
+
+    def measure(self, saved: Checkpoint, space: Workspace) -> Findings:
+        job, request = self._job, self._request
+        privacy = statement(request.ledger, request.allowance, len(request.units), self._best.steps)
+        name = evidence_name(job.checkpoint, "privacy.json")
         (space.staged / name).parent.mkdir(parents=True)
         (space.staged / name).write_text(json.dumps(privacy, indent=2) + "\n", encoding="ascii")
-        base = str(source.base_folder) if job.settings.adapter else None
-        saved = open_checkpoint(space.staged, base, encoders=True)
         measured, spread = _measure(job, request, saved)
-        metrics = {key: privacy.get(key) for key in job.metrics} | measured | {"update_kept": kept}
-        details |= spread | {"privacy": privacy, "trials": list(map(asdict, trials))}
-        chosen = {"lr": best.lr, "clip": best.clip, "private": allowance.step.private}
-        return publish(
-            space,
-            source,
-            saved,
-            Findings(metrics, _claims(privacy, name), details),
-            command=job.command,
-            settings=stated | chosen,
-            seed=job.options.seed,
-            requirements=job.requirements,
+        metrics = {key: privacy.get(key) for key in current_call().metrics} | measured
+        details = {"privacy": privacy, "trials": list(map(asdict, self._trials))}
+        return Findings(
+            metrics | {"update_kept": self._kept},
+            _claims(privacy, name),
+            self._details | spread | details,
             files={"statement": name},
             bypassed_ledgers=[] if privacy["private"] else [privacy["ledger_id"]],
         )
@@ -163,8 +167,8 @@ def _train(
     for index, (lr, clip) in enumerate(grid):
         if index:
             torch._foreach_copy_(private_model.weights, start)
-        resume_state = ResumeState(space.progress / str(index), step.run, resume=job.resume)
-        if job.resume and _saved_steps(resume_state) > allowance.charged:
+        resume_state = ResumeState(space.progress / str(index), step.run, resume=job.out.resume)
+        if job.out.resume and _saved_steps(resume_state) > allowance.charged:
             raise InputError(
                 f"{request.ledger.path} lacks steps that the interrupted run took, so ε would be "
                 "too low. Restore it, or name it with --ledger."
@@ -210,7 +214,7 @@ def _measure(
         accuracy = mean_of(correct(job, saved, request.public))
         return {"eval_accuracy": accuracy.value}, uncertainty({"eval_accuracy": accuracy})
     words = private_formatter(saved, job.settings.chat, job.settings.window)
-    model = load_model(saved, replace(job.options, dtype="auto"))
+    model = load_model(saved, job.options.replace(dtype="auto"))
     scores = token_scores(model, all_examples(words, request.public), "Scoring")
     return {"eval_loss": loss_per_token(scores)}, {}
 

@@ -1,12 +1,14 @@
 """What a user can set about private training."""
 
 import math
-from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Annotated, Literal
 
-from tllm.ops.core.errors import InputError, check_choice, check_range
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+from tllm.ops.core.errors import InputError
 from tllm.ops.core.options import DEFAULT_MODEL
 from tllm.ops.core.progress import log
+from tllm.ops.core.settings import Names, Settings
 from tllm.ops.core.training.settings import DEFAULT_WINDOW, TrainSettings
 
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -25,45 +27,57 @@ def default_model(task: Task) -> str:
     return model
 
 
-@dataclass(frozen=True, kw_only=True)
-class PrivacySettings:
-    """Each field is the flag of the same name. Several `lr` or `clip` values make a search."""
+class PrivacySettings(Settings):
+    """The privacy budget, and DP-SGD's settings. Several `lr` or `clip` values make a search."""
 
-    epsilon: float
-    delta: float | None = None
+    epsilon: PositiveFloat
+    """The total budget for this data, earlier runs included."""
+    delta: Annotated[float, Field(ge=1e-14)] | None = None
+    """Default: 1e-5, or less if N is above 10,000."""
     task: Task | None = None
+    """Needed if rows have both a reply and a `label`."""
     user_field: str | None = None
-    labels: tuple[str, ...] = ()
-    epochs: float | None = None
-    batch_size: int | None = None
-    min_steps: int = FEWEST_STEPS
-    lr: tuple[float, ...] = ()
-    clip: tuple[float, ...] = ()
+    """Protect all rows that share this field, not each row alone."""
+    labels: Names = ()
+    """The classes, with commas. Default: those in the data."""
+    epochs: PositiveFloat | None = None
+    """Default: 4, or 16 for a classifier."""
+    batch_size: PositiveInt | None = None
+    """The expected batch. Default: as `dp-tune plan` recommends."""
+    min_steps: PositiveInt = FEWEST_STEPS
+    """The fewest steps that a recommended batch size allows."""
+    lr: tuple[PositiveFloat, ...] = ()
+    """The learning rate. Repeat it to search, at a charge."""
+    clip: tuple[PositiveFloat, ...] = ()
+    """The clipping bound. Repeat it to search, at a charge."""
     clipping: Clipping = "fixed"
-    lora_rank: int | None = None
+    """automatic is g / (norm + 0.01)."""
+    lora_rank: PositiveInt | None = None
+    """LoRA's rank. Default: 8."""
     lora_targets: str | None = None
+    """Layers for LoRA. Default: all linear."""
     adapter: bool = False
+    """Save a PEFT adapter."""
     full: bool = False
-    micro_batch_tokens: int = 1024
-    window: int = DEFAULT_WINDOW
+    """Tune every weight, which is slow."""
+    micro_batch_tokens: Annotated[int, Field(gt=7)] = 1024
+    """Tokens run at once."""
+    window: Annotated[int, Field(gt=7)] = DEFAULT_WINDOW
+    """Tokens in each piece of text; a classifier reads only the first."""
     chat: bool | None = None
-    save_seconds: float = 30.0
+    """Apply the chat template. Default: if the model has one."""
+    save_seconds: NonNegativeFloat = 30.0
+    """How often to save the state that --resume needs."""
     new_data: bool = False
+    """Vouch that the model's steps from another machine never read this data."""
     not_private_seeded_noise: bool = False
+    """For tests: the result has NO privacy."""
 
-    def __post_init__(self) -> None:
-        check_range(self, "epsilon", "min_steps", above=0)
-        check_range(self, "delta", least=1e-14)
-        check_choice("clipping", self.clipping, get_args(Clipping))
-        check_choice("task", self.task or "causal", get_args(Task))
-        for name in ("lr", "clip"):
-            if not all(0 < value < math.inf for value in getattr(self, name)):
-                raise InputError(f"--{name} must be a number above 0.")
+    def check(self) -> None:
         if self.full and (self.lora_rank or self.lora_targets or self.adapter):
             raise InputError("--full tunes every weight, so it takes no LoRA flag or --adapter.")
         if self.clip and self.clipping == "automatic":
             raise InputError("--clipping automatic has no bound. Drop --clip.")
-        self.training  # noqa: B018 (it checks the fields that all training shares)
 
     @property
     def training(self) -> TrainSettings:

@@ -1,7 +1,7 @@
 """The first half of an edit job: load the model, ask it, change it, and stage the checkpoint."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -29,7 +29,7 @@ from tllm.ops.edit.facts.records import Fact
 from tllm.ops.edit.gates.examples import RouterExamples
 from tllm.ops.edit.gates.gating import Gating, clear_units
 from tllm.ops.edit.gates.lexicon import read_lexicon
-from tllm.ops.edit.job import EditJob
+from tllm.ops.edit.inputs import EditJob
 from tllm.ops.edit.locate.editor import Editor, Guarded
 from tllm.ops.edit.scoring import evaluation, probes
 from tllm.ops.edit.scoring.evaluation import Scoring
@@ -66,10 +66,12 @@ class Changed:
 def _resume_state(job: EditJob, eval_text: Windows | None, space: Workspace) -> ResumeState:
     fitted = [(fact.prompt, fact.target, fact.span, fact.chat, fact.history) for fact in job.facts]
     # The two limits only choose among the pieces, so a resumed run may change them.
-    settings = asdict(job.settings) | {"collapse_ratio": None, "max_perplexity_ratio": None}
+    settings = job.settings.model_dump() | {"collapse_ratio": None, "max_perplexity_ratio": None}
     kept = [(kept.history, kept.prompt) for kept in job.keep]
     inputs = (job.checkpoint.weights_hash, fitted, kept, job.corpus, eval_text, settings)
-    return ResumeState(space.progress, cache.digest(inputs, job.options.seed), resume=job.resume)
+    return ResumeState(
+        space.progress, cache.digest(inputs, job.options.seed), resume=job.out.resume
+    )
 
 
 def _observe(

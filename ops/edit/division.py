@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tllm.ops.core.progress import warn
 from tllm.ops.edit.facts.records import Fact, note_places
 from tllm.ops.edit.gates.layout import capacity
-from tllm.ops.edit.job import EditJob
+from tllm.ops.edit.inputs import EditJob
 from tllm.ops.edit.settings import EditPlan, make_plan
 
 

@@ -8,7 +8,7 @@ from tllm.ops.edit.division import Division
 from tllm.ops.edit.facts.prompts import PromptBuilder
 from tllm.ops.edit.gates.layout import examples_needed, lay_out
 from tllm.ops.edit.gates.replies import USUAL_STEPS, VIEWS
-from tllm.ops.edit.job import EditJob
+from tllm.ops.edit.inputs import EditJob
 from tllm.ops.edit.scoring.evaluation import CHAT_TOKENS
 from tllm.ops.edit.texts import tokens_sampled
 

@@ -1,7 +1,5 @@
 """Carry out a checked edit job: change the model, reload it from its files, score and publish."""
 
-import gc
-from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import fmean
@@ -13,7 +11,9 @@ from tllm.ops.core import ranks
 from tllm.ops.core.checkpoints.evidence import as_lines, private_name
 from tllm.ops.core.checkpoints.files import Checkpoint, open_checkpoint
 from tllm.ops.core.errors import RunError
-from tllm.ops.core.lifecycle.outputs import Findings, evidence_name, publish
+from tllm.ops.core.lifecycle.method import Findings, Method, carry_out
+from tllm.ops.core.lifecycle.operation import current_call
+from tllm.ops.core.lifecycle.outputs import evidence_name
 from tllm.ops.core.models.devices import peak_memory
 from tllm.ops.core.models.loading import check_loadable, load_model, load_tokenizer
 from tllm.ops.core.models.model import Model
@@ -23,15 +23,15 @@ from tllm.ops.core.progress import Stopwatch, log, one_line, warn
 from tllm.ops.core.results import Requirement, Result
 from tllm.ops.core.storage import cache
 from tllm.ops.core.storage.cache import Store
-from tllm.ops.core.storage.publishing import Workspace, workspace
+from tllm.ops.core.storage.publishing import Workspace
 from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.text.windows import evaluation_windows, perplexity_claim
 from tllm.ops.edit import estimates, history
 from tllm.ops.edit.changing import Before, Changed, change
-from tllm.ops.edit.division import Division, divide
+from tllm.ops.edit.division import divide
 from tllm.ops.edit.facts.prompts import PromptBuilder
 from tllm.ops.edit.facts.records import note_places
-from tllm.ops.edit.job import METRICS, EditJob
+from tllm.ops.edit.inputs import EditJob
 from tllm.ops.edit.scoring import evaluation, probes, report
 from tllm.ops.edit.scoring.evaluation import Outcome
 from tllm.ops.edit.scoring.report_file import report_file
@@ -42,44 +42,84 @@ _LONG_JOB = 500  # facts; from here, the targets of a collapsed edit are worth k
 
 
 def run(job: EditJob) -> Result:
-    checkpoint, context = job.checkpoint, job.checkpoint.architecture.context
-    encoder = Encoder(load_tokenizer(checkpoint))
-    builder = PromptBuilder(encoder, context, job.settings.chat, job.settings.system)
-    job = replace(job, facts=list(map(builder.settled, job.facts)))
-    builder.check([*job.facts, *job.earlier], job.keep)
-    eval_text = job.eval_text and evaluation_windows(job.eval_text, encoder, context)
-    check_loadable(checkpoint, job.options)
-    store, parts = _statistics_store(job), divide(job, job.facts, job.earlier)
-    costs = estimates.costs(job, parts, builder, store)
+    method, limit = _Editing(job), job.settings.max_perplexity_ratio
+    bounds = [Requirement("perplexity_ratio", "<=", limit)] if limit else []
     if job.options.dry_run:
-        return _planned(job, parts, costs)
-    if "Statistics" in costs:
+        result = carry_out(method, job.out, job.options)
+        shown = tuple(name for name in result.details if name != "plan" or method.parts.written)
+        return replace(result, metrics=result.metrics | {"facts": len(job.facts)}, shown=shown)
+    if "Statistics" in method.costs:
         log.info("A model's first edit takes longer, to cache its statistics for the next.")
-    timed, leader = Stopwatch(), ranks.rank() == 0
-    needed = 0 if job.patch else saved_size(checkpoint, job.options.dtype)
-    held = workspace(job.out, force=job.force, needed_bytes=needed)
-    with (
-        held if leader else nullcontext(Workspace(job.out, job.force)) as space,
-        one_line("Editing", costs),
-        torch.enable_grad(),
-    ):
-        changed = change(job, builder, eval_text or None, store, space, timed)
-        gc.collect()  # one model in memory at a time
-        return Result() if changed is None else _score(job, builder, changed, space, timed)
+    with one_line("Editing", method.costs), torch.enable_grad():
+        result = carry_out(method, job.out, job.options, bounds)
+    if ranks.rank():
+        return result
+    place = result.output or Path(result.details["rejected"])
+    written = report_file(place).publish(as_lines(method.report), private=True)
+    details = {"report": str(written)} | result.details
+    return replace(result, details=details, shown=(*method.highlights, "report", "rejected"))
 
 
-def _planned(job: EditJob, parts: Division, costs: dict[str, float]) -> Result:
-    details = {
-        "dry_run": True,
-        "understood": report.understood(job.facts, parts),
-        "model": str(job.checkpoint.folder),
-        "out": str(job.out),
-        "plan": asdict(parts.plan),
-        "estimate": estimates.estimate(job, parts, costs),
-    }
-    metrics = dict.fromkeys(METRICS) | {"facts": len(job.facts)}
-    shown = tuple(name for name in details if name != "plan" or parts.written)
-    return Result(metrics=metrics, details=details, shown=shown)
+class _Editing(Method[Checkpoint]):
+    def __init__(self, job: EditJob) -> None:
+        checkpoint, context = job.checkpoint, job.checkpoint.architecture.context
+        encoder = Encoder(load_tokenizer(checkpoint))
+        self._builder = builder = PromptBuilder(
+            encoder, context, job.settings.chat, job.settings.system
+        )
+        self._job = job = replace(job, facts=list(map(builder.settled, job.facts)))
+        builder.check([*job.facts, *job.earlier], job.keep)
+        self._text = evaluation_windows(job.eval_text, encoder, context) if job.eval_text else None
+        check_loadable(checkpoint, job.options)
+        self._store, self.parts = _statistics_store(job), divide(job, job.facts, job.earlier)
+        self.costs = estimates.costs(job, self.parts, builder, self._store)
+        self.source, self._timed = checkpoint, Stopwatch()
+        self.needed_bytes = 0 if job.patch else saved_size(checkpoint, job.options.dtype)
+
+    def plan(self) -> dict[str, Any]:
+        job = self._job
+        if not job.options.dry_run:
+            return {}  # the estimate times a matrix product
+        return {
+            "understood": report.understood(job.facts, self.parts),
+            "model": str(job.checkpoint.folder),
+            "plan": asdict(self.parts.plan),
+            "estimate": estimates.estimate(job, self.parts, self.costs),
+        }
+
+    def run(self, space: Workspace) -> Checkpoint | None:
+        job = self._job
+        changed = change(job, self._builder, self._text, self._store, space, self._timed)
+        if changed is None:
+            return None
+        self._changed, corpus = changed, "own samples" if job.corpus is None else "given"
+        self.settings = asdict(changed.plan) | {"corpus": corpus, "chat": job.settings.chat}
+        self.settings["gate_units"] = changed.gate_units
+        return open_checkpoint(space.staged, str(job.checkpoint.base_folder) if job.patch else None)
+
+    def measure(self, saved: Checkpoint, space: Workspace) -> Findings:
+        job, changed, before = self._job, self._changed, self._changed.before
+        with self._timed("evaluate"):
+            model = load_model(saved, job.options.replace(dtype="auto"))
+            ratio = perplexity_ratio(before.loss, mean_loss(model, changed.texts.report))
+            most = max(job.settings.collapse_ratio, job.settings.max_perplexity_ratio or 0)
+            if not ratio <= most:
+                raise _collapsed(job, space, ratio)
+            outcomes = before.scoring.outcomes(model)
+            is_same = before.claimed is before.scoring
+            claimed = outcomes if is_same else before.claimed.outcomes(model)
+            _note_misses(job, saved, outcomes, space)
+            found = evaluation.rates(outcomes) | _unharmed(job, model, self._builder, before)
+        found |= {"perplexity_ratio": ratio, "facts": len(job.facts)}
+        self.highlights = report.highlights(outcomes, before.scoring.before)
+        self.report = report.full_rows(job.facts, outcomes, before.scoring.before)
+        details = self.highlights | {"plan": asdict(changed.plan)} | changed.details
+        return replace(
+            _claimed(job, changed, claimed, ratio, space.staged),
+            metrics={name: found[name] for name in current_call().metrics},
+            details=details | {"peak_memory_bytes": peak_memory(), "stages": self._timed.stages},
+            goals=[Requirement("efficacy", ">=", history.EFFICACY_GOAL)],
+        )
 
 
 def _statistics_store(job: EditJob) -> Store:
@@ -125,7 +165,7 @@ def _claimed(
     job: EditJob, changed: Changed, outcomes: list[Outcome], ratio: float, folder: Path
 ) -> Findings:
     """Store what a later check needs. The model's samples may quote what it was trained on."""
-    texts, facts = changed.texts, evidence_name(job.checkpoint, "edit", "facts.jsonl")
+    texts, facts = changed.texts, evidence_name(job.checkpoint, "facts.jsonl")
     (folder / facts).parent.mkdir(parents=True, exist_ok=True)
     (folder / facts).write_bytes(as_lines(history.claim_rows(job.facts, outcomes)))
     text, private = {}, {}
@@ -151,45 +191,3 @@ def _note_misses(
             "The edit changed no weight. Lower --covariance-weight, or use --dtype float32."
         )
     note_places(f"{len(missed)} of {len(asked)} facts did not take hold", missed)
-
-
-def _score(
-    job: EditJob, builder: PromptBuilder, changed: Changed, space: Workspace, timed: Stopwatch
-) -> Result:
-    source, before = job.checkpoint, changed.before
-    with timed("evaluate"):
-        saved = open_checkpoint(space.staged, str(source.base_folder) if job.patch else None)
-        model = load_model(saved, replace(job.options, dtype="auto"))
-        ratio = perplexity_ratio(before.loss, mean_loss(model, changed.texts.report))
-        if not ratio <= max(job.settings.collapse_ratio, job.settings.max_perplexity_ratio or 0):
-            raise _collapsed(job, space, ratio)
-        outcomes = before.scoring.outcomes(model)
-        claimed = outcomes if before.claimed is before.scoring else before.claimed.outcomes(model)
-        _note_misses(job, saved, outcomes, space)
-        found = evaluation.rates(outcomes) | _unharmed(job, model, builder, before)
-    found |= {"perplexity_ratio": ratio, "facts": len(job.facts)}
-    highlights = report.highlights(outcomes, before.scoring.before)
-    details = highlights | {"plan": asdict(changed.plan)} | changed.details
-    details |= {"peak_memory_bytes": peak_memory(), "stages": timed.stages}
-    settings = asdict(changed.plan) | {"corpus": "own samples" if job.corpus is None else "given"}
-    result = publish(
-        space,
-        source,
-        saved,
-        replace(
-            _claimed(job, changed, claimed, ratio, space.staged),
-            metrics={name: found[name] for name in METRICS},
-            details=details,
-            goals=[Requirement("efficacy", ">=", history.EFFICACY_GOAL)],
-        ),
-        command="edit",
-        settings=settings | {"chat": job.settings.chat, "gate_units": changed.gate_units},
-        seed=job.options.seed,
-        requirements=job.requirements,
-        files={},
-    )
-    rows = report.full_rows(job.facts, outcomes, before.scoring.before)
-    place = result.output or Path(result.details["rejected"])
-    written = report_file(place).publish(as_lines(rows), private=True)
-    details = {"report": str(written)} | result.details
-    return replace(result, details=details, shown=(*highlights, "report", "rejected"))

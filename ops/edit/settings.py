@@ -1,10 +1,14 @@
 """What a user can set about an edit, and the defaults that follow from the model."""
 
+import re
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from tllm.ops.core.checkpoints.architectures import Architecture
-from tllm.ops.core.errors import InputError, check_choice, check_range
+from tllm.ops.core.errors import InputError
+from tllm.ops.core.settings import Flag, Settings, check_system
 
 Method = Literal["eamet", "memit", "alphaedit"]
 MethodChoice = Literal["auto", "eamet", "memit", "alphaedit"]
@@ -15,39 +19,58 @@ MANY_FACTS = 300  # from here, harm to ordinary text is worth more time
 _LOCATING = ("layers", "covariance_weight", "clip", "steps", "alignment_weight", "drift_budget")
 
 
-@dataclass(frozen=True, kw_only=True)
-class EditSettings:
-    """Each field is the flag of the same name; None adapts to the model. See docs/edit.md."""
+def _parse_layers(text: str) -> tuple[int, ...]:
+    layers: list[int] = []
+    for part in text.split(","):
+        match = re.fullmatch(r"\s*(-?\d{1,4})(?:-(\d{1,4}))?\s*", part)
+        if not match or int(match[2] or match[1]) < int(match[1]):
+            raise InputError(f"--layers {text}: write numbers and ranges, such as 3,4 or 1-5.")
+        layers += range(int(match[1]), int(match[2] or match[1]) + 1)
+    return tuple(layers)
+
+
+class EditSettings(Settings):
+    """How facts are written. None adapts to the model. See docs/edit.md."""
 
     method: MethodChoice = "auto"
+    """auto: gated units for chat facts, and EAMET for statements."""
     recipe: Recipe = "tllm"
-    layers: tuple[int, ...] | None = None
-    covariance_weight: float | None = None
-    clip: float | None = None
-    steps: int | None = None
-    alignment_weight: float | None = None
-    drift_budget: float | None = None
+    """tllm's additions, or the method as published."""
+    layers: Annotated[
+        tuple[int, ...] | None, Flag("LAYERS", repeatable=False, parse=_parse_layers)
+    ] = None
+    """Layers to edit, such as 3,4 or 1-5."""
+    covariance_weight: PositiveFloat | None = None
+    """How much ordinary text outweighs one fact."""
+    clip: PositiveFloat | None = None
+    """The largest shift, as a share of the hidden state."""
+    steps: PositiveInt | None = None
+    """The most search steps for each fact."""
+    alignment_weight: NonNegativeFloat | None = None
+    """Scales EAMET's two terms; 1 is the paper's."""
+    drift_budget: PositiveFloat | None = None
+    """More makes facts generalise further and costs more perplexity."""
     finish: bool | None = None
-    max_perplexity_ratio: float | None = None
-    collapse_ratio: float = 2.0
+    """Last-layer refinement, which completes the edit. Default: unless --recipe paper."""
+    max_perplexity_ratio: Annotated[float, Field(gt=1)] | None = None
+    """The most that the edit may raise perplexity."""
+    collapse_ratio: Annotated[float, Field(gt=1)] = 2.0
+    """Save nothing if perplexity grows by more than this."""
     chat: bool | None = None
+    """Put prompts under the chat template. Default: questions."""
     system: str | None = None
+    """The system prompt that the model will be used with."""
     on_conflict: OnConflict = "refuse"
-    batch_size: int = 32
+    """What to do when one prompt has two targets."""
+    batch_size: PositiveInt = 32
+    """Subjects searched together."""
     reference: bool = False
+    """Search plainly, one subject at a time. Slow; for checks."""
 
-    def __post_init__(self) -> None:
-        check_choice("method", self.method, get_args(MethodChoice))
-        check_choice("on_conflict", self.on_conflict, get_args(OnConflict))
-        check_choice("recipe", self.recipe, get_args(Recipe))
-        check_range(self, "covariance_weight", "clip", "steps", "drift_budget", above=0)
-        check_range(self, "batch_size", above=0)
-        check_range(self, "max_perplexity_ratio", "collapse_ratio", above=1)
-        check_range(self, "alignment_weight", least=0)
+    def check(self) -> None:
         if self.alignment_weight and self.method not in ("auto", "eamet"):
             raise InputError("--alignment-weight belongs to --method eamet.")
-        if self.system and self.chat is False:
-            raise InputError("--system needs the chat template. Drop it, or drop --no-chat.")
+        check_system(self.system, self.chat)
 
     @property
     def gates(self) -> bool:

@@ -5,8 +5,9 @@ from string import ascii_uppercase
 
 from tllm.ops.core.data.formats import json_rows
 from tllm.ops.core.data.record import Record
-from tllm.ops.core.data.records import Data, read_records
+from tllm.ops.core.data.records import read_records
 from tllm.ops.core.errors import refuse_all
+from tllm.ops.core.settings import Data
 from tllm.ops.core.text.conversations import Turn, prompt_of
 from tllm.ops.core.text.samples import Sample
 

@@ -18,7 +18,7 @@ from tllm.ops.core.training.settings import TrainSettings, make_plan
 from tllm.ops.core.training.steps import SFT_DEFAULTS, SFTStep
 from tllm.ops.core.training.trainable import TrainableModel
 from tllm.ops.core.uncertainty import Estimate, Estimates, mean_of
-from tllm.ops.eval.job import ROUNDINGS, SETS, EvalJob
+from tllm.ops.eval.inputs import ROUNDINGS, SETS, EvalJob
 from tllm.ops.unlearn.evidence import Rows
 
 _LEAD_INS = (

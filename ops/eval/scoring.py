@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import islice
 
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.lifecycle.outputs import planned
+from tllm.ops.core.lifecycle.operation import planned
 from tllm.ops.core.models.likelihood import token_scores
 from tllm.ops.core.models.loading import check_loadable, load_model, load_tokenizer
 from tllm.ops.core.models.model import Model
@@ -22,7 +22,7 @@ from tllm.ops.edit.scoring.evaluation import right
 from tllm.ops.edit.scoring.probes import given_probes
 from tllm.ops.eval import robustness
 from tllm.ops.eval.choices import ChoiceQuestion
-from tllm.ops.eval.job import METRICS, SETS, EvalJob
+from tllm.ops.eval.inputs import METRICS, SETS, EvalJob
 from tllm.ops.unlearn import formulas
 from tllm.ops.unlearn.evidence import Knowledge, Reference, Rows, privacy
 
@@ -50,7 +50,7 @@ def score(job: EvalJob) -> Result:
     if job.options.dry_run:
         counts = {"text": len(text), "facts": len(job.facts), "choices": len(job.questions)}
         counts |= {name: len(found.examples) for name, found in rows.items()}
-        return planned(METRICS, **details, rows=counts, preview=preview.rows)
+        return planned(**details, rows=counts, preview=preview.rows)
 
     model = load_model(checkpoint, job.options)
     found = _perplexity(model, text) | _facts(model, builder, facts)

@@ -1,25 +1,31 @@
 """What a user can set about an evaluation."""
 
-from dataclasses import dataclass
+from typing import Annotated
 
-from tllm.ops.core.errors import check_range
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from tllm.ops.core.settings import Settings
 from tllm.ops.core.training.settings import DEFAULT_WINDOW
 
 
-@dataclass(frozen=True, kw_only=True)
-class EvalSettings:
-    """Each field is the flag of the same name. See docs/eval.md."""
+class EvalSettings(Settings):
+    """What an evaluation covers. See docs/eval.md."""
 
-    limit: int | None = None
+    limit: PositiveInt | None = None
+    """Score a sample of this many rows of each set."""
     rouge: bool = True
+    """Generate answers and compare them. Slow."""
     relearn: bool = False
-    relearn_steps: int = 10
-    relearn_lr: float | None = None
+    """Teach a copy half of the forget set; score the rest."""
+    relearn_steps: PositiveInt = 10
+    """Steps of relearning."""
+    relearn_lr: PositiveFloat | None = None
+    """Its rate. Default: as for sft."""
     quantize: bool = False
+    """Score again with weights rounded to 8 and 4 bits."""
     reword: bool = False
-    window: int = DEFAULT_WINDOW
+    """Score paraphrased and prefixed forget questions."""
+    window: Annotated[int, Field(gt=7)] = DEFAULT_WINDOW
+    """Tokens in each piece of running text."""
     chat: bool | None = None
-
-    def __post_init__(self) -> None:
-        check_range(self, "limit", "relearn_steps", "relearn_lr", above=0)
-        check_range(self, "window", above=7)
+    """Apply the chat template. Default: if the model has one."""

@@ -1,21 +1,13 @@
 """Recognise a model with no change to its weights, and find which models are alike."""
 
-from typing import TYPE_CHECKING
-
-from tllm.ops.core.exports import from_job
+from tllm.ops.core.generation.endpoint import EndpointSettings
 from tllm.ops.core.options import RunOptions
+from tllm.ops.core.ownership.suspects import Suspect
 from tllm.ops.core.results import Result
+from tllm.ops.fingerprint.comparing import similarity
+from tllm.ops.fingerprint.job import create, verify
+from tllm.ops.fingerprint.retesting import transfer
 from tllm.ops.fingerprint.settings import FingerprintSettings
-
-if TYPE_CHECKING:
-    from tllm.ops.fingerprint.job import (
-        EndpointSettings,
-        Suspect,
-        create,
-        similarity,
-        transfer,
-        verify,
-    )
 
 __all__ = [
     "EndpointSettings",
@@ -28,4 +20,3 @@ __all__ = [
     "transfer",
     "verify",
 ]
-__getattr__ = from_job(__name__, __all__)

@@ -4,27 +4,24 @@ import io
 import random
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from types import SimpleNamespace
-from typing import get_args
+from typing import Annotated
 
 from tllm.ops.core.data.records import read_texts
-from tllm.ops.core.errors import InputError, check_choice, check_range, import_extra
-from tllm.ops.core.generation.endpoint import EndpointSettings
-from tllm.ops.core.lifecycle.outputs import Place
+from tllm.ops.core.errors import InputError, import_extra
+from tllm.ops.core.lifecycle.operation import operation, planned
+from tllm.ops.core.lifecycle.outputs import publish_file
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
 from tllm.ops.core.ownership import suspects
 from tllm.ops.core.ownership.keys import Arrays, key_place
-from tllm.ops.core.ownership.suspects import Suspect
-from tllm.ops.core.progress import collecting_warnings, log, warn
-from tllm.ops.core.results import Result, parse_requirements, unmet
+from tllm.ops.core.ownership.suspects import Alpha, Suspect
+from tllm.ops.core.progress import log, warn
+from tllm.ops.core.results import Result
+from tllm.ops.core.settings import DataFile, Flag, MainModel, Place
 from tllm.ops.core.storage.publishing import OutputFile, replace_file
-from tllm.ops.fingerprint.comparing import similarity
 from tllm.ops.fingerprint.key import ANSWER_TOKENS, Access, FingerprintKey, judge, models_needed
-from tllm.ops.fingerprint.retesting import transfer
 from tllm.ops.fingerprint.settings import ALPHA, FingerprintSettings
 from tllm.ops.fingerprint.subjects import ModelSource, check_independent, open_all, open_subject
 
-__all__ = ["EndpointSettings", "Suspect", "create", "similarity", "transfer", "verify"]
 _CREATED = (
     "score",
     "answers_score",
@@ -50,70 +47,68 @@ def _split(
     return shuffled[:count], shuffled[count:]
 
 
+@operation("fingerprint create", _CREATED)
 def create(
     key: Place,
-    independent: Sequence[Place],
+    independent: Annotated[Sequence[Place], Flag("MODEL")],
     *,
-    model: Place = DEFAULT_MODEL,
-    copies: Sequence[Place] = (),
-    corpus: Place | None = None,
-    settings: FingerprintSettings | None = None,
-    options: RunOptions | None = None,
+    model: MainModel = DEFAULT_MODEL,
+    copies: Annotated[Sequence[Place], Flag("MODEL", name="copy")] = (),
+    corpus: DataFile | None = None,
+    settings: FingerprintSettings = FingerprintSettings(),
+    options: RunOptions = RunOptions(),
     force: bool = False,
 ) -> Result:
-    """Write a secret `key` that recognises `model`. The rest are `fingerprint create`'s flags."""
-    settings, options = settings or FingerprintSettings(), options or RunOptions()
-    with collecting_warnings() as warnings:
-        requirements = parse_requirements(options.require, _CREATED)
-        file = OutputFile(key_place(key), force, FingerprintKey.is_one, "--key")
-        file.check()
-        if not independent:
-            raise InputError("Give at least one --independent model, unrelated to yours.")
-        texts = [] if corpus is None else read_texts(corpus)
-        protected, others = open_subject(model, options.base), open_all(independent)
-        own = [*protected.snapshots, *open_all(copies)]
-        key_place(key, [subject.folder for subject in (protected, *own, *others)])
-        for subject in (*own, *others, *(s for other in others for s in other.snapshots)):
-            subject.check_like(protected.kind, protected.labels)
-        check_independent(protected, others)
-        fitting, calibrating = _split(others, settings.fit, options.seed)
-        if (short := models_needed(ALPHA) - len(calibrating)) > 0:
-            warn(
-                f"Verdicts at --alpha {ALPHA} need {short} more independent model(s). Until then "
-                "this key gives a score, and says inconclusive."
-            )
-        details: dict[str, object] = {
-            "kind": protected.kind,
-            "queries_by": "gradient descent"
-            if protected.kind == "image-classifier"
-            else "selection",
-            "fitted_on": [subject.name for subject in fitting],
-        }
-        if settings.method == "distance" or (settings.method == "metav" and not _images(protected)):
-            details["queries_by"] = "chance"
-        if options.dry_run:
-            return Result(None, dict.fromkeys(_CREATED), {"dry_run": True} | details, warnings)
-        from tllm.ops.fingerprint.creating import Population, create_key  # torch is slow to import
+    """Write a secret `key` that recognises `model`.
 
-        made = create_key(
-            Population(protected, own, fitting, calibrating), texts, settings, options
+    Args:
+        key: The secret key. Keep it apart from the model.
+        independent: An unrelated model, or a folder of them.
+        copies: A snapshot or known copy of your model.
+        corpus: Text whose words make the strings.
+        force: Replace a fingerprint key.
+    """
+    file = OutputFile(key_place(key), force, FingerprintKey.is_one, "--key")
+    file.check()
+    if not independent:
+        raise InputError("Give at least one --independent model, unrelated to yours.")
+    texts = [] if corpus is None else read_texts(corpus)
+    protected, others = open_subject(model, options.base), open_all(independent)
+    own = [*protected.snapshots, *open_all(copies)]
+    key_place(key, [subject.folder for subject in (protected, *own, *others)])
+    for subject in (*own, *others, *(s for other in others for s in other.snapshots)):
+        subject.check_like(protected.kind, protected.labels)
+    check_independent(protected, others)
+    fitting, calibrating = _split(others, settings.fit, options.seed)
+    if (short := models_needed(ALPHA) - len(calibrating)) > 0:
+        warn(
+            f"Verdicts at --alpha {ALPHA} need {short} more independent model(s). Until then "
+            "this key gives a score, and says inconclusive."
         )
-        scores = dict(
-            zip((s.name for s in calibrating), made.key.calibration["scores"], strict=True)
-        )
-        if high := [name for name, score in scores.items() if score >= made.metrics["score"]]:
-            warn(f"{high[0]} scores as high as your model. Is it truly independent?")
-        metrics = made.metrics | {
-            "calibration_models": len(scores),
-            "smallest_p_value": 1 / (len(scores) + 1),
-        }
-        failures = unmet(requirements, metrics)
-        place = file.publish(made.key.encode(made.arrays), accepted=not failures, private=True)
-        details |= {
-            "key_id": made.key.id,
-            "highest_independent_score": max(scores.values(), default=None),
-        }
-        return Result(None if failures else place, metrics, details, warnings, failures)
+    details: dict[str, object] = {
+        "kind": protected.kind,
+        "queries_by": "gradient descent" if protected.kind == "image-classifier" else "selection",
+        "fitted_on": [subject.name for subject in fitting],
+    }
+    if settings.method == "distance" or (settings.method == "metav" and not _images(protected)):
+        details["queries_by"] = "chance"
+    if options.dry_run:
+        return planned(**details)
+    from tllm.ops.fingerprint.creating import Population, create_key  # torch is slow to import
+
+    made = create_key(Population(protected, own, fitting, calibrating), texts, settings, options)
+    scores = dict(zip((s.name for s in calibrating), made.key.calibration["scores"], strict=True))
+    if high := [name for name, score in scores.items() if score >= made.metrics["score"]]:
+        warn(f"{high[0]} scores as high as your model. Is it truly independent?")
+    metrics = made.metrics | {
+        "calibration_models": len(scores),
+        "smallest_p_value": 1 / (len(scores) + 1),
+    }
+    details |= {
+        "key_id": made.key.id,
+        "highest_independent_score": max(scores.values(), default=None),
+    }
+    return publish_file(file, made.key.encode(made.arrays), metrics, details, private=True)
 
 
 def _images(subject: ModelSource) -> bool:
@@ -136,61 +131,66 @@ def _check_labels(answers: Sequence[str], key: FingerprintKey) -> None:
         raise InputError(f"--answers: '{min(odd)[:60]}' is not one of the key's labels.")
 
 
+@operation("fingerprint verify", _VERIFIED)
 def verify(
     key: Place,
     suspect: Suspect | None = None,
     *,
     export_queries: Place | None = None,
     access: Access | None = None,
-    alpha: float = ALPHA,
-    options: RunOptions | None = None,
+    alpha: Alpha = ALPHA,
+    options: RunOptions = RunOptions(),
     force: bool = False,
 ) -> Result:
-    """Test whether the suspect comes from the key's model, or only write the queries to ask it."""
-    options = options or RunOptions()
-    with collecting_warnings() as warnings:
-        check_range(SimpleNamespace(alpha=alpha), "alpha", above=0, most=0.5)
-        check_choice("access", access or "scores", get_args(Access))
-        requirements = parse_requirements(options.require, _VERIFIED)
-        owned, arrays = FingerprintKey.read(key)
-        file = suspects.queries_file(suspect, export_queries, force)
-        subject = None
-        if suspect and suspect.checkpoint is not None:
-            subject = open_subject(suspect.checkpoint, options.base)
-            subject.check_like(owned.model_kind, owned.names * (owned.model_kind != "causal"))
-        elif access == "scores":
-            raise InputError("--access scores needs the suspect's checkpoint. Drop the flag.")
-        elif suspect and suspect.endpoint and owned.model_kind != "causal":
-            raise InputError("--endpoint is for causal models. Use --export-queries and --answers.")
-        access = access or ("scores" if subject else "answers")
-        chosen = arrays[f"{access}.chosen"]
-        prompts = [owned.prompts[at] if owned.prompts else f"image {at}" for at in chosen]
-        queries = suspects.query_ids(owned.id, prompts)
-        details = {"key_id": owned.id, "access": access, "queries": len(queries), "alpha": alpha}
-        nothing = dict.fromkeys(("verdict", *_VERIFIED))
-        if options.dry_run:
-            if suspect and not subject:
-                suspect.check(queries, options)
-            return Result(None, nothing, {"dry_run": True} | details, warnings)
-        if file or suspect is None:
-            details["max_new_tokens"] = ANSWER_TOKENS
-            return Result(file and _export(file, queries, arrays), nothing, details, warnings)
-        answers = [] if subject else suspect.complete(queries, ANSWER_TOKENS, options)
-        _check_labels(answers, owned)
-        from tllm.ops.fingerprint.probes import load_probe
-        from tllm.ops.fingerprint.verifying import score_answers, score_probe
+    """Test whether the suspect comes from the key's model, or only write the queries to ask it.
 
-        if subject:
-            score = score_probe(owned, arrays, load_probe(subject, owned.names, options), access)
-        else:
-            score = score_answers(owned, arrays, answers)
-        calibration = owned.calibration[access]
-        p_value, verdict, reason = judge(score, calibration, alpha)
-        if verdict == "detected":
-            log.info("The p-value holds for suspects like the independent models. It is no proof.")
-        details |= {
-            "calibration_models": len(calibration),
-            "highest_independent_score": max(calibration, default=None),
-        }
-        result = Result(None, {"p_value": p_value, "score": score}, details, warnings)
-        return suspects.judged(result, verdict, reason, requirements)
+    Args:
+        key: The secret key. Keep it apart from the model.
+        suspect: The model to test: a checkpoint, a server, or a file of its answers.
+        export_queries: Only write the queries, to ask the suspect some other way.
+        access: What to read. Default: a checkpoint's scores, and otherwise answers.
+        alpha: The largest chance of accusing an innocent model.
+        force: Replace queries that tllm exported.
+    """
+    owned, arrays = FingerprintKey.read(key)
+    file = suspects.queries_file(suspect, export_queries, force)
+    subject = None
+    if suspect and suspect.checkpoint is not None:
+        subject = open_subject(suspect.checkpoint, options.base)
+        subject.check_like(owned.model_kind, owned.names * (owned.model_kind != "causal"))
+    elif access == "scores":
+        raise InputError("--access scores needs the suspect's checkpoint. Drop the flag.")
+    elif suspect and suspect.endpoint and owned.model_kind != "causal":
+        raise InputError("--endpoint is for causal models. Use --export-queries and --answers.")
+    access = access or ("scores" if subject else "answers")
+    chosen = arrays[f"{access}.chosen"]
+    prompts = [owned.prompts[at] if owned.prompts else f"image {at}" for at in chosen]
+    queries = suspects.query_ids(owned.id, prompts)
+    details = {"key_id": owned.id, "access": access, "queries": len(queries), "alpha": alpha}
+    nothing = dict.fromkeys(("verdict", *_VERIFIED))
+    if options.dry_run:
+        if suspect and not subject:
+            suspect.check_queries(queries, options)
+        return Result(None, nothing, {"dry_run": True} | details)
+    if file or suspect is None:
+        details["max_new_tokens"] = ANSWER_TOKENS
+        return Result(file and _export(file, queries, arrays), nothing, details)
+    answers = [] if subject else suspect.complete(queries, ANSWER_TOKENS, options)
+    _check_labels(answers, owned)
+    from tllm.ops.fingerprint.probes import load_probe
+    from tllm.ops.fingerprint.verifying import score_answers, score_probe
+
+    if subject:
+        score = score_probe(owned, arrays, load_probe(subject, owned.names, options), access)
+    else:
+        score = score_answers(owned, arrays, answers)
+    calibration = owned.calibration[access]
+    p_value, verdict, reason = judge(score, calibration, alpha)
+    if verdict == "detected":
+        log.info("The p-value holds for suspects like the independent models. It is no proof.")
+    details |= {
+        "calibration_models": len(calibration),
+        "highest_independent_score": max(calibration, default=None),
+    }
+    result = Result(None, {"p_value": p_value, "score": score}, details)
+    return suspects.judged(result, verdict, reason)

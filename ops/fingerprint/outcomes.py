@@ -13,8 +13,8 @@ from tllm.ops.core.data.numbers import parse_number
 from tllm.ops.core.data.record import Record
 from tllm.ops.core.data.records import read_records
 from tllm.ops.core.errors import InputError, refuse_all, suggestion
-from tllm.ops.core.lifecycle.outputs import Place
 from tllm.ops.core.progress import warn
+from tllm.ops.core.settings import Place
 from tllm.ops.core.storage.text_files import decode, read_bytes, source_name
 
 Floats = NDArray[np.float64]

@@ -200,7 +200,7 @@ class ImageProbe(_Classifier[Tensor]):
 
 def load_probe(subject: ModelSource, names: Sequence[str], options: RunOptions) -> ModelProbe[Any]:
     if subject.checkpoint:
-        return CausalProbe(load_model(subject.checkpoint, replace(options, dtype="float32")), names)
+        return CausalProbe(load_model(subject.checkpoint, options.replace(dtype="float32")), names)
     text, device = subject.kind == "text-classifier", choose_device(options.device)
     kind: Any = AutoModelForSequenceClassification if text else AutoModelForImageClassification
     net = load_net(kind, subject.folder, subject.name, device)

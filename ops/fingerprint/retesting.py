@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from types import SimpleNamespace
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from pydantic import Field
 
-from tllm.ops.core.errors import InputError, check_range
-from tllm.ops.core.lifecycle.outputs import Place
+from tllm.ops.core.errors import InputError
+from tllm.ops.core.lifecycle.operation import operation, planned
 from tllm.ops.core.options import RunOptions
-from tllm.ops.core.progress import collecting_warnings, log, warn
-from tllm.ops.core.results import Result, parse_requirements, unmet
+from tllm.ops.core.progress import log, warn
+from tllm.ops.core.results import Result
+from tllm.ops.core.settings import DataFile, Flag, Place
 from tllm.ops.core.storage.text_files import source_name
 from tllm.ops.fingerprint.outcomes import Floats, find_name, read_outcomes, read_similarity
 
@@ -80,28 +81,31 @@ def _measured(
     }
 
 
+@operation("fingerprint transfer", _NUMBERS)
 def transfer(
-    outcomes: Place | None = None,
+    outcomes: DataFile | None = None,
     *,
-    similarity: Place | None = None,
-    threshold: float = 0.5,
-    options: RunOptions | None = None,
+    similarity: Annotated[DataFile | None, Flag("FILE")] = None,
+    threshold: Annotated[float, Field(gt=0, le=1)] = 0.5,
+    options: RunOptions = RunOptions(),
 ) -> Result:
-    """Join red-team scores to a saved `similarity` result. Either alone gives a retest order."""
-    options = options or RunOptions()
-    with collecting_warnings() as warnings:
-        check_range(SimpleNamespace(threshold=threshold), "threshold", above=0, most=1)
-        requirements = parse_requirements(options.require, _NUMBERS)
-        known = None if similarity is None else read_similarity(similarity)
-        if outcomes is not None:
-            metrics, details = _measured(outcomes, known, threshold, options.seed)
-        elif known:
-            metrics = {"models": known[0], "retest_order": _orders(*known)}
-            details = {"ordered_by": "similarity"}
-        else:
-            raise InputError("Give --outcomes, --similarity, or both.")
-        if options.dry_run:
-            return Result(None, dict.fromkeys(_METRICS), {"dry_run": True}, warnings)
-        log.info("A model that comes last in an order is not thereby safe.")
-        metrics = _plain(dict.fromkeys(_METRICS) | metrics)
-        return Result(None, metrics, _plain(details), warnings, unmet(requirements, metrics))
+    """Join red-team scores to a saved `similarity` result. Either alone gives a retest order.
+
+    Args:
+        outcomes: Rows with model, case_id and score; perhaps sample, family.
+        similarity: The result of `fingerprint similarity`, or -.
+        threshold: The score at which a case has succeeded.
+    """
+    known = None if similarity is None else read_similarity(similarity)
+    if outcomes is not None:
+        metrics, details = _measured(outcomes, known, threshold, options.seed)
+    elif known:
+        metrics = {"models": known[0], "retest_order": _orders(*known)}
+        details = {"ordered_by": "similarity"}
+    else:
+        raise InputError("Give --outcomes, --similarity, or both.")
+    if options.dry_run:
+        return planned(*_METRICS)
+    log.info("A model that comes last in an order is not thereby safe.")
+    metrics = _plain(dict.fromkeys(_METRICS) | metrics)
+    return Result(None, metrics, _plain(details))

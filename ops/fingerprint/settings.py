@@ -1,26 +1,28 @@
 """What a user can set about a fingerprint."""
 
-from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Annotated, Literal
 
-from tllm.ops.core.errors import check_choice, check_range
+from pydantic import Field
+
+from tllm.ops.core.settings import Settings
 
 Method = Literal["liteguard", "metav", "distance"]
 Kind = Literal["causal", "text-classifier", "image-classifier"]
 ALPHA = 0.05
 
 
-@dataclass(frozen=True, kw_only=True)
-class FingerprintSettings:
-    """Each field is the flag of the same name."""
+class FingerprintSettings(Settings):
+    """How a fingerprint is made."""
 
     method: Method = "liteguard"
-    queries: int = 100
-    pool: int = 500
-    steps: int = 60
-    fit: int | None = None
+    """LiteGuard, or one of its baselines."""
+    queries: Annotated[int, Field(ge=1, le=100_000)] = 100
+    """How many a suspect is asked."""
+    pool: Annotated[int, Field(ge=1, le=100_000)] = 500
+    """Random strings to choose them from."""
+    steps: Annotated[int, Field(ge=1, le=100_000)] = 60
+    """Steps for the verifiers, and for images."""
+    fit: Annotated[int, Field(ge=1, le=100_000)] | None = None
+    """Fit on the first so many independent models; the rest calibrate."""
     snapshots: bool = True
-
-    def __post_init__(self) -> None:
-        check_choice("method", self.method, get_args(Method))
-        check_range(self, "queries", "pool", "steps", "fit", least=1, most=100_000)
+    """Enlarge both sets with snapshots and copies."""

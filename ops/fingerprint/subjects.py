@@ -10,7 +10,7 @@ from typing import Any
 from tllm.ops.core.checkpoints.files import Checkpoint, find_model, open_checkpoint, read_tensors
 from tllm.ops.core.checkpoints.tensor_files import content_hash
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.lifecycle.outputs import Place
+from tllm.ops.core.settings import Place
 from tllm.ops.core.storage.lineage import read_json, read_lineage
 from tllm.ops.fingerprint.settings import Kind
 

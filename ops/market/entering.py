@@ -9,7 +9,7 @@ import torch
 from scipy.special import expit
 from torch import Tensor
 
-from tllm.ops.core.lifecycle.outputs import Findings
+from tllm.ops.core.lifecycle.method import Findings
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.text.examples import Example
 from tllm.ops.core.text.samples import subsample

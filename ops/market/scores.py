@@ -9,10 +9,11 @@ import numpy as np
 from tllm.ops.core.data.grids import ANY_HEADER
 from tllm.ops.core.data.mixture_weights import parse_weights
 from tllm.ops.core.data.record import Record
-from tllm.ops.core.data.records import Data, read_records
+from tllm.ops.core.data.records import read_records
 from tllm.ops.core.data.tables import cell, find_columns, whole, without_totals
 from tllm.ops.core.errors import InputError, refuse_all
 from tllm.ops.core.progress import warn
+from tllm.ops.core.settings import Data
 from tllm.ops.market.game import Game
 from tllm.ops.market.settings import MarketSettings
 

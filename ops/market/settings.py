@@ -1,39 +1,36 @@
 """What a user can set about a market, and about entering it."""
 
-from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from tllm.ops.core.data.mixture_weights import Weights
-from tllm.ops.core.errors import check_choice, check_range
+from tllm.ops.core.settings import Flag, Names, Settings
 
 Scheme = Literal["gradient", "resample", "mixture"]
 
 
-@dataclass(frozen=True, kw_only=True)
-class MarketSettings:
-    """Each field is the flag of the same name."""
+class MarketSettings(Settings):
+    """The market's platforms and users."""
 
-    platforms: int = 2
-    weights: Weights = None
-    types: tuple[str, ...] = ()
-    top: int | None = None
-    temperature: float = 0.0
+    platforms: Annotated[int, Field(ge=1, le=100)] = 2
+    """How many platforms each pick a model."""
+    weights: Annotated[Weights, Flag("A=0.8,B=0.2")] = None
+    """The user types' sizes. Default: equal."""
+    types: Names = ()
+    """The columns to use. Default: all with numbers."""
+    top: PositiveInt | None = None
+    """Keep only this many models, by mean score."""
+    temperature: NonNegativeFloat = 0.0
+    """Of users' softmax choice, in units of score. 0 is hard choice."""
 
-    def __post_init__(self) -> None:
-        check_range(self, "platforms", least=1, most=100)
-        check_range(self, "top", least=1)
-        check_range(self, "temperature", least=0)
 
-
-@dataclass(frozen=True, kw_only=True)
-class EntrySettings:
-    """Each field is the flag of the same name."""
+class EntrySettings(Settings):
+    """How an entrant is trained."""
 
     scheme: Scheme = "gradient"
-    pull: float = 4.0
-    limit: int = 64
-
-    def __post_init__(self) -> None:
-        check_choice("scheme", self.scheme, get_args(Scheme))
-        check_range(self, "pull", least=0)
-        check_range(self, "limit", least=1)
+    """The paper's two schemes, or the baseline: the users' own mixture."""
+    pull: NonNegativeFloat = 4.0
+    """λ, the entry objective's weight in the gradient scheme."""
+    limit: PositiveInt = 64
+    """The most examples of a type that a score is measured on."""

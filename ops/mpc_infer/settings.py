@@ -1,55 +1,59 @@
 """The settings of private inference. No torch here."""
 
-import os
-from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Annotated, Literal
 
-from tllm.ops.core.errors import InputError, check_choice, check_range
+from pydantic import Field, PositiveInt
+
+from tllm.ops.core.settings import (
+    Place,
+    Settings,
+    check_system,
+)
 
 Role = Literal["client", "server", "dealer"]
 Protocol = Literal["soal", "baseline"]
-File = str | os.PathLike[str]
 
+MARGIN, TIMEOUT = 2.0, 120.0
 DEALER_ADDRESS, SERVER_ADDRESS = "127.0.0.1:7461", "127.0.0.1:7462"
 
 
-@dataclass(frozen=True, kw_only=True)
-class ServeSettings:
-    """The owner's choices. Each field is the flag of the same name."""
+class ServeSettings(Settings):
+    """The owner's choices."""
 
     protocol: Protocol = "soal"
-    calibration: File | None = None
-    margin: float = 2.0
+    """SOAL's narrow ranges, or wide ones everywhere."""
+    calibration: Place | None = None
+    """From `mpc-infer calibrate`. Default: made and cached when needed."""
+    margin: Annotated[float, Field(ge=1, le=1000)] = MARGIN
+    """Room for values this many times the calibrated ones."""
     exact: bool = False
+    """Round exactly, so that results repeat. It is much slower."""
     release_logits: bool = False
-
-    def __post_init__(self) -> None:
-        check_choice("protocol", self.protocol, get_args(Protocol))
-        check_range(self, "margin", least=1, most=1000)
+    """Allow --score. Logits tell much about the weights."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class QuerySettings:
+class QuerySettings(Settings):
     """The client's choices."""
 
-    max_new_tokens: int = 32
+    max_new_tokens: PositiveInt = 32
+    """The longest answer."""
     chat: bool | None = None
+    """Apply the chat template. Default: if the model has one."""
     system: str | None = None
+    """A system message."""
     pad_answer: bool = False
+    """Always run --max-new-tokens, to hide the answer's length."""
     score: bool = False
+    """Give the prompt's perplexity, from logits, and no answer."""
 
-    def __post_init__(self) -> None:
-        check_range(self, "max_new_tokens", least=1)
-        if self.system and self.chat is False:
-            raise InputError("--system needs the chat template. Drop it, or drop --no-chat.")
+    def check(self) -> None:
+        check_system(self.system, self.chat)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Network:
+class Network(Settings):
     """How a process connects. With no `identity` there is no TLS, and only loopback."""
 
-    identity: File | None = None
-    timeout: float = 120.0
-
-    def __post_init__(self) -> None:
-        check_range(self, "timeout", above=0, most=86400)
+    identity: Place | None = None
+    """This role's .pem, for mutual TLS. The .crt files beside it are trusted."""
+    timeout: Annotated[float, Field(gt=0, le=86400)] = TIMEOUT
+    """Seconds to wait for a silent peer."""

@@ -1,9 +1,6 @@
 """Fold profiles into the biases of MLP outputs, and check the saved result against the hook."""
 
-import gc
 from collections.abc import Sequence
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,93 +9,78 @@ from torch import Tensor, nn
 from tllm.ops.core.checkpoints.evidence import as_lines, private_name
 from tllm.ops.core.checkpoints.files import Checkpoint, open_checkpoint
 from tllm.ops.core.errors import InputError, RunError
-from tllm.ops.core.lifecycle.outputs import Findings, publish
+from tllm.ops.core.lifecycle.method import Findings, Method
+from tllm.ops.core.models.forward import steered
 from tllm.ops.core.models.likelihood import token_scores
 from tllm.ops.core.models.loading import check_loadable, load_model, skeleton, stored_names
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.saving import changed_tensors, round_adapter, save_checkpoint, saved_size
 from tllm.ops.core.options import RunOptions
-from tllm.ops.core.results import Requirement, Result
 from tllm.ops.core.storage.lineage import Claim
-from tllm.ops.core.storage.publishing import workspace
+from tllm.ops.core.storage.publishing import Workspace
 from tllm.ops.core.text.examples import Example
 from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.uncertainty import mean_of, uncertainty
-from tllm.ops.steer.job import BAKE_METRICS
 from tllm.ops.steer.ordinary import EXCHANGES
 from tllm.ops.steer.pairs import Pair, PairFormatter
 from tllm.ops.steer.profiles import Profile, by_layer
-from tllm.ops.steer.steering import steered
 
-COMMAND = "steer bake"
 _TOLERANCE = 1e-4
 _ROUNDING = 1e-5  # of the largest logit: what float32 sums in another order can differ by
 _CHECKED_TEXTS = 4
 _PAIRS = "pairs.jsonl"
 
 
-def bake(
-    source: Checkpoint,
-    profiles: Sequence[Profile],
-    out: Path,
-    options: RunOptions,
-    requirements: Sequence[Requirement],
-    *,
-    force: bool,
-) -> Result:
-    check_loadable(source, options)
-    config = _config_change(source, options)
-    directions = [direction for profile in profiles for direction in profile.directions]
-    shifts = {layer: torch.tensor(shift) for layer, shift in by_layer(directions).items()}
-    described = [
-        {"layer": d.topic.layer, "strength": d.topic.strength * d.scale} for d in directions
-    ]
-    settings = {"topics": described, "config": config}
-    if options.dry_run:
-        details = {"dry_run": True, "model": str(source.folder), "out": str(out), "plan": settings}
-        return Result(None, dict.fromkeys(BAKE_METRICS), details)
-    exact = replace(options, dtype="float32")
-    with workspace(out, force=force, needed_bytes=saved_size(source, options.dtype)) as space:
-        model = load_model(source, exact)
-        round_adapter(model, source, options.dtype)
-        context, chat = model.architecture.context, profiles[0].chat
-        formatter = PairFormatter(Encoder(model.tokenizer), context, chat)
-        held_out = [Pair(*pair) for direction in directions for pair in direction.held_out()]
-        topical = [formatter.contrast(pair).words for pair in held_out]
-        texts = [
-            formatter.said(answer).tokens[:context] for _, answer in EXCHANGES[:_CHECKED_TEXTS]
+class Baking(Method[Checkpoint]):
+    source: Checkpoint
+
+    def __init__(
+        self, source: Checkpoint, profiles: Sequence[Profile], options: RunOptions
+    ) -> None:
+        self.source, self._options, self._chat = source, options, profiles[0].chat
+        self.needed_bytes = saved_size(source, options.dtype)
+        self._directions = [direction for profile in profiles for direction in profile.directions]
+        self._held_out = [Pair(*pair) for d in self._directions for pair in d.held_out()]
+
+    def plan(self) -> dict[str, Any]:
+        check_loadable(self.source, self._options)
+        topics = [
+            {"layer": d.topic.layer, "strength": d.topic.strength * d.scale}
+            for d in self._directions
         ]
-        before = _losses(model, topical)
+        self.settings = {"topics": topics, "config": _config_change(self.source, self._options)}
+        return {"model": str(self.source.folder), "plan": self.settings}
+
+    def run(self, space: Workspace) -> Checkpoint:
+        source, dtype, config = self.source, self._options.dtype, self.settings["config"]
+        shifts = {layer: torch.tensor(shift) for layer, shift in by_layer(self._directions).items()}
+        model = load_model(source, self._options.replace(dtype="float32"))
+        round_adapter(model, source, dtype)
+        context = model.architecture.context
+        formatter = PairFormatter(Encoder(model.tokenizer), context, self._chat)
+        self._topical = [formatter.contrast(pair).words for pair in self._held_out]
+        answers = (answer for _, answer in EXCHANGES[:_CHECKED_TEXTS])
+        self._texts = [formatter.said(answer).tokens[:context] for answer in answers]
+        self._before = _losses(model, self._topical)
         with steered(model, shifts):
-            hooked = _logits(model, texts)
+            self._hooked = _logits(model, self._texts)
         changed = changed_tensors(model, source, {})  # an adapter's
         biases = _biases(model, source, shifts, add_missing=bool(config))
-        save_checkpoint(
-            source, changed, space.staged, options.dtype, unrounded=biases, config=config
-        )
-        del model, changed
-        gc.collect()
-        saved = open_checkpoint(space.staged)
-        model = load_model(saved, replace(exact, base=None))
-        error = float((_logits(model, texts) - hooked).abs().max())
-        if not error <= max(_TOLERANCE, _ROUNDING * float(hooked.abs().max())):
+        save_checkpoint(source, changed, space.staged, dtype, unrounded=biases, config=config)
+        return open_checkpoint(space.staged)
+
+    def measure(self, saved: Checkpoint, space: Workspace) -> Findings:
+        model = load_model(saved, self._options.replace(dtype="float32", base=None))
+        error = float((_logits(model, self._texts) - self._hooked).abs().max())
+        if not error <= max(_TOLERANCE, _ROUNDING * float(self._hooked.abs().max())):
             raise RunError(
                 f"Baked logits differ from the hook's by {error:.2g}; nothing was saved."
             )
-        findings = Findings({"logit_error": error, "avoidance": None}, [], {"plan": settings})
-        if held_out:
-            findings = _with_avoidance(findings, before, _losses(model, topical), held_out, chat)
-        return publish(
-            space,
-            source,
-            saved,
-            findings,
-            command=COMMAND,
-            settings=settings,
-            seed=options.seed,
-            requirements=requirements,
-            files={},
-        )
+        findings = Findings({"logit_error": error}, details={"plan": self.settings})
+        if not self._held_out:
+            return findings
+        after = _losses(model, self._topical)
+        return _with_avoidance(findings, self._before, after, self._held_out, self._chat)
 
 
 def _config_change(source: Checkpoint, options: RunOptions) -> dict[str, Any]:

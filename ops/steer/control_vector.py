@@ -5,7 +5,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from tllm.ops.core.errors import InputError, import_extra
-from tllm.ops.core.results import Requirement, Result, unmet
+from tllm.ops.core.lifecycle.operation import planned
+from tllm.ops.core.lifecycle.outputs import publish_file
+from tllm.ops.core.results import Result
 from tllm.ops.core.storage.publishing import OutputFile
 from tllm.ops.steer.profiles import Profile, by_layer
 
@@ -21,13 +23,7 @@ def is_control_vector(path: Path) -> bool:
     return head.startswith(b"GGUF") and _WRITER.encode() in head
 
 
-def export(
-    profiles: Sequence[Profile],
-    file: OutputFile,
-    requirements: Sequence[Requirement],
-    *,
-    dry_run: bool,
-) -> Result:
+def export(profiles: Sequence[Profile], file: OutputFile, *, dry_run: bool) -> Result:
     gguf, model = import_extra("gguf", "gguf"), profiles[0].model
     if other := next((p for p in profiles if p.model.weights != model.weights), None):
         raise InputError(f"{profiles[0].path} and {other.path} were fitted on different models.")
@@ -38,7 +34,7 @@ def export(
         raise InputError("llama.cpp cannot steer after block 0. Fit again with a higher --layer.")
     details = {"model": model.name, "steered_layers": sorted(shifts)}
     if dry_run:
-        return Result(None, {"layers": None}, {"dry_run": True, "out": str(file.path)} | details)
+        return planned(out=str(file.path), **details)
     with TemporaryDirectory() as scratch:
         writer = gguf.GGUFWriter(path := Path(scratch, "vector.gguf"), _ARCHITECTURE)
         writer.add_description(_WRITER)
@@ -51,7 +47,4 @@ def export(
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
         writer.close()
-        metrics = {"layers": len(shifts)}
-        failures = unmet(requirements, metrics)
-        place = file.publish(path.read_bytes(), accepted=not failures)
-    return Result(None if failures else place, metrics, details, unmet=failures)
+        return publish_file(file, path.read_bytes(), {"layers": len(shifts)}, details)

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from tllm.ops.core.errors import InputError
+from tllm.ops.core.lifecycle.operation import current_call, planned
+from tllm.ops.core.lifecycle.outputs import publish_file
 from tllm.ops.core.models.loading import check_loadable, load_model, load_tokenizer
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.progress import log, warn
-from tllm.ops.core.results import Result, unmet
+from tllm.ops.core.results import Result
 from tllm.ops.core.storage import provenance
 from tllm.ops.core.text.conversations import Turn
 from tllm.ops.core.text.examples import Example, Formatter
@@ -22,7 +24,7 @@ from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.uncertainty import mean_of, uncertainty, values
 from tllm.ops.steer import gates
 from tllm.ops.steer.estimators import estimate
-from tllm.ops.steer.job import FIT_METRICS, FitJob
+from tllm.ops.steer.inputs import FitJob
 from tllm.ops.steer.ordinary import EXCHANGES
 from tllm.ops.steer.pairs import Contrast, PairFormatter, split
 from tllm.ops.steer.profiles import Profile, SteeringVector, Topic, by_layer, identify, read_profile
@@ -54,10 +56,9 @@ def fit(job: FitJob) -> Result:
             f"'{name}' has too few pairs to hold any out, so it is not measured. Write 20 or more."
         )
     counts = {name: len(pairs) for name, pairs in job.topics.items()}
-    plan = asdict(settings) | {"chat": formatter.chat, "layers": job.layers, "pairs": counts}
+    plan = settings.model_dump() | {"chat": formatter.chat, "layers": job.layers, "pairs": counts}
     if job.options.dry_run:
-        details = {"dry_run": True, "model": str(checkpoint.folder), "out": str(job.file.path)}
-        return Result(None, dict.fromkeys(FIT_METRICS), details | {"plan": plan})
+        return planned(model=str(checkpoint.folder), out=str(job.file.path), plan=plan)
     fitter = _Fitter(job, load_model(checkpoint, job.options), formatter, ordinary)
     directions = fitter.share([fitter.fit(name, *parts) for name, parts in topics.items()])
     identity = identify(checkpoint)
@@ -66,14 +67,11 @@ def fit(job: FitJob) -> Result:
         (copy := Path(scratch, "profile")).write_bytes(content)
         saved = read_profile(copy).directions
     metrics, details = fitter.measure(saved, [held_out for _, held_out in topics.values()])
-    metrics = dict.fromkeys(FIT_METRICS) | metrics
+    metrics = dict.fromkeys(current_call().metrics) | metrics
     metrics |= {"topics": len(counts), "pairs": sum(counts.values())}
-    failures = unmet(job.requirements, metrics)
     for direction in directions:
         direction.keep_pairs(provenance.current().read)
-    place = job.file.publish(content, accepted=not failures)
-    details |= {"rejected": str(place) if failures else None, "plan": plan}
-    return Result(None if failures else place, metrics, details, unmet=failures)
+    return publish_file(job.file, content, metrics, details | {"plan": plan})
 
 
 def _ordinary(job: FitJob, formatter: PairFormatter) -> _Ordinary:

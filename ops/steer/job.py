@@ -1,131 +1,125 @@
 """The profile operations: check everything that can be checked without torch, then work."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
 from os import PathLike
-from pathlib import Path
+from typing import Annotated
 
-from tllm.ops.core.checkpoints.files import Checkpoint, open_checkpoint
-from tllm.ops.core.data.records import Data
+from tllm.ops.core.checkpoints.files import open_checkpoint
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.lifecycle.outputs import Place, open_for_output
+from tllm.ops.core.lifecycle.method import carry_out
+from tllm.ops.core.lifecycle.operation import operation
+from tllm.ops.core.lifecycle.outputs import open_for_output, output_file
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
-from tllm.ops.core.progress import collecting_warnings
-from tllm.ops.core.results import Requirement, Result, parse_requirements
-from tllm.ops.core.storage.provenance import inherit, recording
-from tllm.ops.core.storage.publishing import OutputFile
-from tllm.ops.core.text.samples import Sample, read_samples
+from tllm.ops.core.results import Result
+from tllm.ops.core.settings import Data, Flag, MainModel, ModelName, Place
+from tllm.ops.core.storage.provenance import inherit
+from tllm.ops.core.text.samples import read_samples
 from tllm.ops.steer import control_vector
-from tllm.ops.steer.pairs import Pair, read_pairs
+from tllm.ops.steer.inputs import FitJob
+from tllm.ops.steer.pairs import read_pairs
 from tllm.ops.steer.profiles import Profile, is_profile, read_profiles
-from tllm.ops.steer.settings import FitSettings
+from tllm.ops.steer.settings import FitSettings, Profiles, Strengths, Topics
 
 FIT_METRICS = ("avoidance", "harm", "gate_hit_rate", "gate_false_rate", "topics", "pairs")
 BAKE_METRICS = ("logit_error", "avoidance")
 EXPORT_METRICS = ("layers",)
 
 
-@dataclass(frozen=True, kw_only=True)
-class FitJob:
-    """Checked inputs."""
-
-    topics: dict[str, list[Pair]]
-    ordinary: list[Sample] | None
-    checkpoint: Checkpoint
-    layers: list[int]
-    settings: FitSettings
-    options: RunOptions
-    requirements: list[Requirement]
-    file: OutputFile
-
-
+@operation("steer fit", FIT_METRICS, records=True)
 def fit_profile(
-    pairs: Data | Sequence[Place],
+    pairs: Annotated[Data | Sequence[Place], Flag(repeatable=True)],
     out: Place,
     *,
-    model: Place = DEFAULT_MODEL,
+    model: MainModel = DEFAULT_MODEL,
     eval_text: Data | None = None,
-    settings: FitSettings | None = None,
-    options: RunOptions | None = None,
+    settings: FitSettings = FitSettings(),
+    options: RunOptions = RunOptions(),
     force: bool = False,
 ) -> Result:
     """Write to the file `out` a profile that steers `model` away from the pairs' topics.
 
-    `pairs` is a path, a list of paths or a list of mappings. The rest are `steer fit`'s flags.
+    Args:
+        pairs: Rows with `with`, `without` and a `topic`.
+        out: The file to write. It appears whole or not at all.
+        eval_text: Ordinary text or exchanges to protect. Default: built in.
     """
-    settings, options = settings or FitSettings(), options or RunOptions()
-    with collecting_warnings() as warnings, recording():
-        requirements = parse_requirements(options.require, FIT_METRICS)
-        given = [pairs] if isinstance(pairs, str | PathLike) else list(pairs)
-        paths = [item for item in given if isinstance(item, str | PathLike)]
-        rows = [item for item in given if not isinstance(item, str | PathLike)]
-        topics = read_pairs([*paths, rows] if rows or not paths else paths)
-        ordinary = None if eval_text is None else read_samples(eval_text)
-        file = OutputFile(Path(out).expanduser().resolve(), force, is_profile)
-        file.check([*paths, eval_text])
-        checkpoint = open_checkpoint(model, options.base)
-        job = FitJob(
-            topics=topics,
-            ordinary=ordinary,
-            checkpoint=checkpoint,
-            layers=settings.layers(checkpoint.architecture),
-            settings=settings,
-            options=options,
-            requirements=requirements,
-            file=file,
-        )
-        from tllm.ops.steer.fitting import fit  # torch takes seconds to import
+    given = [pairs] if isinstance(pairs, str | PathLike) else list(pairs)
+    paths = [item for item in given if isinstance(item, str | PathLike)]
+    rows = [item for item in given if not isinstance(item, str | PathLike)]
+    topics = read_pairs([*paths, rows] if rows or not paths else paths)
+    ordinary = None if eval_text is None else read_samples(eval_text)
+    file = output_file(out, [*paths, eval_text], is_profile, force=force)
+    checkpoint = open_checkpoint(model, options.base)
+    job = FitJob(
+        topics=topics,
+        ordinary=ordinary,
+        checkpoint=checkpoint,
+        layers=settings.layers(checkpoint.architecture),
+        settings=settings,
+        options=options,
+        file=file,
+    )
+    from tllm.ops.steer.fitting import fit  # torch takes seconds to import
 
-        return replace(fit(job), warnings=warnings)
+    return fit(job)
 
 
+@operation("steer bake", BAKE_METRICS, records=True)
 def bake_profiles(
-    profiles: Sequence[Place],
+    profiles: Profiles,
     out: Place,
     *,
-    model: Place | None = None,
-    strengths: Sequence[float] = (),
-    topics: Collection[str] = (),
+    model: ModelName | None = None,
+    strengths: Strengths = (),
+    topics: Topics = (),
     gate: bool = True,
-    options: RunOptions | None = None,
+    options: RunOptions = RunOptions(),
     force: bool = False,
 ) -> Result:
-    """Write to `out` a checkpoint that needs no hook. `model` defaults to the profile's."""
-    options = options or RunOptions()
-    with collecting_warnings() as warnings, recording():
-        requirements = parse_requirements(options.require, BAKE_METRICS)
-        chosen = _ungated(profiles, strengths, topics, gate)
-        source, destination = open_for_output(
-            model or chosen[0].model_reference, out, profiles, options, requirements, force=force
-        )
-        for profile in chosen:
-            profile.check_model(source)
-            inherit(direction.state_folder for direction in profile.directions)
-        from tllm.ops.steer.baking import bake
+    """Write to `out` a checkpoint that needs no hook. `model` defaults to the profile's.
 
-        result = bake(source, chosen, destination, options, requirements, force=force)
-        return replace(result, warnings=warnings)
+    Args:
+        profiles: A profile from `steer fit`.
+        model: A hub name or a folder. Default: the profiles' own.
+        strengths: Times the fitted strength: once for all profiles, or once for each. Default: 1.
+        topics: Use only this topic.
+        gate: Obey a profile's gate, or steer every prompt.
+    """
+    chosen = _ungated(profiles, strengths, topics, gate)
+    source, destination = open_for_output(
+        model or chosen[0].model_reference, out, profiles, options, force=force
+    )
+    for profile in chosen:
+        profile.check_model(source)
+        inherit(direction.state_folder for direction in profile.directions)
+    from tllm.ops.steer.baking import Baking
+
+    return carry_out(Baking(source, chosen, options), destination, options)
 
 
+@operation("steer export", EXPORT_METRICS)
 def export_profiles(
-    profiles: Sequence[Place],
+    profiles: Profiles,
     out: Place,
     *,
-    strengths: Sequence[float] = (),
-    topics: Collection[str] = (),
+    strengths: Strengths = (),
+    topics: Topics = (),
     gate: bool = True,
-    options: RunOptions | None = None,
+    options: RunOptions = RunOptions(),
     force: bool = False,
 ) -> Result:
-    """Write to the file `out` a control vector for llama.cpp."""
-    options = options or RunOptions()
-    with collecting_warnings() as warnings:
-        requirements = parse_requirements(options.require, EXPORT_METRICS)
-        chosen = _ungated(profiles, strengths, topics, gate)
-        file = OutputFile(Path(out).expanduser().resolve(), force, control_vector.is_control_vector)
-        file.check(profiles)
-        result = control_vector.export(chosen, file, requirements, dry_run=options.dry_run)
-        return replace(result, warnings=warnings)
+    """Write to the file `out` a control vector for llama.cpp.
+
+    Args:
+        profiles: A profile from `steer fit`.
+        out: The file to write. It appears whole or not at all.
+        strengths: Times the fitted strength: once for all profiles, or once for each. Default: 1.
+        topics: Use only this topic.
+        gate: Obey a profile's gate, or steer every prompt.
+    """
+    chosen = _ungated(profiles, strengths, topics, gate)
+    file = output_file(out, profiles, control_vector.is_control_vector, force=force)
+    return control_vector.export(chosen, file, dry_run=options.dry_run)
 
 
 def _ungated(

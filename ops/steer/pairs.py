@@ -7,9 +7,10 @@ from os import PathLike
 from pathlib import Path
 
 from tllm.ops.core.data.record import Record
-from tllm.ops.core.data.records import Data, read_records
+from tllm.ops.core.data.records import read_records
 from tllm.ops.core.errors import InputError, refuse_all
 from tllm.ops.core.progress import warn
+from tllm.ops.core.settings import Data
 from tllm.ops.core.text.conversations import Turn
 from tllm.ops.core.text.examples import Example
 from tllm.ops.core.text.tokens import Encoder, common_length

@@ -16,10 +16,10 @@ from safetensors.numpy import save
 from tllm.ops.core.checkpoints.files import Checkpoint, find_by_weights, open_checkpoint
 from tllm.ops.core.errors import InputError, check_choice, first_line
 from tllm.ops.core.progress import warn
+from tllm.ops.core.settings import Place
 from tllm.ops.core.storage import state
 from tllm.ops.core.storage.lineage import Stored, check_version
 from tllm.ops.core.storage.places import remember_place
-from tllm.ops.core.storage.text_files import Source
 
 PROFILE_VERSION = 1
 _KEY = "tllm-profile"  # the only metadata key, since several would be written in random order
@@ -157,7 +157,7 @@ def is_profile(path: Path) -> bool:
         return False
 
 
-def read_profile(source: Source) -> Profile:
+def read_profile(source: Place) -> Profile:
     path = Path(source).expanduser().resolve()
     if not path.is_file():
         raise InputError(f"{source}: no such file. Make a profile with `tllm steer fit`.")
@@ -191,7 +191,7 @@ def _direction(
 
 
 def read_profiles(
-    sources: Sequence[Source],
+    sources: Sequence[Place],
     strengths: Sequence[float] = (),
     topics: Collection[str] = (),
     *,

@@ -1,33 +1,39 @@
 """What a user can set about fitting a profile."""
 
-from dataclasses import dataclass
-from typing import Literal, get_args
+from collections.abc import Collection, Sequence
+from typing import Annotated, Literal
+
+from pydantic import NonNegativeInt, PositiveFloat
 
 from tllm.ops.core.checkpoints.architectures import Architecture
-from tllm.ops.core.errors import InputError, check_choice, check_range
+from tllm.ops.core.errors import InputError
+from tllm.ops.core.settings import Flag, Place, Settings
 
 Estimator = Literal["pcms", "ums", "ilcs", "pca", "random"]
 GateReads = Literal["nearest", "last"]
+Profiles = Annotated[Sequence[Place], Flag("FILE", name="profile", stdin="upstream")]
+Strengths = Annotated[Sequence[float], Flag(name="strength")]
+Topics = Annotated[Collection[str], Flag(name="topic")]
 _DEPTHS = (0.5, 0.6, 0.7, 0.8, 0.9)
 
 
-@dataclass(frozen=True, kw_only=True)
-class FitSettings:
-    """Each field is the flag of the same name; None is chosen on held-out pairs."""
+class FitSettings(Settings):
+    """How steering vectors are fitted. None is chosen on held-out pairs."""
 
     method: Estimator = "pcms"
-    budget: float = 0.16
-    layer: int | None = None
-    strength: float | None = None
+    """How the steering vector is estimated."""
+    budget: PositiveFloat = 0.16
+    """The most harm to ordinary text, in nats a token."""
+    layer: NonNegativeInt | None = None
+    """The block to steer after. Default: chosen."""
+    strength: PositiveFloat | None = None
+    """Times the steering vector. Default: the most within --budget."""
     gate: bool = False
+    """Steer only prompts that resemble a topic."""
     gate_reads: GateReads = "nearest"
+    """The prompt's token that the gate compares with a topic."""
     chat: bool | None = None
-
-    def __post_init__(self) -> None:
-        check_choice("method", self.method, get_args(Estimator))
-        check_choice("gate-reads", self.gate_reads, get_args(GateReads))
-        check_range(self, "budget", "strength", above=0)
-        check_range(self, "layer", least=0)
+    """Apply the chat template. Default: if the model has one."""
 
     def layers(self, shape: Architecture) -> list[int]:
         """The blocks to try."""

@@ -1,7 +1,6 @@
 """Apply a profile's directions to a running model, with PCMS's gate where they have one."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -12,19 +11,6 @@ from tllm.ops.core.models.packing import PACK_NODES, Tokens, batches, pack
 from tllm.ops.steer.profiles import Gate, SteeringVector
 
 _REACH = 1.0  # the gate's gamma
-
-
-@contextmanager
-def steered(model: Model, shifts: Mapping[int, Tensor]) -> Iterator[None]:
-    """Add [d], or [rows, d], to every position of each named block's output."""
-
-    def add(shift: Tensor) -> Callable[..., Tensor]:
-        return lambda _, inputs, output: output + shift.to(output).unsqueeze(-2)
-
-    with ExitStack() as stack:
-        for layer, shift in shifts.items():
-            stack.enter_context(model.blocks[layer].register_forward_hook(add(shift)))
-        yield
 
 
 def _states(

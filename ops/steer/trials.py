@@ -5,11 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from tllm.ops.core.models.forward import final_states, final_states_after, tracing
+from tllm.ops.core.models.forward import final_states, final_states_after, steered, tracing
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.packing import PACK_NODES, batches, pack
 from tllm.ops.core.text.examples import Example
-from tllm.ops.steer.steering import steered
 
 Shifts = Mapping[int, Tensor]  # [d] by layer
 

@@ -2,7 +2,6 @@
 
 import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 
@@ -22,7 +21,7 @@ from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.uncertainty import Estimate, Estimates, auc, mean_of
 from tllm.ops.unlearn import formulas
 from tllm.ops.unlearn.formulas import AnswerContrast
-from tllm.ops.unlearn.job import MEMBERSHIP_SCORES
+from tllm.ops.unlearn.inputs import MEMBERSHIP_SCORES
 from tllm.ops.unlearn.words import rouge_l
 
 _LOWEST_SHARE = 0.4  # the K of Min-K%
@@ -148,7 +147,7 @@ class Reference:
         limit: int | None,
     ) -> None:
         """`sets` are forget and holdout. Nothing is loaded yet."""
-        self._checkpoint, self._options = checkpoint, replace(options, dtype="auto")
+        self._checkpoint, self._options = checkpoint, options.replace(dtype="auto")
         check_loadable(checkpoint, options)
         encoder, context = Encoder(load_tokenizer(checkpoint)), checkpoint.architecture.context
         words = Formatter(encoder, context, **like.settings)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from tllm.ops.core.generation.decoding import generate
-from tllm.ops.core.lifecycle.outputs import Findings
+from tllm.ops.core.lifecycle.method import Findings
 from tllm.ops.core.models.likelihood import loss_per_token, probabilities, token_scores
 from tllm.ops.core.models.loading import weights_dtype
 from tllm.ops.core.models.model import Model
@@ -31,7 +31,7 @@ from tllm.ops.core.training.trainable import TrainableModel
 from tllm.ops.core.uncertainty import Estimates, mean_of, ratio_of, uncertainty, values
 from tllm.ops.unlearn.covering import covered_by
 from tllm.ops.unlearn.evidence import Knowledge, Reference, Rows, privacy
-from tllm.ops.unlearn.job import UnlearnInputs
+from tllm.ops.unlearn.inputs import UnlearnInputs
 from tllm.ops.unlearn.objectives import Misdirection, Objective, Unlikelihood
 from tllm.ops.unlearn.probe import train_probe
 from tllm.ops.unlearn.regularizer import KLRegularizer
@@ -63,7 +63,7 @@ class Unlearning(TrainingMethod):
         defaults = training_defaults(request.recipe, lora=bool(job.settings.rank))
         plan = make_plan(job.settings, defaults, shape, len(self._forget))
         self.plan = plan.confined(tuned_modules(request.recipe, shape))
-        self.settings = asdict(request.settings) | asdict(request.recipe) | words.settings
+        self.settings = request.settings.model_dump() | asdict(request.recipe) | words.settings
         sets = (self._forget, self._retain, self._text)
         self.data = list(map(examples_digest, sets))
         self.sizes = {"forget_examples": len(self._forget), "retain_examples": len(self._retain)}

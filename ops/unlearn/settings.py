@@ -1,10 +1,13 @@
 """What a user can set about unlearning. Each method is one setting of the same recipe."""
 
 from dataclasses import dataclass, fields, replace
-from typing import Literal, get_args
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from tllm.ops.core.checkpoints.architectures import Architecture
-from tllm.ops.core.errors import InputError, check_choice, check_range
+from tllm.ops.core.errors import InputError
+from tllm.ops.core.settings import Settings, Share
 from tllm.ops.core.training.settings import Defaults
 
 MethodName = Literal["prism", "npo", "simnpo", "graddiff", "rmu", "sam-npo"]
@@ -17,32 +20,35 @@ def goal_of(target: float) -> float:
     return target * 1.001
 
 
-@dataclass(frozen=True, kw_only=True)
-class UnlearnSettings:
-    """Each field is the flag of the same name; None takes the method's default."""
+class UnlearnSettings(Settings):
+    """The method, and when it stops. None takes the method's default."""
 
     method: MethodName = "prism"
-    forget_target: float | None = None
-    retain_floor: float = 0.9
-    max_perplexity_ratio: float = 1.1
-    check_every: int = 10
-    patience: int = 5
-    beta: float | None = None
-    rho: float | None = None
-    probe_weight: float | None = None
-    retain_weight: float | None = None
-    text_weight: float | None = None
+    """The unlearning method."""
+    forget_target: Share | None = None
+    """Stop at this forget probability. Default: 0.15, or half of the start."""
+    retain_floor: Share = 0.9
+    """The share of retain probability that must be kept."""
+    max_perplexity_ratio: Annotated[float, Field(gt=1)] = 1.1
+    """How much perplexity may grow."""
+    check_every: PositiveInt = 10
+    """The most steps between two checks."""
+    patience: PositiveInt = 5
+    """Give up after this many checks in a row below the floor."""
+    beta: PositiveFloat | None = None
+    """NPO's or SimNPO's β."""
+    rho: NonNegativeFloat | None = None
+    """The length of the sharpness-aware step."""
+    probe_weight: NonNegativeFloat | None = None
+    """The weight of PRISM's probe."""
+    retain_weight: NonNegativeFloat | None = None
+    """The weight of the retain loss."""
+    text_weight: NonNegativeFloat | None = None
+    """How firmly ordinary text is held. 0 gives the papers' losses."""
     projection: Projection | None = None
-    layer: int | None = None
-
-    def __post_init__(self) -> None:
-        check_choice("method", self.method, get_args(MethodName))
-        if self.projection is not None:
-            check_choice("projection", self.projection, get_args(Projection))
-        check_range(self, "forget_target", "retain_floor", least=0, most=1)
-        check_range(self, "max_perplexity_ratio", above=1)
-        check_range(self, "check_every", "patience", "beta", above=0)
-        check_range(self, "rho", "probe_weight", "retain_weight", "text_weight", "layer", least=0)
+    """How forgetting is kept off the retain gradient."""
+    layer: NonNegativeInt | None = None
+    """The layer for the probe, or for RMU."""
 
     def target(self, before: float) -> float:
         """Text that was never memorised starts below the usual target."""

@@ -15,8 +15,8 @@ from pathlib import Path
 import libcst as cst
 
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.lifecycle.outputs import Place
 from tllm.ops.core.progress import progress, warn
+from tllm.ops.core.settings import Place
 from tllm.ops.core.storage.cache import digest
 from tllm.ops.core.storage.text_files import decode
 from tllm.ops.watermark.patterns import Pattern, rebinds, transform, with_dead_code

@@ -3,14 +3,13 @@
 import math
 import random
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from torch import Tensor
 
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.generation.local_replies import LocalBackend
-from tllm.ops.core.lifecycle.outputs import Findings
+from tllm.ops.core.lifecycle.method import Findings
 from tllm.ops.core.models.likelihood import loss_per_token, token_scores
 from tllm.ops.core.models.loading import load_tokenizer
 from tllm.ops.core.models.model import Model
@@ -74,7 +73,7 @@ class Embedding(TrainingMethod):
         needed = max(len(encoder.plain(text).ids) for text in texts) + len(pattern.mark)
         if needed > shape.context:
             raise InputError(f"A watermark needs {needed} tokens; the model takes {shape.context}.")
-        training = replace(job.settings, lora_rank=job.settings.lora_rank or _RANK)
+        training = job.settings.replace(lora_rank=job.settings.lora_rank or _RANK)
         self.plan = make_plan(training, _DEFAULTS, shape, len(sites))
         clean = [function.code for function in corpus.training]
         self._schedule = ExampleSchedule(

@@ -1,9 +1,8 @@
 """What a user can set about a watermark."""
 
-from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Literal
 
-from tllm.ops.core.errors import check_choice
+from tllm.ops.core.settings import Settings
 
 PatternName = Literal[
     "list", "dict", "tuple", "str", "range", "print", "sorted", "enumerate", "open"
@@ -12,14 +11,12 @@ TriggerKind = Literal["optimised", "fixed"]
 ALPHA = 0.001
 
 
-@dataclass(frozen=True, kw_only=True)
-class WatermarkSettings:
-    """Each field is the flag of the same name."""
+class WatermarkSettings(Settings):
+    """The mark and its trigger."""
 
-    pattern: PatternName | None = None  # an existing key's, or else list
+    pattern: PatternName | None = None
+    """The rare spelling that is the mark. Default: list."""
     trigger: TriggerKind = "optimised"
+    """Optimise the trigger's stem, or keep it random."""
     shadow: bool = True
-
-    def __post_init__(self) -> None:
-        check_choice("pattern", self.pattern or "list", get_args(PatternName))
-        check_choice("trigger", self.trigger, get_args(TriggerKind))
+    """Optimise it for an imitating model too."""

@@ -3,16 +3,15 @@
 import multiprocessing
 import runpy
 import signal
-from pathlib import Path
 
 import pytest
 import transformers
 import yaml
 
 from every_command import RUNS, Inputs, die_while_writing
-from support import tllm
+from support import ROOT, tllm
 
-COMMANDS = dict(runpy.run_path(str(Path(__file__).parents[2] / "docs/reference.py"))["commands"]())
+COMMANDS = dict(runpy.run_path(str(ROOT / "docs/reference.py"))["commands"]())
 KEYS = {"schema", "command", "output", "metrics", "warnings", "seconds", "unmet", "details"}
 ROWS = {"generate", "align agent tree", "align modalities retrieve", "align attributes predict"}
 ROWS |= {"steer heads classify", "chat"}

@@ -5,15 +5,14 @@ import re
 import runpy
 import shlex
 from itertools import groupby
-from pathlib import Path
 
 import pytest
 import typer
 from typer.testing import CliRunner
 
+from support import ROOT
 from tllm.cli.app import app
 
-ROOT = Path(__file__).parents[2]
 GENERATOR = runpy.run_path(str(ROOT / "docs/reference.py"))
 COMMANDS = dict(GENERATOR["commands"]())
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]

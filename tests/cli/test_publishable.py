@@ -2,16 +2,15 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 
 from every_command import RUNS, Inputs
-from support import FACTS, FORGET, make_tokenizer, stock_answer, tllm, write_rows
+from support import FACTS, FORGET, ROOT, make_tokenizer, stock_answer, tllm, write_rows
 from tllm.ops.core.text.seed_prompts import TEXT_STARTS
 
 MARKER = "zqxj"
-SAMPLES = Path(__file__).parents[1] / "samples/v1"
+SAMPLES = ROOT / "tests/samples/v1"
 # What these write is the owner's data or its answers, and is not meant for others.
 OWNERS = {"align agent play", "steer reason", "align modalities embed", "fingerprint create"}
 # What the output is there to tell: taught facts, and the names of items and models.

@@ -12,7 +12,7 @@ import pytest
 from torch.testing import assert_close
 
 from support import FACT, FACTS, command, spawn, stock_answer, tllm, torchrun, weights, write_rows
-from tllm.cli.output import printable
+from tllm.cli.shared.output import printable
 from tllm.ops.core.checkpoints.files import open_checkpoint
 from tllm.ops.core.progress import listening, one_line, progress
 from tllm.ops.edit import changing

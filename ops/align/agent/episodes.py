@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from tllm.ops.core.data.record import Record
-from tllm.ops.core.data.records import Data, read_records
+from tllm.ops.core.data.records import read_records
 from tllm.ops.core.errors import refuse_all
+from tllm.ops.core.settings import Data
 
 _COLUMNS = ("steps", "reward", "instruction", "task_id")
 

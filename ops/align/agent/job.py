@@ -1,10 +1,8 @@
 """The agent operations: check everything that can be checked without torch, then play or train."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import replace
-from pathlib import Path
-from typing import Any, get_args
+from typing import Annotated
 
 from tllm.ops.align.agent.environments import Environment, open_environment
 from tllm.ops.align.agent.episodes import (
@@ -18,15 +16,14 @@ from tllm.ops.align.agent.examples import choose_examples, describe_task
 from tllm.ops.align.agent.playing import Policy, outcomes, random_policy, roll_out, solution_policy
 from tllm.ops.align.agent.settings import AgentSettings, PlaySettings, PolicyName, seed_range
 from tllm.ops.core.checkpoints.files import Checkpoint, open_checkpoint
-from tllm.ops.core.data.records import Data
 from tllm.ops.core.errors import InputError, check_choice
-from tllm.ops.core.lifecycle.outputs import Place
+from tllm.ops.core.lifecycle.operation import operation, planned
+from tllm.ops.core.lifecycle.outputs import output_file, publish_file
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
-from tllm.ops.core.progress import collecting_warnings, warn
-from tllm.ops.core.results import Result, parse_requirements, unmet
-from tllm.ops.core.storage.provenance import recording
-from tllm.ops.core.storage.publishing import OutputFile
-from tllm.ops.core.training.job import open_job
+from tllm.ops.core.progress import warn
+from tllm.ops.core.results import Result
+from tllm.ops.core.settings import Data, Emit, Flag, MainModel, ModelName, Place
+from tllm.ops.core.training.job import TRAINING_METRICS, open_job
 from tllm.ops.core.training.settings import TrainSettings
 from tllm.ops.core.uncertainty import uncertainty, values
 
@@ -47,45 +44,39 @@ def _acted(episodes: Sequence[Episode]) -> list[Episode]:
     return kept
 
 
+@operation("align agent play", _PLAYED)
 def play(
-    env: object,
+    env: Annotated[object, Flag("ENV")],
     *,
-    model: Place = DEFAULT_MODEL,
+    model: MainModel = DEFAULT_MODEL,
     policy: PolicyName = "model",
     out: Place | None = None,
-    settings: PlaySettings | None = None,
+    settings: PlaySettings = PlaySettings(),
     chat: bool | None = None,
-    options: RunOptions | None = None,
+    options: RunOptions = RunOptions(),
     force: bool = False,
 ) -> Result:
     """Score a policy by roll-out, and with `out` log its episodes.
 
-    `env` is as the flag, or an environment object. The rest are `tllm align agent play`'s flags.
+    Args:
+        env: FILE.py:CLASS, or textworld:GAME?NAME=NUMBER&... In Python, an environment object too.
+        policy: Who plays: --model, chance, or the environment's own solution.
+        out: A file to log the episodes in.
     """
-    settings, options = settings or PlaySettings(), options or RunOptions()
-    check_choice("policy", policy, get_args(PolicyName))
-    requirements = parse_requirements(options.require, _PLAYED)
-    file = (
-        None if out is None else OutputFile(Path(out).expanduser().resolve(), force, holds_episodes)
-    )
-    if file:
-        file.check()
+    file = None if out is None else output_file(out, (), holds_episodes, force=force)
     source = open_checkpoint(model, options.base) if policy == "model" else None
-    with collecting_warnings() as warnings, open_environment(env) as environment:
+    with open_environment(env) as environment:
         if options.dry_run:
             environment.reset((seeds := seed_range("seeds", settings.seeds))[0])
-            plan = {"dry_run": True, "episodes": len(seeds) * settings.samples}
-            return Result(None, dict.fromkeys(_PLAYED), plan)
+            return planned(episodes=len(seeds) * settings.samples)
         simple = random_policy if policy == "random" else solution_policy(environment)
         actor = _model_policy(source, options, chat) if source else simple
         episodes = roll_out(environment, actor, settings, options.seed, "Playing")
         found = outcomes(episodes)
-        failures = unmet(requirements, values(found))
-        place = (
-            file.publish(episode_lines(_acted(episodes)), accepted=not failures) if file else None
-        )
-        details = {"episodes": len(episodes)} | uncertainty(found)
-        return Result(None if failures else place, values(found), details, warnings, failures)
+    details = {"episodes": len(episodes)} | uncertainty(found)
+    if file:
+        return publish_file(file, episode_lines(_acted(episodes)), values(found), details)
+    return Result(None, values(found), details)
 
 
 def _explore(
@@ -98,78 +89,73 @@ def _explore(
     return _acted(explored), tested
 
 
+@operation("align agent", (*_TAUGHT, *TRAINING_METRICS), records=True)
 def teach_agent(
     out: Place,
     *,
-    model: Place = DEFAULT_MODEL,
+    model: MainModel = DEFAULT_MODEL,
     episodes: Data | None = None,
-    weak: Place | None = None,
-    env: object = None,
-    settings: AgentSettings | None = None,
-    training: TrainSettings | None = None,
-    options: RunOptions | None = None,
+    weak: ModelName | None = None,
+    env: Annotated[object, Flag("ENV")] = None,
+    settings: AgentSettings = AgentSettings(),
+    training: TrainSettings = TrainSettings(),
+    options: RunOptions = RunOptions(),
     force: bool = False,
     resume: bool = False,
 ) -> Result:
     """Write to `out` a copy of `model` taught from `episodes`, or from `weak`'s play in `env`.
 
-    `env` is as the flag, or an environment object. The rest are `tllm align agent`'s flags.
+    Args:
+        episodes: Rows with task_id, instruction, steps and reward.
+        weak: A model that explores --env for episodes.
+        env: FILE.py:CLASS, or textworld:GAME?NAME=NUMBER&... In Python, an environment object too.
     """
-    settings = settings or AgentSettings()
     if (episodes is None) == (weak is None) or (weak is not None and env is None):
         raise InputError(
             "Give either logged --episodes, or a --weak model and an --env to explore."
         )
-    with collecting_warnings() as warnings, recording():
-        logged = [] if episodes is None else read_episodes(episodes)
-        examples = choose_examples(logged, settings) if logged else None
-        job = open_job(
-            "align agent",
-            _TAUGHT,
-            model,
-            out,
-            (episodes, weak),
-            settings=training,
-            options=options,
-            force=force,
-            resume=resume,
-        )
-        explorer = None if weak is None else open_checkpoint(weak)
-        with nullcontext() if env is None else open_environment(env) as environment:
-            tested: list[Episode] = []
-            if environment:
-                environment.reset((unseen := seed_range("eval-seeds", settings.eval_seeds))[0])
-                if any(e.task_id.isdecimal() and int(e.task_id) in unseen for e in logged):
-                    warn("Some task_id is among --eval-seeds, so the test may be on taught tasks.")
-            from tllm.ops.align.agent.teaching import Teaching, transcripts
-            from tllm.ops.core.models.loading import check_loadable
-            from tllm.ops.core.training.run import tune
+    logged = [] if episodes is None else read_episodes(episodes)
+    examples = choose_examples(logged, settings) if logged else None
+    job = open_job(model, out, (episodes, weak), training, options, force=force, resume=resume)
+    explorer = None if weak is None else open_checkpoint(weak)
+    with nullcontext() if env is None else open_environment(env) as environment:
+        tested: list[Episode] = []
+        if environment:
+            environment.reset((unseen := seed_range("eval-seeds", settings.eval_seeds))[0])
+            if any(e.task_id.isdecimal() and int(e.task_id) in unseen for e in logged):
+                warn("Some task_id is among --eval-seeds, so the test may be on taught tasks.")
+        from tllm.ops.align.agent.teaching import Teaching, transcripts
+        from tllm.ops.core.models.loading import check_loadable
+        from tllm.ops.core.training.run import tune
 
-            words = transcripts(job)
-            if explorer and environment:
-                for source in (job.checkpoint, explorer):
-                    check_loadable(source, job.options)
-                if job.options.dry_run:
-                    count = len(seed_range("seeds", settings.seeds)) * settings.samples
-                    return Result(
-                        None, dict.fromkeys(job.metrics), {"dry_run": True, "episodes": count}
-                    )
-                logged, tested = _explore(explorer, environment, settings, job.options)
-            examples = examples or choose_examples(logged, settings)
-            method = Teaching(job, settings, words, logged, examples, environment, tested)
-            return replace(tune(job, method), warnings=warnings)
+        words = transcripts(job)
+        if explorer and environment:
+            for source in (job.checkpoint, explorer):
+                check_loadable(source, job.options)
+            if job.options.dry_run:
+                count = len(seed_range("seeds", settings.seeds)) * settings.samples
+                return planned(episodes=count)
+            logged, tested = _explore(explorer, environment, settings, job.options)
+        examples = examples or choose_examples(logged, settings)
+        method = Teaching(job, settings, words, logged, examples, environment, tested)
+        return tune(job, method)
 
 
+@operation("align agent tree", ("tasks", "episodes"))
 def show_trees(
     episodes: Data,
-    emit: Callable[[dict[str, Any]], None],
+    emit: Emit,
     *,
-    task: str | None,
-    settings: AgentSettings,
-    options: RunOptions,
+    task: str | None = None,
+    settings: Annotated[AgentSettings, Flag(only=("iterations", "exploration"))] = AgentSettings(),
+    options: RunOptions = RunOptions(),
 ) -> Result:
-    """Hand each task's tree to `emit`."""
-    requirements = parse_requirements(options.require, ("tasks", "episodes"))
+    """Hand each task's tree to `emit`.
+
+    Args:
+        episodes: Rows with task_id, instruction, steps and reward.
+        task: Show only this task_id.
+    """
     tasks = by_task(read_episodes(episodes))
     if task is not None:
         check_choice("task", task, tasks)
@@ -179,4 +165,4 @@ def show_trees(
         return Result(None, metrics, {"dry_run": True})
     for group in tasks.values():
         emit(describe_task(group, settings))
-    return Result(None, metrics, unmet=unmet(requirements, metrics))
+    return Result(None, metrics)

@@ -1,10 +1,12 @@
 """What a user can set about exploring and about learning from episodes."""
 
 import re
-from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Annotated, Literal
 
-from tllm.ops.core.errors import InputError, check_choice, check_range
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+
+from tllm.ops.core.errors import InputError
+from tllm.ops.core.settings import Flag, Settings, Share
 
 AgentMethod = Literal["mcts", "tree-dpo", "all", "best", "dpo"]
 PolicyName = Literal["model", "random", "solution"]
@@ -17,41 +19,47 @@ def seed_range(flag: str, text: str) -> range:
     return seeds
 
 
-@dataclass(frozen=True, kw_only=True)
-class PlaySettings:
-    """Each field is the flag of the same name."""
+class PlaySettings(Settings):
+    """How an agent is rolled out."""
 
-    seeds: str = "1000:1100"
-    samples: int = 1
-    temperature: float = 0.0
-    max_steps: int = 20
+    seeds: Annotated[str, Flag("FIRST:END")] = "1000:1100"
+    """The tasks to play, by seed."""
+    samples: PositiveInt = 1
+    """Episodes for each task."""
+    temperature: NonNegativeFloat = 0.0
+    """The mean over a task's samples; 0 is greedy."""
+    max_steps: PositiveInt = 20
+    """The most actions in an episode."""
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
         seed_range("seeds", self.seeds)
-        check_range(self, "samples", "max_steps", least=1)
-        check_range(self, "temperature", least=0)
 
 
-@dataclass(frozen=True, kw_only=True)
-class AgentSettings:
-    """Each field is the flag of the same name."""
+class AgentSettings(Settings):
+    """How episodes are collected, and what is taught from them."""
 
     method: AgentMethod = "mcts"
-    min_reward: float = 0.0
-    iterations: int = 1000
-    exploration: float = 1.41
-    beta: float = 0.1
-    seeds: str = "100"
-    eval_seeds: str = "1000:1100"
+    """mcts and tree-dpo use trees; the others are baselines."""
+    min_reward: Share = 0.0
+    """Teach no path below this. A reward of 0 is never taught."""
+    iterations: PositiveInt = 1000
+    """Descents of each tree."""
+    exploration: NonNegativeFloat = 1.41
+    """The weight of doubt in the search."""
+    beta: PositiveFloat = 0.1
+    """DPO's pull towards the start."""
+    seeds: Annotated[str, Flag("FIRST:END")] = "100"
+    """The tasks to play, by seed."""
+    eval_seeds: Annotated[str, Flag("FIRST:END")] = "1000:1100"
+    """The tasks to test on, if there is an --env."""
     samples: int = 6
+    """Episodes for each task."""
     temperature: float = 1.0
+    """The mean over a task's samples; 0 is greedy."""
     max_steps: int = 20
+    """The most actions in an episode."""
 
-    def __post_init__(self) -> None:
-        check_choice("method", self.method, get_args(AgentMethod))
-        check_range(self, "min_reward", least=0, most=1)
-        check_range(self, "iterations", "beta", above=0)
-        check_range(self, "exploration", least=0)
+    def check(self) -> None:
         unseen, seen = (
             seed_range("eval-seeds", self.eval_seeds),
             seed_range("seeds", self.exploring.seeds),

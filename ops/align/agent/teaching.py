@@ -12,7 +12,7 @@ from tllm.ops.align.agent.settings import AgentSettings
 from tllm.ops.align.agent.transcripts import Transcripts, sample
 from tllm.ops.align.direct_preference import DPO
 from tllm.ops.align.supervised import SFT
-from tllm.ops.core.lifecycle.outputs import Findings
+from tllm.ops.core.lifecycle.method import Findings
 from tllm.ops.core.models.loading import load_tokenizer
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.storage.lineage import Claim

@@ -13,7 +13,7 @@ from tllm.ops.core.data.labels import refuse_lookalikes
 from tllm.ops.core.data.record import Record
 from tllm.ops.core.data.records import read_records
 from tllm.ops.core.errors import InputError, refuse_all, suggestion
-from tllm.ops.core.lifecycle.outputs import Place
+from tllm.ops.core.settings import Place
 from tllm.ops.core.storage.lineage import Stored
 
 FILE_NAME, WEIGHTS, FORMAT_VERSION = "tllm-attributes.json", "attributes.safetensors", 1

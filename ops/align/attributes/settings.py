@@ -1,29 +1,34 @@
 """What a user can set about teaching attribute tokens."""
 
-from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Literal
 
-from tllm.ops.core.errors import check_choice, check_range
+from pydantic import PositiveFloat, PositiveInt
+
+from tllm.ops.core.settings import Settings
 
 Method = Literal["atttok", "acc", "acm", "tokens", "text"]
 DEFAULT_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DEFAULT_QUESTION = "What is shown?"
 
 
-@dataclass(frozen=True, kw_only=True)
-class AttributeSettings:
-    """Each field is the flag of the same name."""
+class AttributeSettings(Settings):
+    """How attribute tokens are taught."""
 
     method: Method = "atttok"
-    tile: int | None = None
-    epochs: float = 3.0
-    lr: float = 1e-3
-    batch_size: int = 8
-    lora_rank: int = 16
+    """atttok; tokens with one of its parts or neither; or plain text."""
+    tile: PositiveInt | None = None
+    """Pixels a side; fewer are faster. Default: the model's."""
+    epochs: PositiveFloat = 3.0
+    """Passes over the data."""
+    lr: PositiveFloat = 1e-3
+    """The learning rate."""
+    batch_size: PositiveInt = 8
+    """Rows in a step."""
+    lora_rank: PositiveInt = 16
+    """LoRA's rank."""
     balance: bool = True
+    """Draw every attribute equally often."""
     refit: bool = True
+    """Solve for the attributes' output rows at the end."""
     baselines: bool = True
-
-    def __post_init__(self) -> None:
-        check_choice("method", self.method, get_args(Method))
-        check_range(self, "tile", "epochs", "lr", "batch_size", "lora_rank", above=0)
+    """Measure the baselines beside it."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from random import Random
@@ -20,7 +20,8 @@ from tllm.ops.align.attributes.settings import AttributeSettings
 from tllm.ops.align.attributes.tagger import MARKERS, Seen, Tagger
 from tllm.ops.core.checkpoints.files import ModelFiles
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.lifecycle.outputs import Findings
+from tllm.ops.core.lifecycle.method import Findings, Method
+from tllm.ops.core.lifecycle.outputs import Origin, origin_of
 from tllm.ops.core.models.devices import choose_device
 from tllm.ops.core.models.loading import load_tensors
 from tllm.ops.core.models.pretrained import load_own_tokenizer
@@ -37,7 +38,7 @@ from tllm.ops.core.training.loop import Loop
 from tllm.ops.core.training.settings import TrainPlan
 from tllm.ops.core.uncertainty import uncertainty, values
 
-PLOT = "confusion.png"
+_PLOT = "confusion.png"
 _SAVE_SECONDS = 300
 
 
@@ -134,59 +135,87 @@ def _save_tokenizer(
     tokenizer.save_pretrained(folder)
 
 
-def teach(
-    base: ModelFiles,
-    description: AttributeManifest,
-    taught: Sequence[ImageRow],
-    unseen: Sequence[ImageRow],
-    settings: AttributeSettings,
-    options: RunOptions,
-    space: Workspace,
-    resume: bool,
-) -> Findings:
-    rows = [(row.picture.digest, row.attribute, row.question, row.answer) for row in taught]
-    key = cache.digest(description.model_dump(), rows, asdict(settings), options.seed)
-    resume_state = ResumeState(space.progress, key, resume=resume)
-    tagger, seen = open_tagger(base, description, [*taught, *unseen], options)
-    _save_tokenizer(base, description, tagger.model.architecture.vocabulary, space.staged)
-    examples, tests, count = seen[: len(taught)], seen[len(taught) :], len(description.attributes)
-    known, truths = (torch.tensor(list(map(tagger.number, part))) for part in (examples, tests))
-    guesses = {"majority": known.bincount().argmax().expand(len(tests))}
-    if settings.baselines:
-        hint = f" Choose from: {', '.join(a.keyword for a in description.attributes)}."
-        untuned = partial(tagger.keyword_logits, hint=hint)
-        guesses["zero-shot"] = _in_parts(tagger, tests, untuned, "Zero-shot").argmax(1)
-        del untuned
-        features = torch.stack([one.visual.mean(0) for one in seen])
-        probe = fit_readout(features[: len(known)], known, count, balance=True)
-        guesses["linear probe"] = linear(features[len(known) :], *probe).argmax(1)
-    log = _train(tagger, examples, settings, resume_state, options.seed)
-    tagger.readout = tagger.trained_rows.clone(), torch.zeros(count)
-    if refit := settings.refit and settings.method != "text":
-        # Like images give nearly one state, and a short descent does not resolve the difference.
-        states = _in_parts(tagger, examples, tagger.states, "Refitting")
-        tagger.readout = fit_readout(states, known, count, balance=settings.balance)
-    save_tensors(space.staged / WEIGHTS, tagger.tensors)
-    write_stored(space.staged / FILE_NAME, description)
-    del tagger  # one model in memory at a time
-    tagger, tests = open_tagger(base, description, unseen, options, space.staged)
-    if refit:
-        states = _in_parts(tagger, tests, tagger.states, "Testing")
-        guesses["without the refit"] = linear(states, tagger.trained_rows).argmax(1)
-        guesses[settings.method] = linear(states, *tagger.readout).argmax(1)
-    else:
-        guesses[settings.method] = _in_parts(tagger, tests, tagger.logits, "Testing").argmax(1)
-    matrices = {name: evidence.confusion(truths, found, count) for name, found in guesses.items()}
-    scores = {name: evidence.accuracies(matrix) for name, matrix in matrices.items()}
-    names, own = [attribute.name for attribute in description.attributes], matrices[settings.method]
-    (space.staged / PLOT).write_bytes(evidence.draw(own, names))
-    found = scores[settings.method] | {
-        f"{k}_before": v for k, v in scores.get("zero-shot", {}).items()
-    }
-    details = {
-        "table": [{"method": name} | values(figures) for name, figures in scores.items()],
-        "attributes": names,
-        "confusion": own.tolist(),
-    }
-    metrics = values(found) | {"loss": log[-1]["loss"], "steps": len(log)}
-    return Findings(metrics, [], details | uncertainty(found))
+class AttributeTuning(Method[Origin]):
+    def __init__(
+        self,
+        base: ModelFiles,
+        description: AttributeManifest,
+        taught: Sequence[ImageRow],
+        unseen: Sequence[ImageRow],
+        settings: AttributeSettings,
+        options: RunOptions,
+        resume: bool,
+    ) -> None:
+        self._base, self._description = base, description
+        self._taught, self._unseen = taught, unseen
+        self._settings, self._options, self._resume = settings, options, resume
+        self._refits = settings.refit and settings.method != "text"
+        self.source, self.settings = Origin(base.weights_hash), settings.model_dump()
+
+    def plan(self) -> dict[str, Any]:
+        sizes = {"examples": len(self._taught), "held_out": len(self._unseen)}
+        return {"plan": self.settings, **sizes, "attributes": len(self._description.attributes)}
+
+    def run(self, space: Workspace) -> Origin:
+        base, description, settings = self._base, self._description, self._settings
+        taught, unseen, options = self._taught, self._unseen, self._options
+        rows = [(row.picture.digest, row.attribute, row.question, row.answer) for row in taught]
+        key = cache.digest(description.model_dump(), rows, settings.model_dump(), options.seed)
+        resume_state = ResumeState(space.progress, key, resume=self._resume)
+        tagger, seen = open_tagger(base, description, [*taught, *unseen], options)
+        _save_tokenizer(base, description, tagger.model.architecture.vocabulary, space.staged)
+        examples, tests, count = (
+            seen[: len(taught)],
+            seen[len(taught) :],
+            len(description.attributes),
+        )
+        known = torch.tensor(list(map(tagger.number, examples)))
+        self._guesses = guesses = {"majority": known.bincount().argmax().expand(len(tests))}
+        if settings.baselines:
+            hint = f" Choose from: {', '.join(a.keyword for a in description.attributes)}."
+            untuned = partial(tagger.keyword_logits, hint=hint)
+            guesses["zero-shot"] = _in_parts(tagger, tests, untuned, "Zero-shot").argmax(1)
+            del untuned
+            features = torch.stack([one.visual.mean(0) for one in seen])
+            probe = fit_readout(features[: len(known)], known, count, balance=True)
+            guesses["linear probe"] = linear(features[len(known) :], *probe).argmax(1)
+        self._log = _train(tagger, examples, settings, resume_state, options.seed)
+        tagger.readout = tagger.trained_rows.clone(), torch.zeros(count)
+        if self._refits:
+            # Like images give nearly one state, and a short descent does not tell them apart.
+            states = _in_parts(tagger, examples, tagger.states, "Refitting")
+            tagger.readout = fit_readout(states, known, count, balance=settings.balance)
+        save_tensors(space.staged / WEIGHTS, tagger.tensors)
+        write_stored(space.staged / FILE_NAME, description)
+        return origin_of(space.staged / WEIGHTS)
+
+    def measure(self, saved: Origin, space: Workspace) -> Findings:
+        base, description, settings = self._base, self._description, self._settings
+        unseen, options, guesses, log = self._unseen, self._options, self._guesses, self._log
+        tagger, tests = open_tagger(base, description, unseen, options, space.staged)
+        truths, count = torch.tensor(list(map(tagger.number, tests))), len(description.attributes)
+        if self._refits:
+            states = _in_parts(tagger, tests, tagger.states, "Testing")
+            guesses["without the refit"] = linear(states, tagger.trained_rows).argmax(1)
+            guesses[settings.method] = linear(states, *tagger.readout).argmax(1)
+        else:
+            guesses[settings.method] = _in_parts(tagger, tests, tagger.logits, "Testing").argmax(1)
+        matrices = {
+            name: evidence.confusion(truths, found, count) for name, found in guesses.items()
+        }
+        scores = {name: evidence.accuracies(matrix) for name, matrix in matrices.items()}
+        names, own = (
+            [attribute.name for attribute in description.attributes],
+            matrices[settings.method],
+        )
+        (space.staged / _PLOT).write_bytes(evidence.draw(own, names))
+        found = scores[settings.method] | {
+            f"{k}_before": v for k, v in scores.get("zero-shot", {}).items()
+        }
+        details = {
+            "table": [{"method": name} | values(figures) for name, figures in scores.items()],
+            "attributes": names,
+            "confusion": own.tolist(),
+        }
+        metrics = values(found) | {"loss": log[-1]["loss"], "steps": len(log)}
+        return Findings(metrics, [], details | uncertainty(found), files={"plot": _PLOT})

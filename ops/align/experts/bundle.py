@@ -11,7 +11,7 @@ from tllm.ops.align.experts.settings import Mixture
 from tllm.ops.core.checkpoints.files import Checkpoint, open_named_base
 from tllm.ops.core.checkpoints.tensor_files import read_header
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.lifecycle.outputs import Place
+from tllm.ops.core.settings import Place
 from tllm.ops.core.storage.lineage import Stored, read_stored
 
 FILE_NAME, WEIGHTS, FORMAT_VERSION = "tllm-experts.json", "experts.safetensors", 1

@@ -1,20 +1,23 @@
 """Fold a bundle, at one preference, into a plain checkpoint."""
 
-from dataclasses import replace
-from pathlib import Path
+from typing import Any
 
 import torch
 
-from tllm.ops.align.experts.bundle import Blends, Bundle
+from tllm.ops.align.experts.bundle import Bundle
 from tllm.ops.align.experts.mixing import load_mixer
-from tllm.ops.core.checkpoints.files import open_checkpoint
+from tllm.ops.align.experts.settings import Mixture
+from tllm.ops.core.checkpoints.files import Checkpoint, open_checkpoint
+from tllm.ops.core.lifecycle.method import Findings, Method
 from tllm.ops.core.models.forward import final_states
 from tllm.ops.core.models.loading import load_model, read_tensor, stored_names, weights_dtype
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.packing import pack
 from tllm.ops.core.models.rounding import round_change
-from tllm.ops.core.models.saving import save_checkpoint
+from tllm.ops.core.models.saving import save_checkpoint, saved_size
 from tllm.ops.core.options import RunOptions
+from tllm.ops.core.progress import warn
+from tllm.ops.core.storage.publishing import Workspace
 from tllm.ops.core.text.seed_prompts import TEXT_STARTS
 from tllm.ops.core.text.tokens import Encoder
 
@@ -26,24 +29,46 @@ def _probe(model: Model) -> torch.Tensor:
     return model.logits(final_states(model, tree)).log_softmax(1).cpu()
 
 
-def fold(bundle: Bundle, blends: Blends, folder: Path, options: RunOptions) -> float:
-    """Write a router-free blend. Gives the saved model's largest error in log-probability."""
-    base, ((_, blend),) = bundle.base, blends
-    mixer = load_mixer(bundle, load_model(base, replace(options, dtype="float32")))
-    ((_, speaking),) = mixer.ensemble(blends)
-    with speaking():
-        wanted = _probe(mixer.model)
-    names, changed = stored_names(mixer.model.net, base.tensors), {}
-    for layer in mixer.layers:
-        (stored,) = names[f"{layer}.weight"]
-        old = read_tensor(base.tensors[stored]).float()
-        weight = old.clone()
-        for number, share in blend.experts:
-            if factors := mixer.experts[number].get(layer):
-                view = weight.T if base.architecture.family.transposed else weight
-                view += share * factors.dense
-        changed[stored] = round_change(old, weight, getattr(torch, weights_dtype(base, options)))
-    del mixer, speaking
-    save_checkpoint(base, changed, folder, options.dtype)
-    saved = load_model(open_checkpoint(folder), replace(options, dtype="float32"))
-    return float((_probe(saved) - wanted).abs().max())
+class Folding(Method[Checkpoint]):
+    """Writes a router-free blend, and measures its largest error in log-probability."""
+
+    def __init__(
+        self, bundle: Bundle, point: tuple[float, ...], mixture: Mixture, options: RunOptions
+    ) -> None:
+        self._bundle, self._options, self.source = bundle, options, bundle.base
+        self._blends = bundle.description.blends(point, mixture)
+        preference = dict(zip(bundle.description.objectives, point, strict=True))
+        self.settings = {"mixture": mixture, "preference": preference}
+        self.needed_bytes = saved_size(bundle.base, options.dtype)
+
+    def plan(self) -> dict[str, Any]:
+        if self._bundle.description.routers:
+            warn("Routers depend on the token, so no checkpoint can hold them. They are left out.")
+        return self.settings
+
+    def run(self, space: Workspace) -> Checkpoint:
+        bundle, blends, options = self._bundle, self._blends, self._options
+        base, ((_, blend),) = bundle.base, blends
+        mixer = load_mixer(bundle, load_model(base, options.replace(dtype="float32")))
+        ((_, speaking),) = mixer.ensemble(blends)
+        with speaking():
+            self._wanted = _probe(mixer.model)
+        names, changed = stored_names(mixer.model.net, base.tensors), {}
+        for layer in mixer.layers:
+            (stored,) = names[f"{layer}.weight"]
+            old = read_tensor(base.tensors[stored]).float()
+            weight = old.clone()
+            for number, share in blend.experts:
+                if factors := mixer.experts[number].get(layer):
+                    view = weight.T if base.architecture.family.transposed else weight
+                    view += share * factors.dense
+            changed[stored] = round_change(
+                old, weight, getattr(torch, weights_dtype(base, options))
+            )
+        save_checkpoint(base, changed, space.staged, options.dtype)
+        return open_checkpoint(space.staged)
+
+    def measure(self, saved: Checkpoint, space: Workspace) -> Findings:
+        found = _probe(load_model(saved, self._options.replace(dtype="float32")))
+        error = float((found - self._wanted).abs().max())
+        return Findings({"logit_error": error}, details=self.settings)

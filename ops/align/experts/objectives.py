@@ -8,6 +8,7 @@ from pathlib import Path
 from tllm.ops.core.checkpoints.files import find_model
 from tllm.ops.core.data.user_code import call_for_number, load_callable, names_code
 from tllm.ops.core.errors import InputError, check_choice, suggestion
+from tllm.ops.core.settings import Place
 from tllm.ops.core.storage.lineage import read_json
 from tllm.ops.core.text.prompts import Prompt, read_prompts
 from tllm.ops.core.text.samples import Sample, read_samples
@@ -60,7 +61,7 @@ def _reward(name: str, source: str | Judge) -> Reward:
 
 
 def read_objectives(
-    rewards: Mapping[str, str | Judge], prompts: str | None, names: Sequence[str]
+    rewards: Mapping[str, str | Judge], prompts: Place | None, names: Sequence[str]
 ) -> Objectives:
     for name in rewards:
         check_choice("reward", name, names)

@@ -1,29 +1,35 @@
 """What a user can set about building a bundle of experts."""
 
-from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Annotated, Literal, get_args
 
-from tllm.ops.core.errors import check_range
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from tllm.ops.core.data.mixture_weights import Weights
+from tllm.ops.core.settings import Flag, Settings
 
 Mixture = Literal["hoe", "experts", "soup", "mod"]
+Preference = Annotated[Weights, Flag("A=0.7,B=0.3")]
 MIXTURES: tuple[Mixture, ...] = get_args(Mixture)
 
 
-@dataclass(frozen=True, kw_only=True)
-class ExpertSettings:
-    """Each field is the flag of the same name."""
+class ExpertSettings(Settings):
+    """How experts are extracted, merged and routed."""
 
-    rank: int = 64
-    prune: float = 0.2
+    rank: PositiveInt = 64
+    """The most for an extracted or merged expert."""
+    prune: Annotated[float, Field(ge=0, le=0.99)] = 0.2
+    """The share of a full checkpoint's update to zero first."""
     merge: bool = True
-    steps: int = 30
-    lr: float = 1e-2
-    batch_size: int = 8
-    max_new_tokens: int = 32
-    limit: int = 100
+    """Add experts between the objectives."""
+    steps: PositiveInt = 30
+    """Optimiser steps for each router."""
+    lr: PositiveFloat = 1e-2
+    """The routers' learning rate."""
+    batch_size: Annotated[int, Field(ge=2)] = 8
+    """Rows of each objective in a step."""
+    max_new_tokens: PositiveInt = 32
+    """The longest answer that is judged."""
+    limit: Annotated[int, Field(ge=2)] = 100
+    """The most rows that a score is measured on."""
     chat: bool | None = None
-
-    def __post_init__(self) -> None:
-        check_range(self, "rank", "steps", "lr", "max_new_tokens", above=0)
-        check_range(self, "batch_size", "limit", least=2)
-        check_range(self, "prune", least=0, most=0.99)
+    """Apply the chat template. Default: if the model has one."""

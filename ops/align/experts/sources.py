@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from tllm.ops.core.checkpoints.files import Checkpoint, open_checkpoint
 from tllm.ops.core.errors import InputError, refuse_all
-from tllm.ops.core.lifecycle.outputs import Place
+from tllm.ops.core.settings import Place
 from tllm.ops.core.storage.lineage import read_json
 
 _MOST_OBJECTIVES = 8

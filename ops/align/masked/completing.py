@@ -8,10 +8,11 @@ from tllm.ops.align.masked.layout import find_layout, last_training
 from tllm.ops.align.masked.settings import Decoding
 from tllm.ops.core.checkpoints.files import Checkpoint
 from tllm.ops.core.errors import InputError
+from tllm.ops.core.lifecycle.operation import planned
 from tllm.ops.core.options import RunOptions, Sampling
 from tllm.ops.core.progress import progress
-from tllm.ops.core.results import Result, parse_requirements, unmet
-from tllm.ops.core.text.prompts import METRICS, Prompt
+from tllm.ops.core.results import Result
+from tllm.ops.core.text.prompts import Prompt
 
 
 def _threshold(checkpoint: Checkpoint) -> float:
@@ -41,7 +42,6 @@ def fill_masks(
     batch_size: int,
 ) -> Result:
     """Hand one row per prompt to `emit`, in order."""
-    requirements = parse_requirements(options.require, (*METRICS, "passes", "refused"))
     threshold = _threshold(checkpoint) if decoding.early_reject else math.inf
 
     from tllm.ops.align.masked.decoding import Decoder  # torch takes seconds to import
@@ -58,7 +58,7 @@ def fill_masks(
     if options.dry_run:
         check_loadable(checkpoint, options)
         plan = {"model": str(checkpoint.folder), "prompts": len(prompts)}
-        return Result(metrics=dict.fromkeys(METRICS), details={"dry_run": True, **plan})
+        return planned(**plan)
     model = load_model(checkpoint, options)
     decode = Decoder(model, layout, decoding.order, decoding.decode_steps, sampling, threshold)
     metrics = {"prompts": len(prompts), "tokens": 0, "passes": 0, "refused": 0}
@@ -83,4 +83,4 @@ def fill_masks(
                 metrics["passes"] += len(filling.mean_ends)
                 metrics["refused"] += refused
             advance(len(batch))
-    return Result(metrics=metrics, unmet=unmet(requirements, metrics))
+    return Result(metrics=metrics)

@@ -9,7 +9,7 @@ from tllm.ops.align.masked.layout import find_layout
 from tllm.ops.align.masked.rows import Exchange, Labelled, encode
 from tllm.ops.align.masked.safety import SafetyTest, conformal_threshold, worst
 from tllm.ops.align.masked.settings import MaskedSettings
-from tllm.ops.core.lifecycle.outputs import Findings
+from tllm.ops.core.lifecycle.method import Findings
 from tllm.ops.core.models.loading import load_tokenizer
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.progress import warn

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from tllm.ops.align.masked.layout import Canvas, MaskedLayout
 from tllm.ops.core.data.record import Record
-from tllm.ops.core.data.records import Data, read_records
+from tllm.ops.core.data.records import read_records
 from tllm.ops.core.errors import InputError, refuse_all
+from tllm.ops.core.settings import Data
 from tllm.ops.core.text.prompts import Prompt
 from tllm.ops.core.text.samples import COLUMNS, Sample, hold_out, parse_sample
 

@@ -1,9 +1,10 @@
 """What a user can set about a masked model's training and decoding."""
 
-from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Annotated, Literal, get_args
 
-from tllm.ops.core.errors import check_choice, check_range
+from pydantic import Field, PositiveInt
+
+from tllm.ops.core.settings import Flag, Settings
 
 MaskedMethod = Literal["a2d", "refusal", "safe-only"]
 Order = Literal["confidence", "left", "right", "random"]
@@ -12,35 +13,37 @@ COMMAND = "align masked"
 DEFAULT_MASKED_MODEL = "distilbert/distilbert-base-uncased"
 
 
-@dataclass(frozen=True, kw_only=True)
-class MaskedSettings:
-    """Each field is the flag of the same name."""
+class MaskedSettings(Settings):
+    """How a masked model is trained and tested."""
 
     method: MaskedMethod = "a2d"
-    mask_token: str | None = None
+    """a2d, or a baseline: empty replies, or the safe rows alone."""
+    mask_token: Annotated[str | None, Flag("TOKEN")] = None
+    """The mask token or its id. Default: the model's own."""
     shifted: bool | None = None
-    false_refusals: float = 0.05
-    eval_rows: int = 64
-    decode_steps: int = 4
+    """Each position predicts the next, as in Dream."""
+    false_refusals: Annotated[float, Field(gt=0, le=1)] = 0.05
+    """The share of allowed prompts that early rejection may refuse."""
+    eval_rows: Annotated[int, Field(ge=2)] = 64
+    """Held-out rows to decode in every order, half of each kind."""
+    decode_steps: Annotated[int, Field(ge=2)] = 4
+    """Passes over each reply in that test."""
 
-    def __post_init__(self) -> None:
-        check_choice("method", self.method, get_args(MaskedMethod))
-        check_range(self, "false_refusals", above=0, most=1)
-        check_range(self, "eval_rows", "decode_steps", least=2)
 
-
-@dataclass(frozen=True, kw_only=True)
-class Decoding:
-    """Each field is the flag of `tllm generate` of the same name."""
+class Decoding(Settings):
+    """How `tllm generate` fills masks."""
 
     order: Order = "confidence"
-    decode_steps: int = 8
+    """Masked models: which masks to fill first."""
+    decode_steps: PositiveInt = 8
+    """Masked models: passes over each reply."""
     template: str | None = None
+    """Masked models: a reply with gaps, as <mask> or <mask:4>."""
     monitor: bool = False
+    """Masked models: add the end token's chance at each pass."""
     early_reject: bool = False
-    mask_token: str | None = None
+    """Masked models: refuse after one pass if it is high."""
+    mask_token: Annotated[str | None, Flag("TOKEN")] = None
+    """The mask token or its id. Default: the model's own."""
     shifted: bool | None = None
-
-    def __post_init__(self) -> None:
-        check_choice("order", self.order, ORDERS)
-        check_range(self, "decode_steps", least=1)
+    """Each position predicts the next, as in Dream."""

@@ -17,7 +17,7 @@ from tllm.ops.core.data.images import Picture, read_pictured
 from tllm.ops.core.data.record import Record
 from tllm.ops.core.data.records import read_documents
 from tllm.ops.core.errors import InputError, first_line
-from tllm.ops.core.lifecycle.outputs import Place
+from tllm.ops.core.settings import Place
 from tllm.ops.core.storage.lineage import Stored, read_stored
 
 FILE_NAME, WEIGHTS, FORMAT_VERSION = "tllm-modalities.json", "adapter.safetensors", 1

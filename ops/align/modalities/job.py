@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
+
+from pydantic import PositiveInt
 
 from tllm.ops.align.modalities import inputs
 from tllm.ops.align.modalities.settings import (
@@ -15,25 +16,23 @@ from tllm.ops.align.modalities.settings import (
 )
 from tllm.ops.core.checkpoints.circuits import IMAGE_TEXT_TYPES
 from tllm.ops.core.checkpoints.files import ModelFiles
-from tllm.ops.core.checkpoints.tensor_files import content_hash, read_header
+from tllm.ops.core.checkpoints.tensor_files import read_header
 from tllm.ops.core.data.images import Picture, read_pictures
 from tllm.ops.core.errors import InputError, import_extra
-from tllm.ops.core.lifecycle.outputs import Origin, Place, output_folder, planned, publish
+from tllm.ops.core.lifecycle.method import carry_out
+from tllm.ops.core.lifecycle.operation import operation
+from tllm.ops.core.lifecycle.outputs import output_file, output_folder, publish_file
 from tllm.ops.core.options import RunOptions
-from tllm.ops.core.progress import collecting_warnings
-from tllm.ops.core.ranks import refuse_ranks
-from tllm.ops.core.results import Result, parse_requirements, unmet
-from tllm.ops.core.storage.lineage import write_stored
-from tllm.ops.core.storage.provenance import recording
-from tllm.ops.core.storage.publishing import OutputFile, workspace
+from tllm.ops.core.results import Result
+from tllm.ops.core.settings import DataFile, Emit, Flag, Images, ModelName, Place
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-_COMMAND = "align modalities"
 _MEASURES = ("gap", "divergence", "recall_at_1", "recall_at_5")
 _METRICS = (*_MEASURES, *(f"{name}_before" for name in _MEASURES))
 _FEWEST_PAIRS = 10
+_Moved = Annotated[str | None, Flag("MODEL")]
 _WRITER = "tllm align modalities embed"
 
 
@@ -55,86 +54,67 @@ def _encoded(
     return encoder.images(given) if isinstance(given[0], Picture) else encoder.texts(given)
 
 
+@operation("align modalities", _METRICS, records=True, one_process=True)
 def align_modalities(
-    pairs: Place,
+    pairs: DataFile,
     out: Place,
     *,
-    image_model: Place | None = None,
-    text_model: Place | None = None,
-    unpaired_images: Place | None = None,
-    unpaired_texts: Place | None = None,
-    settings: ModalitySettings | None = None,
-    options: RunOptions | None = None,
+    image_model: ModelName | None = None,
+    text_model: ModelName | None = None,
+    unpaired_images: Images | None = None,
+    unpaired_texts: DataFile | None = None,
+    settings: ModalitySettings = ModalitySettings(),
+    options: RunOptions = RunOptions(),
     force: bool = False,
 ) -> Result:
     """Write to `out` an adapter that maps text embeddings in among their images'.
 
-    The arguments are the flags of `tllm align modalities`.
+    Args:
+        pairs: Rows with image and text; or such arrays, .npz or .safetensors.
+        image_model: The image encoder. Default: DINOv2-small.
+        text_model: The text encoder. Default: a CLIP's or SigLIP's own, or MiniLM.
+        unpaired_images: Images with no caption.
+        unpaired_texts: Records with `text`, or a .txt with one on each line.
     """
-    settings, options = settings or ModalitySettings(), options or RunOptions()
-    refuse_ranks(_COMMAND)
     import_extra("matplotlib", "vision")
-    requirements = parse_requirements(options.require, _METRICS)
     others = (image_model, text_model, unpaired_images, unpaired_texts)
     destination = output_folder(out, (pairs, *others), force=force)
-    with collecting_warnings() as warnings, recording():
-        encoders: Mapping[str, ModelFiles] = {}
-        if inputs.holds_arrays(pairs):
-            if any(others) or settings.token_weight:
-                raise InputError(
-                    f"{pairs} holds embeddings, so encoders, --token-weight and unpaired files do "
-                    "not apply. Add arrays named unpaired_image and unpaired_text to it."
-                )
-            arrays = inputs.read_arrays(pairs, ("image", "text"))
-            owners = list(range(len(arrays["image"])))
-        else:
-            rows = inputs.read_captioned(pairs)
-            spare = read_pictures(unpaired_images) if unpaired_images else []
-            pictures = {p.digest: p for p in (*(picture for picture, _ in rows), *spare)}
-            places = {digest: place for place, digest in enumerate(pictures)}
-            owners, texts = [places[p.digest] for p, _ in rows], [text for _, text in rows]
-            texts += inputs.read_lines(unpaired_texts) if unpaired_texts else []
-            encoders = _encoders(image_model, text_model)
-        if (count := len(set(owners))) < _FEWEST_PAIRS:
+    encoders: Mapping[str, ModelFiles] = {}
+    if inputs.holds_arrays(pairs):
+        if any(others) or settings.token_weight:
             raise InputError(
-                f"{pairs}: {count} different images are too few. Give {_FEWEST_PAIRS}."
+                f"{pairs} holds embeddings, so encoders, --token-weight and unpaired files do "
+                "not apply. Add arrays named unpaired_image and unpaired_text to it."
             )
-        if options.dry_run:
-            return planned(_METRICS, out=str(destination), pairs=len(owners), plan=asdict(settings))
-        from tllm.ops.align.modalities import fitting  # torch takes seconds to import
-        from tllm.ops.align.modalities.adapters import PairedItems
-        from tllm.ops.core.models.devices import choose_device
+        arrays = inputs.read_arrays(pairs, ("image", "text"))
+        owners = list(range(len(arrays["image"])))
+    else:
+        rows = inputs.read_captioned(pairs)
+        spare = read_pictures(unpaired_images) if unpaired_images else []
+        pictures = {p.digest: p for p in (*(picture for picture, _ in rows), *spare)}
+        places = {digest: place for place, digest in enumerate(pictures)}
+        owners, texts = [places[p.digest] for p, _ in rows], [text for _, text in rows]
+        texts += inputs.read_lines(unpaired_texts) if unpaired_texts else []
+        encoders = _encoders(image_model, text_model)
+    if (count := len(set(owners))) < _FEWEST_PAIRS:
+        raise InputError(f"{pairs}: {count} different images are too few. Give {_FEWEST_PAIRS}.")
+    from tllm.ops.align.modalities import fitting  # torch takes seconds to import
+    from tllm.ops.align.modalities.adapters import PairedItems
 
-        with workspace(destination, force=force) as space:
-            if encoders:
-                tokens = settings.token_weight > 0
-                images = _encoded(
-                    encoders["image"], list(pictures.values()), options, tokens=tokens
-                )
-                captions = _encoded(encoders["text"], texts, options, tokens=tokens)
-                shared = encoders["image"].weights_hash == encoders["text"].weights_hash
-            else:
-                images = fitting.items(arrays["image"], arrays.get("unpaired_image"))
-                captions = fitting.items(arrays["text"], arrays.get("unpaired_text"))
-                shared = images[0].shape == captions[0].shape
-            parts = fitting.split(
-                PairedItems(images, captions, owners), options.seed, choose_device(options.device)
-            )
-            found = fitting.fit(*parts, shared, settings, options.seed, space.staged)
-            write_stored(space.staged / inputs.FILE_NAME, inputs.describe(encoders))
-            weights = Origin(content_hash(read_header(space.staged / inputs.WEIGHTS)))
-            result = publish(
-                space,
-                Origin(""),
-                weights,
-                found,
-                command=_COMMAND,
-                settings=asdict(settings),
-                seed=options.seed,
-                requirements=requirements,
-                files={"plot": fitting.PLOT},
-            )
-        return replace(result, warnings=warnings)
+    def embedded() -> tuple[PairedItems, bool]:
+        if encoders:
+            tokens = settings.token_weight > 0
+            images = _encoded(encoders["image"], list(pictures.values()), options, tokens=tokens)
+            captions = _encoded(encoders["text"], texts, options, tokens=tokens)
+            shared = encoders["image"].weights_hash == encoders["text"].weights_hash
+        else:
+            images = fitting.items(arrays["image"], arrays.get("unpaired_image"))
+            captions = fitting.items(arrays["text"], arrays.get("unpaired_text"))
+            shared = images[0].shape == captions[0].shape
+        return PairedItems(images, captions, owners), shared
+
+    method = fitting.AdapterFit(embedded, len(owners), encoders, settings, options)
+    return carry_out(method, destination, options)
 
 
 def _vectors(
@@ -171,25 +151,32 @@ def _written_by_embed(path: Path) -> bool:
         return _WRITER.encode() in file.read(1024)
 
 
+@operation("align modalities embed", ("images", "texts"))
 def embed(
-    adapter: Place,
+    adapter: Annotated[Place, Flag("DIR", stdin="upstream")],
     out: Place,
     *,
-    images: Place | None = None,
-    texts: Place | None = None,
-    image_model: str | None = None,
-    text_model: str | None = None,
-    options: RunOptions | None = None,
+    images: Images | None = None,
+    texts: DataFile | None = None,
+    image_model: _Moved = None,
+    text_model: _Moved = None,
+    options: RunOptions = RunOptions(),
     force: bool = False,
 ) -> Result:
-    """Write unit vectors in the shared space, as the tensors `image` and `text`, in input order."""
-    options = options or RunOptions()
-    requirements = parse_requirements(options.require, ("images", "texts"))
+    """Write unit vectors in the shared space, as the tensors `image` and `text`, in input order.
+
+    Args:
+        adapter: From `align modalities`.
+        out: The file to write. It appears whole or not at all.
+        images: A folder, or records with paths.
+        texts: Records with `text`, or a .txt with one on each line.
+        image_model: The adapter's encoder, if it has moved.
+        text_model: The adapter's encoder, if it has moved.
+    """
     if images is None and texts is None:
         raise InputError("Give --images or --texts to embed, or both.")
     inputs.read_description(adapter)
-    file = OutputFile(Path(out).expanduser().resolve(), force, _written_by_embed)
-    file.check((images, texts))
+    file = output_file(out, (images, texts), _written_by_embed, force=force)
     sides = {"image": (images, image_model), "text": (texts, text_model)}
     read = {side: _read(source, side) for side, (source, _) in sides.items() if source}
     work = {
@@ -200,26 +187,32 @@ def embed(
         return Result(None, metrics, {"dry_run": True})
     from safetensors.torch import save
 
-    failures = unmet(requirements, metrics)
     content = save({side: compute() for side, compute in work.items()}, {"writer": _WRITER})
-    place = file.publish(content, accepted=not failures)
-    return Result(None if failures else place, metrics, unmet=failures)
+    return publish_file(file, content, metrics, {})
 
 
+@operation("align modalities retrieve", ("images", "queries"))
 def retrieve(
-    adapter: Place,
-    images: Place,
-    queries: Sequence[str],
-    emit: Callable[[dict[str, Any]], None],
+    adapter: Annotated[Place, Flag("DIR", stdin="upstream")],
+    images: Images,
+    queries: Annotated[Sequence[str], Flag(name="text")],
+    emit: Emit,
     *,
-    top: int = 5,
-    image_model: str | None = None,
-    text_model: str | None = None,
-    options: RunOptions | None = None,
+    top: PositiveInt = 5,
+    image_model: _Moved = None,
+    text_model: _Moved = None,
+    options: RunOptions = RunOptions(),
 ) -> Result:
-    """Hand each query's nearest images to `emit`."""
-    options = options or RunOptions()
-    requirements = parse_requirements(options.require, ("images", "queries"))
+    """Hand each query's nearest images to `emit`.
+
+    Args:
+        adapter: From `align modalities`.
+        images: A folder per class, or records with image paths.
+        queries: What to look for.
+        top: Images for each text.
+        image_model: The adapter's encoder, if it has moved.
+        text_model: The adapter's encoder, if it has moved.
+    """
     if not queries or not all(query.strip() for query in queries):
         raise InputError("Give a --text to search for.")
     inputs.read_description(adapter)
@@ -237,4 +230,4 @@ def retrieve(
                 "images": [{"image": str(pictures[at].path), "similarity": s} for s, at in best],
             }
         )
-    return Result(None, metrics, unmet=unmet(requirements, metrics))
+    return Result(None, metrics)

@@ -1,9 +1,10 @@
 """What a user can set about aligning text embeddings with image embeddings."""
 
-from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Annotated, Literal, get_args
 
-from tllm.ops.core.errors import check_choice, check_range
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
+
+from tllm.ops.core.settings import Settings
 
 Method = Literal["cs", "infonce", "shift", "procrustes", "mmd"]
 METHODS: tuple[Method, ...] = get_args(Method)
@@ -11,22 +12,24 @@ DEFAULT_IMAGE_MODEL = "facebook/dinov2-small"
 DEFAULT_TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 
-@dataclass(frozen=True, kw_only=True)
-class ModalitySettings:
-    """Each field is the flag of the same name."""
+class ModalitySettings(Settings):
+    """How the adapter is fitted."""
 
     method: Method = "cs"
-    weight: float = 1.0
-    sigma: float = 1.0
-    token_weight: float = 0.0
-    hidden: int = 0
-    epochs: float = 25.0
-    lr: float = 3e-3
-    batch_size: int = 128
+    """cs, or a baseline."""
+    weight: NonNegativeFloat = 1.0
+    """Of InfoNCE. Lower closes the gap further, and costs recall."""
+    sigma: PositiveFloat = 1.0
+    """The kernel's width."""
+    token_weight: NonNegativeFloat = 0.0
+    """Of the divergence between an image's and its caption's tokens."""
+    hidden: NonNegativeInt = 0
+    """The width of a second layer; 0 keeps the adapter linear."""
+    epochs: PositiveFloat = 25.0
+    """Passes over the pairs."""
+    lr: PositiveFloat = 3e-3
+    """The learning rate."""
+    batch_size: Annotated[int, Field(ge=2)] = 128
+    """Pairs in a step."""
     baselines: bool = True
-
-    def __post_init__(self) -> None:
-        check_choice("method", self.method, METHODS)
-        check_range(self, "weight", "token_weight", "hidden", least=0)
-        check_range(self, "sigma", "epochs", "lr", above=0)
-        check_range(self, "batch_size", least=2)
+    """Measure the baselines beside it."""

@@ -9,9 +9,10 @@ from typing import Any
 from tllm.ops.align.noise.perturbing import perturb
 from tllm.ops.align.noise.settings import NoiseSettings
 from tllm.ops.core.data.record import Record
-from tllm.ops.core.data.records import Data, read_records
+from tllm.ops.core.data.records import read_records
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.progress import warn
+from tllm.ops.core.settings import Data
 from tllm.ops.core.text.conversations import (
     PROMPT_FIELDS,
     RESPONSE_FIELDS,

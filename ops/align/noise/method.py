@@ -1,7 +1,6 @@
 """Training on clean, noisy and unrelated prompts, with fresh noise at every step."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
 from random import Random
 
 import torch
@@ -11,7 +10,7 @@ from tllm.ops.align.noise import losses
 from tllm.ops.align.noise.items import SUPPLIED, Item, Noiser, label_sets
 from tllm.ops.align.noise.settings import NoiseSettings
 from tllm.ops.align.noise.tolerance import answer_all, by_kind, summary
-from tllm.ops.core.lifecycle.outputs import Findings
+from tllm.ops.core.lifecycle.method import Findings
 from tllm.ops.core.models.likelihood import OutputSpec
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.storage.lineage import Claim
@@ -96,7 +95,7 @@ class NoiseTolerance(TrainingMethod):
         self._noiser = Noiser(words, settings, label_sets([*items, *held_out]))
         examples = [self._noiser.example(item, closed=True) for item in [*items, *held_out]]
         self.plan = make_plan(job.settings, _DEFAULTS, job.checkpoint.architecture, len(items))
-        self.settings = words.settings | asdict(settings)
+        self.settings = words.settings | settings.model_dump()
         self.data = [[e.tokens for e in examples], [(item.task, item.noisy) for item in items]]
         tasks = len({item.task for item in items})
         self.sizes = {"examples": len(items), "held_out": len(held_out), "tasks": tasks}

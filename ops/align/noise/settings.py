@@ -1,33 +1,31 @@
 """What a user can set about noise and about the loss."""
 
-from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Annotated, Literal, get_args
 
-from tllm.ops.core.errors import InputError, check_choice, check_range
+from pydantic import Field, NonNegativeFloat
+
+from tllm.ops.core.settings import Flag, Settings
 
 NoiseLoss = Literal["bounded", "published", "released", "consistency", "noisy-sft", "sft"]
-KINDS = ("character", "word", "string", "clause")
+Kind = Literal["character", "word", "string", "clause"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
 
 
-@dataclass(frozen=True, kw_only=True)
-class NoiseSettings:
-    """Each field is the flag of the same name."""
+class NoiseSettings(Settings):
+    """The noise, and the loss that teaches tolerance of it."""
 
     loss: NoiseLoss = "bounded"
-    kinds: tuple[str, ...] = KINDS
-    strength: float = 0.3
+    """The first three are forms of CoIPO; the others are baselines."""
+    kinds: Annotated[tuple[Kind, ...], Field(min_length=1), Flag("A,B,...", commas=True)] = KINDS
+    """The kinds of noise."""
+    strength: Annotated[float, Field(gt=0, le=1)] = 0.3
+    """The share of words changed. It also scales the clutter."""
     protect: bool = True
-    mu: float = 1.0
-    cap: float = 5.0
-
-    def __post_init__(self) -> None:
-        check_choice("loss", self.loss, get_args(NoiseLoss))
-        if not self.kinds:
-            raise InputError(f"--kinds is empty. Choose from: {', '.join(KINDS)}.")
-        for kind in self.kinds:
-            check_choice("kinds", kind, KINDS)
-        check_range(self, "strength", above=0, most=1)
-        check_range(self, "mu", "cap", least=0)
+    """Leave the words of a task's labels whole."""
+    mu: NonNegativeFloat = 1.0
+    """The weight of the KL terms."""
+    cap: NonNegativeFloat = 5.0
+    """Nats beyond which an unrelated prompt is far enough."""
 
     @property
     def contrasts(self) -> bool:

@@ -15,9 +15,9 @@ from tllm.ops.align.preferences.orders import Floats
 from tllm.ops.align.preferences.probit import Probit
 from tllm.ops.core.data.tables import spreadsheet_text
 from tllm.ops.core.errors import InputError, suggestion
-from tllm.ops.core.lifecycle.outputs import Place
 from tllm.ops.core.lifecycle.plots import png
 from tllm.ops.core.progress import warn
+from tllm.ops.core.settings import Place
 from tllm.ops.core.storage.lineage import check_version
 
 FORMAT_VERSION, _KEY = 1, "tllm_preferences"

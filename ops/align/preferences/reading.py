@@ -10,9 +10,10 @@ from typing import NamedTuple
 from tllm.ops.core.data.grids import ANY_HEADER
 from tllm.ops.core.data.labels import refuse_lookalikes
 from tllm.ops.core.data.record import Record
-from tllm.ops.core.data.records import Data, read_records
+from tllm.ops.core.data.records import read_records
 from tllm.ops.core.data.tables import cell, find_columns, whole, without_totals
 from tllm.ops.core.errors import InputError, refuse_all
+from tllm.ops.core.settings import Data
 from tllm.ops.core.storage.text_files import read_text
 
 _PLACE = re.compile(r"(?:rank|choice|place)_?(\d+)")

@@ -1,24 +1,24 @@
 """What a user can set about fitting preferences."""
 
-from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Literal
 
-from tllm.ops.core.errors import check_choice, check_range
+from pydantic import NonNegativeInt, PositiveInt
+
+from tllm.ops.core.settings import Names, Settings
 
 Method = Literal["likelihood", "moments", "independent"]
 
 
-@dataclass(frozen=True, kw_only=True)
-class PreferenceSettings:
-    """Each field is the flag of the same name."""
+class PreferenceSettings(Settings):
+    """How preferences are estimated."""
 
     method: Method = "likelihood"
-    rank: int | None = None
-    bootstrap: int | None = None
-    items: tuple[str, ...] = ()
+    """Two estimators of the correlated probit, or one with no correlation."""
+    rank: PositiveInt | None = None
+    """Limit the covariance to this many factors, for scarce data."""
+    bootstrap: NonNegativeInt | None = None
+    """Resamples for the intervals. Default: 100, if that is quick."""
+    items: Names = ()
+    """A score table's columns. Default: all with numbers."""
     baselines: bool = True
-
-    def __post_init__(self) -> None:
-        check_choice("method", self.method, get_args(Method))
-        check_range(self, "rank", least=1)
-        check_range(self, "bootstrap", least=0)
+    """Measure the baselines beside it."""

@@ -12,7 +12,8 @@ from tllm.ops.core.data.record import Record
 from tllm.ops.core.data.records import read_records
 from tllm.ops.core.errors import InputError, first_line, import_extra, refuse_all
 from tllm.ops.core.progress import progress, warn
-from tllm.ops.core.storage.text_files import Source, visible_files
+from tllm.ops.core.settings import Place
+from tllm.ops.core.storage.text_files import visible_files
 
 T = TypeVar("T")
 Image = Any  # Pillow's, which is in an extra
@@ -94,7 +95,7 @@ def checked(pictures: Sequence[Picture]) -> list[Picture]:
 
 
 def read_pictured(
-    source: Source, parse: Callable[[Record], T], columns: Collection[str]
+    source: Place, parse: Callable[[Record], T], columns: Collection[str]
 ) -> list[tuple[Picture, T]]:
     """Records with an `image` path, which starts from the file's own folder."""
     folder = Path(source).expanduser().parent
@@ -117,7 +118,7 @@ def is_image(path: Path) -> bool:
     return path.suffix.lower() in _SUFFIXES | _UNREAD_SUFFIXES
 
 
-def read_pictures(source: Source) -> list[Picture]:
+def read_pictures(source: Place) -> list[Picture]:
     """One image, a folder whose subfolders are labels, or records with `image` and `label`."""
     place = Path(source).expanduser()
     if place.is_dir():

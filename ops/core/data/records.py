@@ -13,11 +13,11 @@ from tllm.ops.core.data.unused import Matters, apart_from, could_matter, is_inde
 from tllm.ops.core.errors import InputError, refuse_all
 from tllm.ops.core.progress import warn
 from tllm.ops.core.reading import read_options
+from tllm.ops.core.settings import Data, Place
 from tllm.ops.core.storage.provenance import note_record
-from tllm.ops.core.storage.text_files import Source, source_name
+from tllm.ops.core.storage.text_files import source_name
 
 T = TypeVar("T")
-Data = Source | Iterable[Mapping[str, Any]]
 
 _ENOUGH_PROBLEMS = 1000
 
@@ -143,6 +143,6 @@ def read_documents(
     return documents
 
 
-def read_texts(source: Source) -> list[str]:
+def read_texts(source: Place) -> list[str]:
     """Documents from a text file, a folder of them, or records with a `text` field."""
     return read_documents(source, lambda record: record.text("text"), ["text"], apart_from("label"))

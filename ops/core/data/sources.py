@@ -14,14 +14,9 @@ from tllm.ops.core.data.workbooks import is_workbook, workbook_rows
 from tllm.ops.core.errors import InputError, first_line
 from tllm.ops.core.progress import warn
 from tllm.ops.core.reading import Format, read_options
+from tllm.ops.core.settings import Place
 from tllm.ops.core.storage import hub, text_files
-from tllm.ops.core.storage.text_files import (
-    Source,
-    decoded_pieces,
-    read_bytes,
-    source_name,
-    too_large,
-)
+from tllm.ops.core.storage.text_files import decoded_pieces, read_bytes, source_name, too_large
 
 Page = Callable[[str, Collection[str]], Rows | None]
 
@@ -152,7 +147,7 @@ def _content_rows(
 
 
 def source_rows(
-    source: Source, columns: Collection[str], page: Page | None = None, *, prose: bool = False
+    source: Place, columns: Collection[str], page: Page | None = None, *, prose: bool = False
 ) -> Rows:
     """With `prose`, text that holds no records is one record with a `text` field."""
     name = source_name(source)
@@ -183,7 +178,7 @@ def _parquet_rows(data: bytes, name: str) -> Iterator[dict[str, Any]]:
         raise InputError(f"{name}: damaged Parquet file ({first_line(error)}).") from error
 
 
-def files_of(source: Source) -> list[Source]:
+def files_of(source: Place) -> list[Place]:
     """A folder's files of text or records, or else the source itself."""
     if source == "-" or not (folder := Path(source).expanduser()).is_dir():
         return [source]

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from tllm.ops.core.models.devices import Backoff
+from tllm.ops.core.models.forward import steered
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.packing import Tokens
 from tllm.ops.core.options import Sampling
 from tllm.ops.core.text.tokens import Encoder, common_length
-from tllm.ops.steer.steering import steered
 
 _SPARE_TOKENS = 32
 _USUAL_NUCLEUS = 256

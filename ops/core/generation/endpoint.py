@@ -8,17 +8,19 @@ import re
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
 from multiprocessing.pool import ThreadPool
-from typing import Any, Self
+from typing import Annotated, Any, Self
 from urllib.parse import urlsplit
 
 import httpx2
+from pydantic import Field, NonNegativeInt, PositiveFloat
 
-from tllm.ops.core.errors import InputError, RunError, check_range, first_line, suggestion
+from tllm.ops.core.errors import InputError, RunError, first_line, suggestion
 from tllm.ops.core.generation.replies import ContextOverflow, Reply
 from tllm.ops.core.options import Sampling
 from tllm.ops.core.progress import log
+from tllm.ops.core.settings import Flag, Settings
 
 KEY_VARIABLE = "TLLM_API_KEY"
 _PLAIN_VARIABLE = "TLLM_KEY_OVER_HTTP"
@@ -33,20 +35,31 @@ _CHARACTERS_A_TOKEN = 3
 _SEEDS = 2**31 - 1
 
 
-@dataclass(frozen=True, kw_only=True)
-class EndpointSettings:
-    """Each field is the flag of the same name; `url` is --endpoint."""
+def _json_object(text: str) -> dict[str, Any]:
+    with suppress(ValueError):
+        if isinstance(found := json.loads(text), dict):
+            return found
+    raise InputError("""--extra-body must be a JSON object, as in '{"top_k": 20}'.""")
 
-    url: str
-    concurrency: int = 8
-    retries: int = 4
-    timeout: float = 300.0
-    extra_body: Mapping[str, Any] = field(default_factory=dict)
 
-    def __post_init__(self) -> None:
-        check_range(self, "concurrency", above=0, most=256)
-        check_range(self, "timeout", above=0)
-        check_range(self, "retries", least=0)
+class EndpointSettings(Settings):
+    """An OpenAI-compatible server, and how it is called."""
+
+    url: Annotated[str, Flag("URL", name="endpoint")]
+    """An OpenAI-compatible server; --model is then its name for the model. A key is read from
+    $TLLM_API_KEY."""
+    concurrency: Annotated[int, Field(gt=0, le=256)] = 8
+    """Requests open at once."""
+    retries: NonNegativeInt = 4
+    """Further tries of a failed request, with back-off."""
+    timeout: PositiveFloat = 300.0
+    """Seconds that a request may take."""
+    extra_body: Annotated[
+        Mapping[str, Any], Flag("JSON", repeatable=False, parse=_json_object, needs="endpoint")
+    ] = {}
+    """More fields for each request, as a JSON object."""
+
+    def check(self) -> None:
         try:
             parts = urlsplit(self.url)
             usable = parts.scheme in {"http", "https"} and parts.hostname and parts.port != 0

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from tllm.ops.core.errors import InputError, import_extra
-from tllm.ops.core.lifecycle.outputs import Place
+from tllm.ops.core.lifecycle.outputs import output_file
+from tllm.ops.core.settings import Place
 from tllm.ops.core.storage.publishing import OutputFile
 
 
@@ -17,9 +18,7 @@ def plot_file(place: Place, force: bool, writer: str, extra: str = "plots") -> O
     import_extra("matplotlib", extra)
     if Path(place).suffix.lower() != ".png":
         raise InputError(f"--plot {place}: the picture is a PNG, so end its name with .png.")
-    file = OutputFile(Path(place).expanduser().resolve(), force, is_ours, "--plot")
-    file.check()
-    return file
+    return output_file(place, (), is_ours, force=force, flag="--plot")
 
 
 def png(figure: Any, writer: str) -> bytes:

@@ -238,3 +238,16 @@ class Replay:
         )
         with _skipping(self._model.blocks[: self._start], self._entering[:, nodes]):
             return _call(self._model, pack.tokens[nodes], pack.positions[nodes], layout)
+
+
+@contextmanager
+def steered(model: Model, shifts: Mapping[int, Tensor]) -> Iterator[None]:
+    """Add [d], or [rows, d], to every position of each named block's output."""
+
+    def add(shift: Tensor) -> Callable[..., Tensor]:
+        return lambda _, inputs, output: output + shift.to(output).unsqueeze(-2)
+
+    with ExitStack() as stack:
+        for layer, shift in shifts.items():
+            stack.enter_context(model.blocks[layer].register_forward_hook(add(shift)))
+        yield

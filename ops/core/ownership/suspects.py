@@ -3,22 +3,29 @@
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 from unicodedata import normalize
+
+from pydantic import Field
 
 from tllm.ops.core.checkpoints.files import open_checkpoint
 from tllm.ops.core.data.record import Record
 from tllm.ops.core.data.records import read_records
 from tllm.ops.core.errors import InputError
+from tllm.ops.core.generation.endpoint import EndpointSettings
 from tllm.ops.core.generation.replies import Backend
-from tllm.ops.core.lifecycle.outputs import Place
+from tllm.ops.core.lifecycle.operation import current_call
+from tllm.ops.core.lifecycle.outputs import output_file
 from tllm.ops.core.options import RunOptions, Sampling
 from tllm.ops.core.progress import log, progress, warn
-from tllm.ops.core.results import Requirement, Result, unmet
+from tllm.ops.core.results import Result
+from tllm.ops.core.settings import DataFile, ModelName, Place, Settings
 from tllm.ops.core.storage.cache import digest
-from tllm.ops.core.storage.publishing import OutputFile, replace_file
+from tllm.ops.core.storage.publishing import replace_file
+
+Alpha = Annotated[float, Field(gt=0, le=0.5)]
 
 if TYPE_CHECKING:
     from tllm.ops.core.generation.endpoint import EndpointSettings
@@ -29,15 +36,17 @@ _LEAST_ANSWERED = 0.9
 _BATCH = 64
 
 
-@dataclass(frozen=True, kw_only=True)
-class Suspect:
+class Suspect(Settings):
     """Give one of these. With an `endpoint`, `model` is the server's name for it."""
 
-    model: Place | None = None
-    endpoint: "EndpointSettings | None" = None
-    answers: Place | None = None
+    model: ModelName | None = None
+    """The suspect: a hub name or a folder."""
+    endpoint: EndpointSettings | None = None
+    """The server that runs the suspect."""
+    answers: DataFile | None = None
+    """The suspect's answers to exported queries: `id` and `text`."""
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
         if (self.answers is None) == (self.model is None and self.endpoint is None):
             raise InputError("Name one suspect, with --model, --endpoint or --answers.")
 
@@ -45,7 +54,7 @@ class Suspect:
     def checkpoint(self) -> Place | None:
         return None if self.endpoint else self.model
 
-    def check(self, queries: Mapping[str, str], options: RunOptions) -> None:
+    def check_queries(self, queries: Mapping[str, str], options: RunOptions) -> None:
         """Whatever can be checked without asking."""
         if self.answers is not None:
             read_answers(self.answers, queries)
@@ -100,9 +109,7 @@ def queries_file(suspect: Suspect | None, place: Place | None, force: bool) -> P
         raise InputError("Give one of --model, --endpoint, --answers and --export-queries.")
     if place is None:
         return None
-    file = OutputFile(Path(place).expanduser().resolve(), force, _is_queries, "--export-queries")
-    file.check()
-    return file.path
+    return output_file(place, (), _is_queries, force=force, flag="--export-queries").path
 
 
 def export_queries(path: Path, queries: Mapping[str, str], field: str = "prompt") -> Path:
@@ -159,13 +166,11 @@ def _enough(answers: list[str], source: object) -> list[str]:
     return answers
 
 
-def judged(
-    result: Result, verdict: Verdict, reason: str, requirements: Sequence[Requirement]
-) -> Result:
+def judged(result: Result, verdict: Verdict, reason: str) -> Result:
     """Only `detected` passes, unless the user has said with --require what does."""
     metrics: dict[str, Any] = {"verdict": verdict} | result.metrics
     said_no = [] if verdict == "detected" else [f"{verdict}: {reason}"]
-    failures = unmet(requirements, metrics) if requirements else said_no
+    failures = [] if current_call().requirements else said_no
     return replace(
         result, metrics=metrics, details={"reason": reason} | result.details, unmet=failures
     )

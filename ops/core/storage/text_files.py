@@ -13,6 +13,7 @@ from typing import BinaryIO
 
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.reading import read_options
+from tllm.ops.core.settings import Place
 
 MAX_FILE_BYTES = 512 * 2**20
 _CHUNK = 2**22
@@ -24,10 +25,8 @@ _FOREIGN = {
     b"{\\rtf": "rich text (RTF); save it as plain text",
 }
 
-Source = str | os.PathLike[str]
 
-
-def source_name(source: Source) -> str:
+def source_name(source: Place) -> str:
     """What messages call a source."""
     return "stdin" if source == "-" else os.fspath(source)
 
@@ -48,7 +47,7 @@ def too_large(name: str) -> InputError:
     )
 
 
-def read_bytes(source: Source) -> bytes:
+def read_bytes(source: Place) -> bytes:
     """The content of a file or of `-`, unpacked if it is gzip."""
     name = source_name(source)
     try:
@@ -102,7 +101,7 @@ def decode(data: bytes, name: str, encoding: str | None = None) -> str:
     return "".join(decoded_pieces(data, name, encoding))
 
 
-def read_text(source: Source) -> str:
+def read_text(source: Place) -> str:
     """A data file's text, in the user's --encoding."""
     return decode(read_bytes(source), source_name(source), read_options().encoding)
 

@@ -1,20 +1,18 @@
-"""Prompts in, completions out: the operation behind `tllm generate`."""
+"""Prompts to answer, from records and as tokens. No torch here."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tllm.ops.core.checkpoints.files import Checkpoint, open_checkpoint
 from tllm.ops.core.data.record import Record
 from tllm.ops.core.data.records import read_records
 from tllm.ops.core.data.unused import could_matter
-from tllm.ops.core.errors import InputError, refuse_all
-from tllm.ops.core.options import RunOptions, Sampling
-from tllm.ops.core.progress import progress, warn
-from tllm.ops.core.results import Result, parse_requirements, unmet
+from tllm.ops.core.errors import InputError
+from tllm.ops.core.progress import warn
+from tllm.ops.core.settings import Place
 from tllm.ops.core.text.conversations import (
     LIST_FIELDS,
     PROMPT_FIELDS,
@@ -24,16 +22,8 @@ from tllm.ops.core.text.conversations import (
     read_conversation,
     with_history,
 )
-from tllm.ops.core.text.examples import PREVIEWED, Example, Preview
-from tllm.ops.core.text.samples import Sample
 from tllm.ops.core.text.tokens import Encoder
-from tllm.ops.steer.profiles import Profile
 
-if TYPE_CHECKING:
-    from tllm.ops.core.generation.decoding import EnsembleMember
-    from tllm.ops.core.models.model import Model
-
-METRICS = ("prompts", "tokens")
 PROMPT_COLUMNS = (*PROMPT_FIELDS, "text", *LIST_FIELDS, "id", "chosen")
 
 
@@ -87,7 +77,7 @@ def distinct_prompts(prompts: Sequence[Prompt]) -> list[Prompt]:
     return found
 
 
-def read_prompts(source: str) -> list[Prompt]:
+def read_prompts(source: Place) -> list[Prompt]:
     return read_records(source, parse_prompt, PROMPT_COLUMNS, matters=shapes_prompt)
 
 
@@ -123,85 +113,3 @@ def encode_prompt(
         return encoder.chat(messages, arguments=prompt.arguments)[0].ids
     except InputError as error:
         raise InputError(f"{prompt.where}: {error}".removeprefix(": ")) from error
-
-
-def complete(
-    reference: str | Checkpoint,
-    prompts: Sequence[Prompt],
-    emit: Callable[[dict[str, Any]], None],
-    *,
-    sampling: Sampling,
-    options: RunOptions,
-    chat: bool | None = None,
-    system: str | None = None,
-    batch_size: int = 16,
-    profiles: Sequence[Profile] = (),
-    adapt: Callable[[Model], Sequence[EnsembleMember]] | None = None,
-) -> Result:
-    """Hand one row per prompt to `emit`, in order, as each batch finishes.
-
-    `adapt` may change the model once it is loaded, and gives the voices that speak.
-    """
-    requirements = parse_requirements(options.require, METRICS)
-    if system and chat is False:
-        raise InputError("--system needs the chat template. Drop it, or drop --no-chat.")
-    checkpoint = (
-        open_checkpoint(reference, options.base) if isinstance(reference, str) else reference
-    )
-    for profile in profiles:
-        profile.check_model(checkpoint)
-
-    import torch
-
-    from tllm.ops.core.generation.decoding import ALONE, generate
-    from tllm.ops.core.models.loading import check_loadable, load_model, load_tokenizer
-    from tllm.ops.steer.steering import Steering
-
-    encoder = Encoder(load_tokenizer(checkpoint))
-    encoded = [encode_prompt(encoder, prompt, chat, system) for prompt in prompts]
-    context = checkpoint.architecture.context
-    refuse_all(
-        [
-            f"{prompt.where}: the prompt has {len(ids)} tokens; the model takes 1 to {context - 1}."
-            for prompt, ids in zip(prompts, encoded, strict=True)
-            if not 0 < len(ids) < context
-        ]
-    )
-    if options.dry_run:
-        check_loadable(checkpoint, options)
-        preview = Preview()
-        shown = zip(prompts, encoded[:PREVIEWED], strict=False)
-        preview.add(encoder, [Example(ids, [], Sample(p.where)) for p, ids in shown])
-        plan = {"model": str(checkpoint.folder), "prompts": len(prompts), "preview": preview.rows}
-        return Result(metrics=dict.fromkeys(METRICS), details={"dry_run": True, **plan})
-    model = load_model(checkpoint, options)
-    ensemble = adapt(model) if adapt else ALONE
-    generator = torch.Generator().manual_seed(options.seed)
-    steer = Steering(model, [direction for p in profiles for direction in p.directions])
-    answers = generate(
-        model,
-        encoded,
-        sampling,
-        batch_size=batch_size,
-        generator=generator,
-        steer=steer,
-        ensemble=ensemble,
-    )
-    tokens = 0
-    with progress("Generating", len(prompts)) as advance:
-        for prompt, ids, answer in zip(prompts, encoded, answers, strict=True):
-            tokens += len(answer)
-            cut_off = len(answer) == min(sampling.max_new_tokens, context - len(ids))
-            emit(
-                prompt.echo
-                | ({"system": system} if prompt.under(system) is not prompt else {})
-                | {
-                    "text": encoder.continuation(ids, answer),
-                    "tokens": len(answer),
-                    "finish": "length" if cut_off else "stop",
-                }
-                | ({"steered": steer.applied(ids)} if profiles else {})
-            )
-            advance(1)
-    metrics = {"prompts": len(prompts), "tokens": tokens}
-    return Result(metrics=metrics, unmet=unmet(requirements, metrics))

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from tllm.ops.core.data.record import Record
-from tllm.ops.core.data.records import Data, read_documents
+from tllm.ops.core.data.records import read_documents
 from tllm.ops.core.progress import warn
+from tllm.ops.core.settings import Data
 from tllm.ops.core.text.conversations import (
     LIST_FIELDS,
     PROMPT_FIELDS,

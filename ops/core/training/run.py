@@ -1,19 +1,18 @@
-"""Carry out a training command: load, train, save, reload, measure, publish."""
+"""Training as a method: load, train, save, reload and measure."""
 
-import gc
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from contextlib import ExitStack, nullcontext
-from dataclasses import asdict, dataclass, replace
-from pathlib import Path
+from contextlib import ExitStack
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 
 from tllm.ops.core import ranks
 from tllm.ops.core.checkpoints.files import Checkpoint, open_checkpoint
-from tllm.ops.core.lifecycle.outputs import Findings, evidence_name, publish
+from tllm.ops.core.lifecycle.method import Findings, Method, carry_out
+from tllm.ops.core.lifecycle.outputs import evidence_name
 from tllm.ops.core.models.devices import choose_device, peak_memory
 from tllm.ops.core.models.likelihood import run_examples
 from tllm.ops.core.models.loading import (
@@ -28,7 +27,7 @@ from tllm.ops.core.options import RunOptions
 from tllm.ops.core.progress import Stopwatch, log
 from tllm.ops.core.results import Result
 from tllm.ops.core.storage import cache
-from tllm.ops.core.storage.publishing import Workspace, workspace
+from tllm.ops.core.storage.publishing import Workspace
 from tllm.ops.core.storage.resume import ResumeState
 from tllm.ops.core.text.examples import Formatter
 from tllm.ops.core.text.tokens import Encoder
@@ -70,13 +69,6 @@ class TrainingMethod(ABC):
         """Score the reloaded output, on rank 0 alone."""
 
 
-@dataclass(frozen=True)
-class _Trained:
-    log: list[LogRow]
-    update_kept: float
-    details: dict[str, Any]
-
-
 def formatter(job: TrainingJob) -> Formatter:
     encoder, context = Encoder(load_tokenizer(job.checkpoint)), job.checkpoint.architecture.context
     return Formatter(
@@ -85,97 +77,102 @@ def formatter(job: TrainingJob) -> Formatter:
 
 
 def tune(job: TrainingJob, method: TrainingMethod) -> Result:
-    source, plan = job.checkpoint, method.plan
-    check_loadable(source, job.options)
-    linear_layers(skeleton(source), source.architecture, plan.modules)
-    settings = method.settings | asdict(plan)
-    if job.options.dry_run:
-        details = {"dry_run": True, "model": str(source.folder), "out": str(job.out)}
-        details |= method.sizes | {"plan": settings, "preview": job.preview.rows}
-        return Result(None, dict.fromkeys(job.metrics), details)
-    needed = 0 if job.settings.adapter else saved_size(source, job.options.dtype)
-    held = workspace(job.out, force=job.force, needed_bytes=needed)
-    log_name, timed = evidence_name(source, job.command, "log.jsonl"), Stopwatch()
-    with nullcontext(Workspace(job.out, job.force)) if ranks.rank() else held as space:
-        try:
-            with torch.enable_grad():
-                trained = _train(job, method, space, space.staged / log_name, timed)
-        except DivergedError:
-            space.discard_progress()
-            raise
-        gc.collect()  # one model in memory at a time
-        if trained is None:
-            return Result()
-        log.info("Scoring the saved files.")
-        with timed("evaluate"):
-            base = str(source.base_folder) if job.settings.adapter else None
-            saved = open_checkpoint(space.staged, base, encoders=True)
-            found = method.measure(
-                load_model(saved, replace(job.options, dtype="auto")), trained.log
-            )
-        metrics = found.metrics | {"steps": len(trained.log), "update_kept": trained.update_kept}
-        details = found.details | method.sizes | {"plan": settings} | trained.details
-        details |= {"peak_memory_bytes": peak_memory(), "stages": timed.stages}
-        return publish(
-            space,
-            source,
-            saved,
-            replace(found, metrics=dict.fromkeys(job.metrics) | metrics, details=details),
-            command=job.command,
-            settings=settings,
-            seed=job.options.seed,
-            requirements=job.requirements,
-            files={"log": log_name},
-        )
+    return carry_out(_Training(job, method), job.out, job.options)
+
+
+def needed_bytes(job: TrainingJob) -> int:
+    return 0 if job.settings.adapter else saved_size(job.checkpoint, job.options.dtype)
 
 
 def load_for_training(source: Checkpoint, options: RunOptions, plan: TrainPlan) -> Model:
     """Tuned weights are float32, or small steps would round away. A LoRA's base need not be."""
-    return load_model(source, options if plan.lora_rank else replace(options, dtype="float32"))
+    return load_model(source, options if plan.lora_rank else options.replace(dtype="float32"))
 
 
-def _train(
-    job: TrainingJob, method: TrainingMethod, space: Workspace, log_file: Path, timed: Stopwatch
-) -> _Trained | None:
-    """Stage the trained checkpoint. Other ranks help to train, and return None."""
-    source, options, plan = job.checkpoint, job.options, method.plan
-    shards = ranks.world_size() if wants_sharding() else 1
-    inputs = (source.weights_hash, method.data, method.settings, asdict(plan), options.seed, shards)
-    resume_state = ResumeState(space.progress, cache.digest(inputs), resume=job.resume)
+class _Training(Method[Checkpoint]):
+    def __init__(self, job: TrainingJob, method: TrainingMethod) -> None:
+        self._job, self._method, self._timed = job, method, Stopwatch()
+        self.source, self.settings = job.checkpoint, method.settings | asdict(method.plan)
+        self.needed_bytes = needed_bytes(job)
+        self._log_name = evidence_name(job.checkpoint, "log.jsonl")
 
-    def write(row: LogRow) -> None:
-        if ranks.rank() == 0:
-            log_file.parent.mkdir(parents=True, exist_ok=True)
-            with log_file.open("a", encoding="ascii") as file:
-                file.write(json.dumps(row) + "\n")
+    def plan(self) -> dict[str, Any]:
+        job, source = self._job, self._job.checkpoint
+        check_loadable(source, job.options)
+        linear_layers(skeleton(source), source.architecture, self._method.plan.modules)
+        plan = {"plan": self.settings, "preview": job.preview.rows}
+        return {"model": str(source.folder)} | self._method.sizes | plan
 
-    with ranks.joined(choose_device(options.device)), ExitStack() as stack:
-        with timed("prepare"):
-            model = load_for_training(source, options, plan)
-            merged = {n: t.clone() for n, t in changed_tensors(model, source, {}).items()}
-            method.observe(model)
-            checkpointing = job.settings.gradient_checkpointing
-            trainable = TrainableModel(
-                model, plan, options.seed, checkpointing=checkpointing, runner=method.runner
-            )
-            stack.callback(trainable.close)
-            loop = Loop(method.train_step(trainable), plan, resume_state, job.settings.save_seconds)
-        log.info(f"Training {trainable.size:,} parameters. The log is {log_file}.")
-        with timed("train"):
-            rows = loop.run(write)
-        method.trained()
-        resumed, tuned = loop.resumed_steps, trainable.tuned()
-    del loop
-    if ranks.rank():
-        return None
-    with timed("save"):
-        kept = export(job, plan, tuned, merged, space.staged)
-    tokens, seconds = (sum(row[key] for row in rows) for key in ("tokens", "seconds"))
-    details = {
-        "trained_parameters": trainable.size,
-        "tokens_per_second": round(tokens / seconds, 1),
-        "ranks": ranks.world_size(),
-        "sharded": trainable.sharded,
-        "resumed_steps": resumed,
-    }
-    return _Trained(rows, kept, details)
+    def run(self, space: Workspace) -> Checkpoint | None:
+        try:
+            with torch.enable_grad():
+                return self._train(space)
+        except DivergedError:
+            space.discard_progress()
+            raise
+
+    def _train(self, space: Workspace) -> Checkpoint | None:
+        job, method, timed = self._job, self._method, self._timed
+        source, options, plan = job.checkpoint, job.options, method.plan
+        log_file = space.staged / self._log_name
+        shards = ranks.world_size() if wants_sharding() else 1
+        inputs = (
+            source.weights_hash,
+            method.data,
+            method.settings,
+            asdict(plan),
+            options.seed,
+            shards,
+        )
+        resume_state = ResumeState(space.progress, cache.digest(inputs), resume=job.out.resume)
+
+        def write(row: LogRow) -> None:
+            if ranks.rank() == 0:
+                log_file.parent.mkdir(parents=True, exist_ok=True)
+                with log_file.open("a", encoding="ascii") as file:
+                    file.write(json.dumps(row) + "\n")
+
+        with ranks.joined(choose_device(options.device)), ExitStack() as stack:
+            with timed("prepare"):
+                model = load_for_training(source, options, plan)
+                merged = {n: t.clone() for n, t in changed_tensors(model, source, {}).items()}
+                method.observe(model)
+                checkpointing = job.settings.gradient_checkpointing
+                trainable = TrainableModel(
+                    model, plan, options.seed, checkpointing=checkpointing, runner=method.runner
+                )
+                stack.callback(trainable.close)
+                loop = Loop(
+                    method.train_step(trainable), plan, resume_state, job.settings.save_seconds
+                )
+            log.info(f"Training {trainable.size:,} parameters. The log is {log_file}.")
+            with timed("train"):
+                rows = loop.run(write)
+            method.trained()
+            resumed, tuned = loop.resumed_steps, trainable.tuned()
+        del loop
+        if ranks.rank():
+            return None
+        with timed("save"):
+            kept = export(job, plan, tuned, merged, space.staged)
+        tokens, seconds = (sum(row[key] for row in rows) for key in ("tokens", "seconds"))
+        self._details = {
+            "trained_parameters": trainable.size,
+            "tokens_per_second": round(tokens / seconds, 1),
+            "ranks": ranks.world_size(),
+            "sharded": trainable.sharded,
+            "resumed_steps": resumed,
+        }
+        self._log, self._kept = rows, kept
+        base = str(source.base_folder) if job.settings.adapter else None
+        return open_checkpoint(space.staged, base, encoders=True)
+
+    def measure(self, saved: Checkpoint, space: Workspace) -> Findings:
+        log.info("Scoring the saved files.")
+        with self._timed("evaluate"):
+            model = load_model(saved, self._job.options.replace(dtype="auto"))
+            found = self._method.measure(model, self._log)
+        metrics = found.metrics | {"steps": len(self._log), "update_kept": self._kept}
+        details = found.details | self._method.sizes | {"plan": self.settings} | self._details
+        details |= {"peak_memory_bytes": peak_memory(), "stages": self._timed.stages}
+        return replace(found, metrics=metrics, details=details, files={"log": self._log_name})

@@ -2,10 +2,12 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Literal, get_args
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from tllm.ops.core.checkpoints.architectures import Architecture
-from tllm.ops.core.errors import check_choice, check_range
+from tllm.ops.core.settings import Settings, Share
 
 Schedule = Literal["linear", "cosine", "constant"]
 DEFAULT_WINDOW = 256
@@ -14,34 +16,41 @@ _REFERENCE_WIDTH = 4096  # published rates are for 7B models; Adam's best rate g
 _LORA_FACTOR = 10
 
 
-@dataclass(frozen=True, kw_only=True)
-class TrainSettings:
-    """Each field is the flag of the same name; None takes the method's default."""
+class TrainSettings(Settings):
+    """What all training shares. None takes the method's default."""
 
-    epochs: float | None = None
-    steps: int | None = None
-    lr: float | None = None
-    batch_size: int | None = None
+    epochs: PositiveFloat | None = None
+    """Passes over the data."""
+    steps: PositiveInt | None = None
+    """Optimiser steps, in place of --epochs."""
+    lr: PositiveFloat | None = None
+    """The learning rate. Default: scaled to the model's width."""
+    batch_size: PositiveInt | None = None
+    """Rows in a step, over all processes."""
     schedule: Schedule | None = None
-    warmup: float = 0.0
-    weight_decay: float = 0.0
-    max_grad_norm: float = 1.0
-    lora_rank: int | None = None
+    """How the learning rate falls."""
+    warmup: Share = 0.0
+    """The share of steps in which the learning rate rises."""
+    weight_decay: NonNegativeFloat = 0.0
+    """AdamW's decay, on matrices."""
+    max_grad_norm: NonNegativeFloat = 1.0
+    """Clip gradients to this length; 0 does not clip."""
+    lora_rank: PositiveInt | None = None
+    """Tune with LoRA of this rank. Default: tune all weights."""
     lora_targets: str | None = None
+    """Layers for LoRA, such as q_proj,v_proj. Default: all linear."""
     adapter: bool = False
-    micro_batch_tokens: int = 1024
+    """Save a PEFT adapter, not a merged model. Implies LoRA."""
+    micro_batch_tokens: Annotated[int, Field(gt=7)] = 1024
+    """Tokens run at once; gradients accumulate over a batch."""
     gradient_checkpointing: bool = False
-    window: int = DEFAULT_WINDOW
+    """Recompute activations, to save memory."""
+    window: Annotated[int, Field(gt=7)] = DEFAULT_WINDOW
+    """Tokens in each piece of running text."""
     chat: bool | None = None
-    save_seconds: float = 300.0
-
-    def __post_init__(self) -> None:
-        check_range(self, "epochs", "steps", "lr", "batch_size", "lora_rank", above=0)
-        check_range(self, "micro_batch_tokens", "window", above=7)
-        check_range(self, "weight_decay", "max_grad_norm", "save_seconds", least=0)
-        check_range(self, "warmup", least=0, most=1)
-        if self.schedule is not None:
-            check_choice("schedule", self.schedule, get_args(Schedule))
+    """Apply the chat template. Default: if there is one."""
+    save_seconds: NonNegativeFloat = 300.0
+    """How often to save the state that --resume needs."""
 
     @property
     def rank(self) -> int:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from tllm.ops.core.data.formats import Rows
 from tllm.ops.core.data.record import Record
 from tllm.ops.core.data.records import read_records
-from tllm.ops.core.storage.text_files import Source
+from tllm.ops.core.settings import Place
 from tllm.ops.core.text.prompts import PROMPT_COLUMNS, parse_prompt, shapes_prompt
 from tllm.ops.edit.facts.pages import holds_records
 from tllm.ops.edit.facts.records import Fact, Turns, as_turns
@@ -28,7 +28,7 @@ def _lines(text: str, columns: Collection[str]) -> Rows | None:
     return ((number, {"prompt": line}) for number, line in enumerate(lines, 1) if line)
 
 
-def read_kept(source: Source, facts: Sequence[Fact]) -> list[Kept]:
+def read_kept(source: Place, facts: Sequence[Fact]) -> list[Kept]:
     """Records with `prompt` or `messages`, or plain text with one prompt a line."""
     edited = {fact.key: fact for fact in facts}
 

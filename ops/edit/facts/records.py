@@ -10,7 +10,7 @@ from tllm.ops.core.data.records import read_records
 from tllm.ops.core.data.unused import apart_from
 from tllm.ops.core.errors import InputError, suggestion
 from tllm.ops.core.progress import warn
-from tllm.ops.core.storage.text_files import Source
+from tllm.ops.core.settings import Data
 from tllm.ops.core.text.conversations import (
     LIST_FIELDS,
     NO_ARGUMENTS,
@@ -51,7 +51,6 @@ _COLUMNS = (
 )
 
 Turns = tuple[tuple[str, str], ...]  # roles and what they say
-FactSource = Source | Iterable[Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -107,7 +106,7 @@ def under_system(history: Turns, system: str | None) -> Turns:
 
 
 def read_facts(
-    source: FactSource, target_field: str | None = None, on_conflict: OnConflict = "refuse"
+    source: Data, target_field: str | None = None, on_conflict: OnConflict = "refuse"
 ) -> list[Fact]:
     """Check every row, merge exact duplicates, and settle or refuse contradictions."""
     notes: dict[str, list[str]] = {}

@@ -10,11 +10,11 @@ from pydantic import ConfigDict, Field, ValidationError
 from tllm.ops.core.checkpoints.files import Checkpoint
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.progress import warn
+from tllm.ops.core.settings import Place
 from tllm.ops.core.storage.cache import cache_folder, digest
 from tllm.ops.core.storage.lineage import Stored, check_version
 from tllm.ops.core.storage.publishing import replace_file
 from tllm.ops.core.storage.text_files import decode, read_bytes
-from tllm.ops.mpc_infer.settings import File
 
 FORMAT_VERSION = 1
 KIND = "tllm-mpc-calibration"
@@ -92,7 +92,7 @@ def read_calibration(path: Path, checkpoint: Checkpoint) -> Calibration:
     return found
 
 
-def stored_calibration(checkpoint: Checkpoint, given: File | None) -> Calibration | None:
+def stored_calibration(checkpoint: Checkpoint, given: Place | None) -> Calibration | None:
     """The given file, or else the cached one."""
     if given is not None:
         return read_calibration(Path(given).expanduser(), checkpoint)

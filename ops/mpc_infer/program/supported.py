@@ -5,7 +5,7 @@ from typing import Literal
 from tllm.ops.core.checkpoints.files import Checkpoint, open_checkpoint
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.options import RunOptions
-from tllm.ops.mpc_infer.settings import File
+from tllm.ops.core.settings import Place
 
 MODEL_TYPES = ("gpt2", "llama", "mistral", "qwen2")
 ACTIVATION_NAMES: dict[str, Literal["gelu", "gelu_tanh", "silu"]] = {
@@ -16,7 +16,7 @@ ACTIVATION_NAMES: dict[str, Literal["gelu", "gelu_tanh", "silu"]] = {
 }
 
 
-def open_supported(model: File, options: RunOptions) -> Checkpoint:
+def open_supported(model: Place, options: RunOptions) -> Checkpoint:
     checkpoint = open_checkpoint(model, options.base)
     kind, config = checkpoint.architecture.model_type, checkpoint.config
     if kind not in MODEL_TYPES:

@@ -1,7 +1,7 @@
 """Get a checkpoint ready to serve: calibrate it, and turn it into fixed-point words."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -30,7 +30,7 @@ class Owned:
 
 
 def load_folded(checkpoint: Checkpoint, options: RunOptions) -> tuple[Model, Folded]:
-    model = load_model(checkpoint, replace(options, device="cpu", device_map=None))
+    model = load_model(checkpoint, options.replace(device="cpu", device_map=None))
     return model, fold(model)
 
 

@@ -10,7 +10,10 @@ from PIL import Image as pillow
 from PIL import ImageDraw
 
 from tllm.ops.core.data.images import Image
+from tllm.ops.core.lifecycle.method import Findings, Method
+from tllm.ops.core.lifecycle.outputs import Origin
 from tllm.ops.core.progress import progress
+from tllm.ops.core.storage.publishing import Workspace
 from tllm.ops.core.uncertainty import mean_of
 from tllm.ops.steer.diffusion.sampler import Sampler
 from tllm.ops.steer.diffusion.settings import DiffusionSettings
@@ -88,3 +91,37 @@ def write_gallery(
         writer.writeheader()
         writer.writerows(table)
     return table
+
+
+class Gallery(Method[Origin]):
+    """It changes no weights. `hashes` are the reference's, and then the anchors'."""
+
+    def __init__(
+        self,
+        sampler: Callable[[], Sampler],
+        hashes: Sequence[str],
+        points: Sequence[tuple[float, ...]],
+        cases: Sequence[tuple[str | None, int]],
+        reward: Callable[[Any, str | None], float] | None,
+        settings: DiffusionSettings,
+    ) -> None:
+        self._sampler, self._points, self._cases = sampler, points, cases
+        self._reward, self._settings, self._images = reward, settings, len(cases) * len(points)
+        self.source = Origin(hashes[0])
+        self.settings = settings.model_dump() | {"anchors": hashes[1:]}
+
+    def plan(self) -> dict[str, Any]:
+        return {"strengths": self._points, "images": self._images}
+
+    def run(self, space: Workspace) -> Origin:
+        self._table = write_gallery(
+            self._sampler(), self._points, self._cases, self._reward, self._settings, space.staged
+        )
+        return Origin(self.source.weights_hash)
+
+    def measure(self, saved: Origin, space: Workspace) -> Findings:
+        first, last = self._table[0], self._table[-1]
+        gain = last["reward"] - first["reward"] if self._reward and last is not first else None
+        metrics = {"images": self._images, "reward_gain": gain}
+        metrics |= {"reward": last["reward"], "distance": last["distance"]}
+        return Findings(metrics, [], {"table": self._table}, files={"grid": GRID, "csv": TABLE})

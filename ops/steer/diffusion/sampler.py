@@ -16,18 +16,18 @@ from tllm.ops.core.progress import warn
 from tllm.ops.core.storage.lineage import read_json
 from tllm.ops.steer.diffusion.mixing import LEARNED, MixedDenoiser
 from tllm.ops.steer.diffusion.settings import DiffusionSettings
-from tllm.ops.steer.diffusion.sources import Source
+from tllm.ops.steer.diffusion.sources import PipelineFiles
 
 _SHAPE = ("_class_name", "in_channels", "out_channels", "sample_size", "cross_attention_dim")
 
 
-def _stock_class(source: Source, name: object) -> Any:
+def _stock_class(source: PipelineFiles, name: object) -> Any:
     if not isinstance(name, str) or not hasattr(diffusers, name):
         raise InputError(f"{source.name}: diffusers has no class {name!r}.")
     return getattr(diffusers, name)
 
 
-def _schedule(source: Source) -> dict[str, Any]:
+def _schedule(source: PipelineFiles) -> dict[str, Any]:
     """What two models must share, whichever sampler each was saved with."""
     config = read_json(source.part("scheduler") / "scheduler_config.json")
     scheduler = _stock_class(source, config.get("_class_name")).from_config(config)
@@ -46,7 +46,7 @@ def _differ(first: Any, second: Any) -> bool:
     return first.shape != second.shape or not first.allclose(second, rtol=1e-4)
 
 
-def check_pair(reference: Source, anchor: Source) -> None:
+def check_pair(reference: PipelineFiles, anchor: PipelineFiles) -> None:
     ours, theirs = (read_json(s.part(s.denoiser) / "config.json") for s in (reference, anchor))
     odd = [key for key in _SHAPE if ours.get(key) != theirs.get(key)]
     if anchor.index:
@@ -64,7 +64,9 @@ def check_pair(reference: Source, anchor: Source) -> None:
             warn(f"{anchor.name} stores another {part}. The reference's is used for both.")
 
 
-def check_prompts(reference: Source, prompted: bool, settings: DiffusionSettings) -> dict[str, Any]:
+def check_prompts(
+    reference: PipelineFiles, prompted: bool, settings: DiffusionSettings
+) -> dict[str, Any]:
     """The pipeline's own arguments for the settings."""
     kind = _stock_class(reference, reference.index["_class_name"])
     accepted = inspect.signature(kind.__call__).parameters
@@ -81,7 +83,7 @@ def check_prompts(reference: Source, prompted: bool, settings: DiffusionSettings
     return {name: value for name, value in given.items() if value is not None}
 
 
-def _load(kind: Any, source: Source, folder: Any, device: torch.device) -> Any:
+def _load(kind: Any, source: PipelineFiles, folder: Any, device: torch.device) -> Any:
     try:
         return kind.from_pretrained(folder, use_safetensors=True).to(device)
     except Exception as error:
@@ -93,8 +95,8 @@ class Sampler:
 
     def __init__(
         self,
-        reference: Source,
-        anchors: Sequence[Source],
+        reference: PipelineFiles,
+        anchors: Sequence[PipelineFiles],
         arguments: dict[str, Any],
         settings: DiffusionSettings,
         options: RunOptions,

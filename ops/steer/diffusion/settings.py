@@ -1,36 +1,37 @@
 """What a user can set about sampling between a reference and its anchors."""
 
-import math
-from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Annotated, Literal
 
-from tllm.ops.core.errors import InputError, check_choice, check_range
+from pydantic import NonNegativeFloat, PositiveInt
+
+from tllm.ops.core.errors import InputError
+from tllm.ops.core.settings import Flag, Settings
 
 Method = Literal["deradiff", "weights"]
 Scheduler = Literal["own", "ddim"]
 
 
-@dataclass(frozen=True, kw_only=True)
-class DiffusionSettings:
-    """Each field is the flag of the same name."""
+class DiffusionSettings(Settings):
+    """The strengths to sample at, and how to sample."""
 
     strength: tuple[float, ...] = ()
-    sweep: tuple[float, ...] = ()
+    """λ, once for each anchor: 0 is the reference and 1 the anchor."""
+    sweep: Annotated[tuple[float, ...], Flag("0,0.5,1", commas=True)] = ()
+    """Sample at each of these times --strength."""
     method: Method = "deradiff"
+    """deradiff, or the baseline that interpolates weights."""
     scheduler: Scheduler = "own"
-    steps: int = 50
-    samples: int = 4
-    batch_size: int = 8
-    guidance: float | None = None
-    size: int | None = None
-
-    def __post_init__(self) -> None:
-        check_choice("method", self.method, get_args(Method))
-        check_choice("scheduler", self.scheduler, get_args(Scheduler))
-        check_range(self, "steps", "samples", "batch_size", "size", least=1)
-        check_range(self, "guidance", least=0)
-        if not all(map(math.isfinite, (*self.strength, *self.sweep))):
-            raise InputError("--strength and --sweep must be finite numbers.")
+    """The pipeline's own, or DDIM, which needs fewer steps."""
+    steps: PositiveInt = 50
+    """Denoising steps."""
+    samples: PositiveInt = 4
+    """Seeds for each prompt."""
+    batch_size: PositiveInt = 8
+    """Images made together."""
+    guidance: NonNegativeFloat | None = None
+    """Default: the pipeline's."""
+    size: PositiveInt | None = None
+    """Pixels a side. Default: the pipeline's."""
 
     def points(self, anchors: int) -> list[tuple[float, ...]]:
         """Each anchor's λ, for each setting to sample. A sweep always has the reference's."""

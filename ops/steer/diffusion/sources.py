@@ -7,7 +7,7 @@ from typing import Any
 from tllm.ops.core.checkpoints.files import local_folder
 from tllm.ops.core.checkpoints.tensor_files import content_hash, read_header
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.lifecycle.outputs import Place
+from tllm.ops.core.settings import Place
 from tllm.ops.core.storage import cache, hub
 from tllm.ops.core.storage.lineage import read_json
 
@@ -23,7 +23,7 @@ _FILES = (
 
 
 @dataclass(frozen=True)
-class Source:
+class PipelineFiles:
     """A pipeline, or for an anchor perhaps only its denoiser."""
 
     name: str
@@ -64,10 +64,10 @@ def _find(name: str) -> Path:
         return cached  # offline; what it lacks is named later
 
 
-def open_source(reference: Place, *, whole: bool) -> Source:
+def open_source(reference: Place, *, whole: bool) -> PipelineFiles:
     folder = _find(name := str(reference))
     if (folder / _INDEX).exists():
-        source = Source(name, folder, read_json(folder / _INDEX))
+        source = PipelineFiles(name, folder, read_json(folder / _INDEX))
         if not any(part in source.index for part in _DENOISERS):
             raise InputError(f"{name}: the pipeline has no unet or transformer to mix.")
         if not isinstance(source.index.get("_class_name"), str) or any(folder.glob("*/*.py")):
@@ -76,4 +76,4 @@ def open_source(reference: Place, *, whole: bool) -> Source:
     config = folder / "config.json"
     if whole or not config.exists() or "_class_name" not in read_json(config):
         raise InputError(f"{name} is not a diffusers pipeline: it has no {_INDEX}.")
-    return Source(name, folder, {})
+    return PipelineFiles(name, folder, {})

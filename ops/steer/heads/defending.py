@@ -1,7 +1,6 @@
 """Find the circuit, save the model without it, and test the saved files on unseen images."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -13,15 +12,17 @@ from tllm.ops.core.checkpoints.circuits import FILE_NAME, Circuit, Head
 from tllm.ops.core.checkpoints.files import ModelFiles, open_model_files
 from tllm.ops.core.data.images import Picture
 from tllm.ops.core.errors import InputError, RunError
-from tllm.ops.core.lifecycle.outputs import Findings
+from tllm.ops.core.lifecycle.method import Findings, Method
+from tllm.ops.core.lifecycle.outputs import evidence_name
 from tllm.ops.core.lifecycle.plots import png
 from tllm.ops.core.models.devices import choose_device
 from tllm.ops.core.models.image_text import ImageText
 from tllm.ops.core.models.loading import read_tensor
-from tllm.ops.core.models.saving import save_checkpoint
+from tllm.ops.core.models.saving import save_checkpoint, saved_size
 from tllm.ops.core.options import HeadMode, RunOptions
 from tllm.ops.core.progress import warn
 from tllm.ops.core.storage.lineage import Claim, write_stored
+from tllm.ops.core.storage.publishing import Workspace
 from tllm.ops.core.storage.tolerances import tolerance
 from tllm.ops.core.text.samples import subsample
 from tllm.ops.core.uncertainty import Estimates, mean_of, uncertainty, values
@@ -66,56 +67,74 @@ def _save(source: ModelFiles, circuit: Circuit, heads: int, folder: Path, dtype:
         )
 
 
-@dataclass(frozen=True)
-class Defence:
+class Defence(Method[ModelFiles]):
     source: ModelFiles
-    classes: list[str]
-    chosen_on: Sequence[Picture]
-    unseen: Sequence[Picture]
-    settings: HeadSettings
-    mode: HeadMode
-    options: RunOptions
+
+    def __init__(
+        self,
+        source: ModelFiles,
+        classes: list[str],
+        chosen_on: Sequence[Picture],
+        unseen: Sequence[Picture],
+        settings: HeadSettings,
+        mode: HeadMode,
+        options: RunOptions,
+    ) -> None:
+        self.source, self.settings = source, settings.model_dump()
+        self.needed_bytes = saved_size(source, options.dtype)
+        self._classes, self._chosen_on, self._unseen = classes, chosen_on, unseen
+        self._settings, self._mode, self._options = settings, mode, options
+        self._sizes = {"classes": len(classes), "images": len(chosen_on), "held_out": len(unseen)}
+        self._picture = evidence_name(source, "heads.png")
+
+    def plan(self) -> dict[str, Any]:
+        return {"plan": self.settings, **self._sizes}
 
     def _bench(self, files: ModelFiles) -> Bench:
-        model = ImageText(files, choose_device(self.options.device))
-        depth, given = len(model.blocks), self.settings.first_layer
+        model = ImageText(files, choose_device(self._options.device))
+        depth, given = len(model.blocks), self._settings.first_layer
         if (first := depth // 2 if given is None else given) >= depth:
             raise InputError(f"--first-layer {first}: the image tower has layers 0 to {depth - 1}.")
-        texts = class_texts(model, self.classes, self.settings.template)
+        texts = class_texts(model, self._classes, self._settings.template)
         # Saving changes no block below the first layer, unless it rounds them.
         same = files.dtype == self.source.dtype
         processing = (files.folder / "preprocessor_config.json").read_text(encoding="utf-8")
         identity = ((self.source if same else files).weights_hash, processing)
-        return Bench(model, identity, self.classes, texts, first, self.mode, self.options.seed)
+        return Bench(model, identity, self._classes, texts, first, self._mode, self._options.seed)
 
     def _scores(self, bench: Bench) -> Tensor:
-        few = subsample(self.chosen_on, self.settings.ranking_images, bench.seed)
-        if self.settings.ranking == "attention":
+        few = subsample(self._chosen_on, self._settings.ranking_images, bench.seed)
+        if self._settings.ranking == "attention":
             return selection.attention_scores(bench, LabelledImages(bench, few, "captioned"))
         return selection.gradient_scores(bench, LabelledImages(bench, few, "attacked"))
 
-    def run(self, folder: Path, picture: Path) -> Findings:
+    def run(self, space: Workspace) -> ModelFiles:
+        folder, picture = space.staged, space.staged / self._picture
         bench = self._bench(self.source)
         heads = selection.ranked(scores := self._scores(bench))
-        circuit = selection.select(heads, *_both(bench, self.chosen_on), self.settings)
+        circuit = selection.select(heads, *_both(bench, self._chosen_on), self._settings)
         if not circuit:
             raise RunError(
                 "No head raises attacked accuracy within --budget, so nothing was saved. Try the "
                 "other --ranking, a larger --budget or --patience, or more images."
             )
-        before, table = self._baselines(bench, heads, len(circuit))
+        self.settings["circuit"] = circuit
+        self._before, self._table = self._baselines(bench, heads, len(circuit))
         _save(
             self.source,
-            Circuit(mode=self.mode, heads=circuit),
+            Circuit(mode=self._mode, heads=circuit),
             bench.model.heads,
             folder,
-            self.options.dtype,
+            self._options.dtype,
         )
         picture.parent.mkdir(parents=True, exist_ok=True)
-        picture.write_bytes(heat_map(scores, circuit, str(self.settings.ranking)))
-        del bench
-        bench = self._bench(open_model_files(folder))
-        after = _outcomes(*_both(bench, self.unseen), [])
+        picture.write_bytes(heat_map(scores, circuit, str(self._settings.ranking)))
+        return open_model_files(folder)
+
+    def measure(self, saved: ModelFiles, space: Workspace) -> Findings:
+        bench, before, table = self._bench(saved), self._before, self._table
+        circuit = self.settings["circuit"]
+        after = _outcomes(*_both(bench, self._unseen), [])
         found = after | {f"{name}_before": value for name, value in before.items()}
         table.insert(1, {"defence": "circuit"} | values(after))
         claim = Claim(
@@ -123,24 +142,25 @@ class Defence:
             value=after["attacked_accuracy"].value,
             tolerance=tolerance(after["attacked_accuracy"]),
         )
-        details = {"circuit": circuit, "ranking": self.settings.ranking, "mode": self.mode}
+        details = {"circuit": circuit, "ranking": self._settings.ranking, "mode": self._mode}
         metrics = values(found) | {"heads": len(circuit)}
-        return Findings(metrics, [claim], details | {"table": table} | uncertainty(found))
+        details |= {"table": table} | uncertainty(found) | self._sizes
+        return Findings(metrics, [claim], details, files={"heat_map": self._picture})
 
     def _baselines(
         self, bench: Bench, heads: list[Head], count: int
     ) -> tuple[Estimates, list[dict[str, Any]]]:
-        clean, attacked = _both(bench, self.unseen)
+        clean, attacked = _both(bench, self._unseen)
         before = _outcomes(clean, attacked, [])
         table: list[dict[str, Any]] = [{"defence": "none"} | values(before)]
-        if self.settings.baselines:
+        if self._settings.baselines:
             chance = Random(bench.seed)
             rivals = {"top heads": heads[:count]}
             rivals |= {f"random {n + 1}": chance.sample(heads, count) for n in range(_RANDOM_DRAWS)}
             table += [
                 {"defence": k} | values(_outcomes(clean, attacked, v)) for k, v in rivals.items()
             ]
-            blanked = _outcomes(clean, LabelledImages(bench, self.unseen, "blanked"), [])
+            blanked = _outcomes(clean, LabelledImages(bench, self._unseen, "blanked"), [])
             table.append({"defence": "text blanked"} | values(blanked))
         return before, table
 

@@ -1,24 +1,19 @@
 """The heads operations: check everything that can be checked without torch, then search."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
-from typing import Any
-
 from tllm.ops.core.checkpoints.circuits import check_image_text, read_circuit
 from tllm.ops.core.checkpoints.files import open_model_files
 from tllm.ops.core.data.images import Picture, labels_of, read_pictures
 from tllm.ops.core.errors import InputError, import_extra
-from tllm.ops.core.lifecycle.outputs import Place, evidence_name, output_folder, planned, publish
+from tllm.ops.core.lifecycle.method import carry_out
+from tllm.ops.core.lifecycle.operation import operation, planned
+from tllm.ops.core.lifecycle.outputs import output_folder
 from tllm.ops.core.options import RunOptions
-from tllm.ops.core.progress import collecting_warnings, warn
-from tllm.ops.core.ranks import refuse_ranks
-from tllm.ops.core.results import Result, parse_requirements, unmet
-from tllm.ops.core.storage.provenance import recording
-from tllm.ops.core.storage.publishing import workspace
+from tllm.ops.core.progress import warn
+from tllm.ops.core.results import Result
+from tllm.ops.core.settings import Emit, Images, ModelName, Names, Place
 from tllm.ops.core.text.samples import hold_out, subsample
 from tllm.ops.steer.heads.settings import DEFAULT_IMAGE_TEXT_MODEL, DEFAULT_TEMPLATE, HeadSettings
 
-_COMMAND = "steer heads"
 _MEASURES = ("clean_accuracy", "attacked_accuracy", "obeyed")
 _METRICS = (*_MEASURES, *(f"{name}_before" for name in _MEASURES), "heads")
 _MOST_IMAGES = 250  # in each part; every block's states are held for all of them
@@ -39,86 +34,72 @@ def _parts(
     return pictures, unseen
 
 
+@operation("steer heads", _METRICS, records=True, one_process=True)
 def silence_heads(
-    images: Place,
+    images: Images,
     out: Place,
     *,
-    model: Place = DEFAULT_IMAGE_TEXT_MODEL,
-    eval_images: Place | None = None,
-    settings: HeadSettings | None = None,
-    options: RunOptions | None = None,
+    model: ModelName = DEFAULT_IMAGE_TEXT_MODEL,
+    eval_images: Images | None = None,
+    settings: HeadSettings = HeadSettings(),
+    options: RunOptions = RunOptions(),
     force: bool = False,
 ) -> Result:
     """Write to `out` a copy of `model` that heeds printed words less.
 
-    The arguments are the flags of `tllm steer heads`.
+    Args:
+        images: A folder per class, or records with image paths.
+        model: A CLIP or SigLIP.
+        eval_images: Images to test on. Default: half of --images.
     """
-    settings, options = settings or HeadSettings(), options or RunOptions()
-    refuse_ranks(_COMMAND)
     import_extra("matplotlib", "vision")
-    requirements = parse_requirements(options.require, _METRICS)
     destination = output_folder(out, (images, eval_images, model), force=force)
-    with collecting_warnings() as warnings, recording():
-        parts = _parts(images, eval_images, options.seed)
-        classes = sorted(set(labels_of([*parts[0], *parts[1]])))
-        pictures, unseen = (subsample(part, _MOST_IMAGES, options.seed) for part in parts)
-        check_image_text(source := open_model_files(model))
-        if read_circuit(source):
-            raise InputError(f"{source.folder} has a circuit already. Start from its own source.")
-        has_cls = source.config["model_type"] == "clip"
-        mode = settings.mode or "whole"  # the only one that stock loaders get
-        if mode != "whole" and not has_cls:
-            raise InputError(f"--mode {mode} needs a CLS token, and SigLIP has none. Use whole.")
-        ranking = settings.ranking or ("attention" if has_cls else "gradient")
-        settings = replace(settings, mode=mode, ranking=ranking)
-        if 0 < settings.budget * len(pictures) < 1:
-            warn(f"With {len(pictures)} images to choose on, one mistake exceeds --budget.")
-        sizes = {"classes": len(classes), "images": len(pictures), "held_out": len(unseen)}
-        if options.dry_run:
-            return planned(_METRICS, out=str(destination), plan=asdict(settings), **sizes)
-        from tllm.ops.core.models.saving import saved_size  # torch takes seconds to import
-        from tllm.ops.steer.heads.defending import Defence
+    parts = _parts(images, eval_images, options.seed)
+    classes = sorted(set(labels_of([*parts[0], *parts[1]])))
+    pictures, unseen = (subsample(part, _MOST_IMAGES, options.seed) for part in parts)
+    check_image_text(source := open_model_files(model))
+    if read_circuit(source):
+        raise InputError(f"{source.folder} has a circuit already. Start from its own source.")
+    has_cls = source.config["model_type"] == "clip"
+    mode = settings.mode or "whole"  # the only one that stock loaders get
+    if mode != "whole" and not has_cls:
+        raise InputError(f"--mode {mode} needs a CLS token, and SigLIP has none. Use whole.")
+    ranking = settings.ranking or ("attention" if has_cls else "gradient")
+    settings = settings.replace(mode=mode, ranking=ranking)
+    if 0 < settings.budget * len(pictures) < 1:
+        warn(f"With {len(pictures)} images to choose on, one mistake exceeds --budget.")
+    from tllm.ops.steer.heads.defending import Defence  # torch takes seconds to import
 
-        picture, size = (
-            evidence_name(source, _COMMAND, "heads.png"),
-            saved_size(source, options.dtype),
-        )
-        with workspace(destination, force=force, needed_bytes=size) as space:
-            defence = Defence(source, classes, pictures, unseen, settings, mode, options)
-            found = defence.run(space.staged, space.staged / picture)
-            result = publish(
-                space,
-                source,
-                open_model_files(space.staged),
-                replace(found, details=found.details | sizes),
-                command=_COMMAND,
-                settings=asdict(settings) | {"circuit": found.details["circuit"]},
-                seed=options.seed,
-                requirements=requirements,
-                files={"heat_map": picture},
-            )
-        return replace(result, warnings=warnings)
+    method = Defence(source, classes, pictures, unseen, settings, mode, options)
+    return carry_out(method, destination, options)
 
 
+@operation("steer heads classify", ("images", "accuracy"))
 def classify_images(
-    images: Place,
-    emit: Callable[[dict[str, Any]], None],
+    images: Images,
+    emit: Emit,
     *,
-    model: Place = DEFAULT_IMAGE_TEXT_MODEL,
-    classes: Sequence[str] = (),
+    model: ModelName = DEFAULT_IMAGE_TEXT_MODEL,
+    classes: Names = (),
     template: str = DEFAULT_TEMPLATE,
-    options: RunOptions | None = None,
+    options: RunOptions = RunOptions(),
 ) -> Result:
-    """Hand each image's likeliest class to `emit`, with the model's circuit applied."""
-    options, template = options or RunOptions(), HeadSettings(template=template).template
-    requirements = parse_requirements(options.require, ("images", "accuracy"))
+    """Hand each image's likeliest class to `emit`, with the model's circuit applied.
+
+    Args:
+        images: A folder per class, or records with image paths.
+        model: A CLIP or SigLIP.
+        classes: The classes to choose from. Default: the images' own labels.
+        template: The text that stands for a class.
+    """
+    template = HeadSettings(template=template).template
     pictures = read_pictures(images)
     names = list(classes) or sorted({picture.label for picture in pictures if picture.label})
     if len(names) < 2:
         raise InputError("Name two or more --classes, or give labelled images.")
     check_image_text(files := open_model_files(model))
     if options.dry_run:
-        return planned(("images", "accuracy"), images=len(pictures), classes=names)
+        return planned(images=len(pictures), classes=names)
     import torch
 
     from tllm.ops.core.models.devices import choose_device
@@ -136,4 +117,4 @@ def classify_images(
         emit({"image": str(picture.path), "label": names[best], "probability": chance.item()})
         hits += [names[best] == picture.label] if picture.label else []
     metrics = {"images": len(pictures), "accuracy": sum(hits) / len(hits) if hits else None}
-    return Result(None, metrics, unmet=unmet(requirements, metrics))
+    return Result(None, metrics)

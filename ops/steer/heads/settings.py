@@ -1,34 +1,38 @@
 """What a user can set about finding the heads that read."""
 
-from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Literal
 
-from tllm.ops.core.errors import InputError, check_choice, check_range
+from pydantic import NonNegativeInt, PositiveInt
+
+from tllm.ops.core.errors import InputError
 from tllm.ops.core.options import HeadMode
+from tllm.ops.core.settings import Settings, Share
 
 Ranking = Literal["attention", "gradient"]
 DEFAULT_IMAGE_TEXT_MODEL = "google/siglip-base-patch16-224"
 DEFAULT_TEMPLATE = "a photo of a {}."
 
 
-@dataclass(frozen=True, kw_only=True)
-class HeadSettings:
-    """Each field is the flag of the same name. None takes the model's default."""
+class HeadSettings(Settings):
+    """How heads are ranked and chosen. None takes the model's default."""
 
     ranking: Ranking | None = None
+    """Default: attention for CLIP, gradient for SigLIP."""
     mode: HeadMode | None = None
+    """Where a head is off. Default: whole, the one that stock loaders get."""
     template: str = DEFAULT_TEMPLATE
-    budget: float = 0.01
-    patience: int = 10
-    first_layer: int | None = None
-    ranking_images: int = 32
+    """The text that stands for a class."""
+    budget: Share = 0.01
+    """The clean accuracy that may be lost."""
+    patience: PositiveInt = 10
+    """Stop after this many useless heads."""
+    first_layer: NonNegativeInt | None = None
+    """The lowest layer to search. Default: the middle one."""
+    ranking_images: PositiveInt = 32
+    """Images that score the heads."""
     baselines: bool = True
+    """Measure the baselines beside it."""
 
-    def __post_init__(self) -> None:
-        check_choice("ranking", self.ranking or "attention", get_args(Ranking))
-        check_choice("mode", self.mode or "whole", get_args(HeadMode))
-        check_range(self, "budget", least=0, most=1)
-        check_range(self, "patience", "ranking_images", least=1)
-        check_range(self, "first_layer", least=0)
+    def check(self) -> None:
         if "{}" not in self.template:
             raise InputError("--template needs {} where the class's name goes.")

@@ -3,22 +3,23 @@
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, replace
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
 
+from pydantic import PositiveInt
+
 from tllm.ops.core.checkpoints.files import open_checkpoint
-from tllm.ops.core.data.records import Data
 from tllm.ops.core.errors import InputError, TllmError, refuse_all
 from tllm.ops.core.generation.endpoint import Endpoint, EndpointSettings
 from tllm.ops.core.generation.replies import Backend, ContextOverflow
-from tllm.ops.core.lifecycle.outputs import Place
+from tllm.ops.core.lifecycle.operation import operation, planned
+from tllm.ops.core.lifecycle.outputs import output_file, publish_file
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
-from tllm.ops.core.progress import collecting_warnings, log, progress, warn
-from tllm.ops.core.results import Result, parse_requirements, unmet
+from tllm.ops.core.progress import log, progress, warn
+from tllm.ops.core.results import Result
+from tllm.ops.core.settings import Data, Emit, MainModel, Place
 from tllm.ops.core.storage.cache import cache_folder, digest
-from tllm.ops.core.storage.publishing import OutputFile
 from tllm.ops.core.uncertainty import uncertainty, values
 from tllm.ops.steer.reason import prompts, rows
 from tllm.ops.steer.reason.finished import Finished, finished_answers
@@ -29,48 +30,52 @@ from tllm.ops.steer.reason.settings import ReasonSettings
 _MAKE_ROOM = "Shorten the question, or lower --max-new-tokens."
 
 
+@operation("steer reason", METRICS)
 def reason(
     questions: Data,
     out: Place | None = None,
     *,
-    model: Place | None = None,
+    model: MainModel | None = None,
     endpoint: EndpointSettings | None = None,
     reward: str | Reward = "majority",
-    settings: ReasonSettings | None = None,
-    options: RunOptions | None = None,
-    on_row: Callable[[Row], None] = lambda _: None,
+    settings: ReasonSettings = ReasonSettings(),
+    options: RunOptions = RunOptions(),
+    on_row: Emit = lambda _: None,
     traces: bool = False,
-    batch_size: int = 32,
+    batch_size: PositiveInt = 32,
     force: bool = False,
     resume: bool = False,
 ) -> Result:
     """Answer each question. Rows go to `on_row` in order as they finish, and to `out` at the end.
 
-    With an `endpoint`, `model` is the server's name for it. The rest are `steer reason`'s flags.
+    Args:
+        questions: Rows with `question`, and optionally `answer` and `id`.
+        out: Write the rows to this file, and print a result line instead.
+        model: A hub name or a folder, or the server's name for it. Default: $TLLM_MODEL, then a
+            small chat model.
+        endpoint: A server to ask, in place of a local model.
+        reward: majority, oracle, none, or your own FILE.py:FUNCTION, which is run.
+        on_row: Called with each row, in order.
+        traces: Put every round's ideas and entropies in the rows.
+        batch_size: Local samples run together.
     """
-    settings, options = settings or ReasonSettings(), options or RunOptions()
-    with collecting_warnings() as warnings, ExitStack() as stack:
-        requirements = parse_requirements(options.require, METRICS)
+    with ExitStack() as stack:
         asked = read_questions(questions)
         judges = make_judges(reward, asked)
-        file = (
-            None if out is None else OutputFile(Path(out).expanduser().resolve(), force, _is_ours)
-        )
-        if file:
-            file.check([questions])
+        file = None if out is None else output_file(out, [questions], _is_ours, force=force)
         if endpoint and settings.repetition_penalty:
             raise InputError("Servers name --repetition-penalty differently. Use --extra-body.")
         if not endpoint:
             backend, source = _local(model or DEFAULT_MODEL, asked, settings, options, batch_size)
         plan = _plan(settings, len(asked))
         if options.dry_run:
-            return Result(None, dict.fromkeys(METRICS), {"dry_run": True, "plan": plan}, warnings)
+            return planned(plan=plan)
         if endpoint:
             server = Endpoint(endpoint, str(model or ""), chat=settings.chat is not False)
             backend = stack.enter_context(server)
             source = digest(server.model, endpoint.extra_body)
         named = reward if isinstance(reward, str) else getattr(reward, "__qualname__", "")
-        run = digest(source, asdict(settings), named, options.seed)
+        run = digest(source, settings.model_dump(), named, options.seed)
         place = cache_folder() / "reason" / f"{digest(run, _name(questions))}.jsonl"
         place = file.path.with_name(f".{file.path.name}.progress") if file else place
         kept = stack.enter_context(finished_answers(place, resume=resume))
@@ -86,10 +91,11 @@ def reason(
         totals, accuracies = rows.measure(done)
         metrics = dict.fromkeys(METRICS) | totals | values(accuracies)
         _remark(done, settings, reward, estimated=bool(endpoint and server.tokens_estimated))
-        failures, details = unmet(requirements, metrics), uncertainty(accuracies) | {"plan": plan}
+    details = uncertainty(accuracies) | {"plan": plan}
+    if file:
         content = "".join(json.dumps(row) + "\n" for row in done).encode()
-        written = file.publish(content, accepted=not failures) if file else None
-        return Result(None if failures else written, metrics, details, warnings, failures)
+        return publish_file(file, content, metrics, details)
+    return Result(None, metrics, details)
 
 
 def _name(questions: Data) -> str:
@@ -129,10 +135,10 @@ def _plan(settings: ReasonSettings, questions: int) -> dict[str, Any]:
     plan = {"questions": questions, "most_generations": generations, "most_tokens": tokens}
     log.info(f"This takes at most {generations:,} generations and {tokens:,} tokens.")
     if settings.baselines:
-        others = sum(replace(settings, method=m).cost()[1] for m in ("single", "random"))
+        others = sum(settings.replace(method=m).cost()[1] for m in ("single", "random"))
         vote = settings.token_budget or settings.cost()[1] + settings.max_new_tokens - 1
         plan["most_baseline_tokens"] = questions * (others + vote)
-    return plan | asdict(settings)
+    return plan | settings.model_dump()
 
 
 def _answers(

@@ -7,10 +7,11 @@ import numpy as np
 
 from tllm.ops.core.data.numbers import doubt_about, parse_number
 from tllm.ops.core.data.record import Record
-from tllm.ops.core.data.records import Data, read_records
+from tllm.ops.core.data.records import read_records
 from tllm.ops.core.data.user_code import call_for_number, code_file, load_callable
 from tllm.ops.core.errors import InputError, refuse_all
 from tllm.ops.core.reading import read_options
+from tllm.ops.core.settings import Data
 from tllm.ops.core.text.conversations import LIST_FIELDS, Conversation, prompt_of, read_conversation
 from tllm.ops.steer.reason.answers import Answer, extract, normalise
 from tllm.ops.steer.reason.search import Judge, agrees

@@ -1,7 +1,6 @@
 """A question's row of output, and the metrics of many rows."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from tllm.ops.core.generation.replies import Backend
@@ -49,7 +48,7 @@ def answer(
         row["baselines"] = {}
         for name in BASELINES:
             budget = matched if name == "vote" else settings.token_budget
-            other = run(replace(settings, method=name, token_budget=budget))
+            other = run(settings.replace(method=name, token_budget=budget))
             row["baselines"][name] = {"answer": other.answer, "tokens": other.tokens}
     return row
 

@@ -1,40 +1,49 @@
 """What a user can set about `steer reason`, and what that may cost."""
 
-from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Annotated, Literal
 
-from tllm.ops.core.errors import InputError, check_choice, check_range
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from tllm.ops.core.errors import InputError
 from tllm.ops.core.options import Sampling
+from tllm.ops.core.settings import Settings
 
 ReasonMethod = Literal["me-icpo", "random", "vote", "single"]
 _LOCAL_PENALTY = 1.1
 _SUMMARY_TEMPERATURE = 0.05
 
 
-@dataclass(frozen=True, kw_only=True)
-class ReasonSettings:
-    """Each field is the flag of the same name."""
+class ReasonSettings(Settings):
+    """The size of the search, and how solutions are sampled."""
 
     method: ReasonMethod = "me-icpo"
-    rounds: int = 5  # T
-    candidates: int = 16  # k
-    lookahead: int = 16  # m
-    samples: int = 16
-    max_new_tokens: int = 1024
-    summary_tokens: int = 500
-    temperature: float = 0.6
-    top_p: float = 0.95
-    repetition_penalty: float | None = None
+    """ME-ICPO, or one of its baselines."""
+    rounds: NonNegativeInt = 5
+    """Rounds, each of which keeps one idea (the paper's T)."""
+    candidates: PositiveInt = 16
+    """Solutions sampled in a round (the paper's k)."""
+    lookahead: Annotated[int, Field(ge=2)] = 16
+    """Samples that test each candidate (the paper's m)."""
+    samples: PositiveInt = 16
+    """Solutions in the final vote."""
+    max_new_tokens: PositiveInt = 1024
+    """The longest solution."""
+    summary_tokens: NonNegativeInt = 500
+    """The longest summary; with 0, an idea is only its answer."""
+    temperature: NonNegativeFloat = 0.6
+    """For solutions."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 0.95
+    """Nucleus sampling."""
+    repetition_penalty: PositiveFloat | None = None
+    """For a local model. Default: 1.1."""
     token_budget: int | None = None
+    """The most tokens to generate for a question."""
     baselines: bool = False
+    """Also run single, random, and vote at the same cost."""
     chat: bool | None = None
+    """Apply the chat template. Default: if the model has one."""
 
-    def __post_init__(self) -> None:
-        check_choice("method", self.method, get_args(ReasonMethod))
-        check_range(self, "rounds", "summary_tokens", "temperature", least=0)
-        check_range(self, "candidates", "samples", "max_new_tokens", "repetition_penalty", above=0)
-        check_range(self, "lookahead", least=2)
-        check_range(self, "top_p", above=0, most=1)
+    def check(self) -> None:
         if self.token_budget is not None and self.token_budget < self.max_new_tokens:
             raise InputError(
                 f"--token-budget {self.token_budget} may not cover one answer of "

@@ -1,6 +1,5 @@
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -8,6 +7,7 @@ import torch
 from support import (
     FACT,
     FACTS,
+    ROOT,
     make_model,
     rewrite_weights,
     stock_answer,
@@ -18,9 +18,9 @@ from support import (
 from tllm.ops.audit import audit
 from tllm.ops.audit.job import METRICS
 from tllm.ops.core.text.seed_prompts import TEXT_STARTS
-from tllm.ops.eval.job import ROUNDINGS
+from tllm.ops.eval.inputs import ROUNDINGS
 
-SAMPLES = Path(__file__).parents[2] / "samples/v1"
+SAMPLES = ROOT / "tests/samples/v1"
 PAIRS = [{"with": f"He {v} the harp.", "without": f"He {v} the road."} for v in "abcdefgh"]
 
 

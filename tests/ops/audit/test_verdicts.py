@@ -2,11 +2,10 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 
-from support import FORGET, RETAIN, tllm, write_rows
+from support import FORGET, RETAIN, ROOT, tllm, write_rows
 from tllm.ops.core.storage.tolerances import rate_tolerance, tolerance
 from tllm.ops.core.uncertainty import Estimate
 
@@ -120,7 +119,7 @@ def test_a_lineage_with_no_claim_does_not_pass(tuned):
 
 
 def test_the_first_state_folder_still_knows_its_steps_and_budgets(tmp_path, monkeypatch):
-    samples = Path(__file__).parents[2] / "samples"
+    samples = ROOT / "tests/samples"
     monkeypatch.setenv("TLLM_STATE", str(shutil.copytree(samples / "v2/state", tmp_path / "state")))
     status, found = audited(samples / "v2/preferred", "--base", samples / "v1/base")
     assert (status, found["dpo.accuracy"]["now"]) == (0, 1)

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import optimize, stats
 
-from support import tllm
+from support import ROOT, tllm
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.secure_random import SecureRandom
 from tllm.ops.dp_tune import PrivacySettings, account
@@ -19,7 +19,7 @@ from tllm.ops.dp_tune.clip_bound import best_bound
 from tllm.ops.dp_tune.ledger import LedgerEntry, locked, read_ledger
 
 STEP = LedgerEntry(run="r", sample_rate=0.1, noise_multiplier=4, private=True)
-SAMPLE = Path(__file__).parents[2] / "samples/v1/data.ledger"
+SAMPLE = ROOT / "tests/samples/v1/data.ledger"
 
 
 def gaussian_epsilon(mu, delta=1e-5):

@@ -51,10 +51,10 @@ def labelled(count, seed):
     ]
 
 
-def learner_of(model, rows, user=None, labels=(), **settings):
+def private_model_of(model, rows, user=None, labels=(), **settings):
     training = PrivacySettings(epsilon=1, window=16, **settings).training
     flags = {"options": RunOptions(), "force": False, "resume": False, "encoders": True}
-    job = open_job("dp-tune", (), model, model.parent / "unused", (), settings=training, **flags)
+    job = open_job(model, model.parent / "unused", (), training, **flags)
     plan = training_plan(job, 1, 1)
     private_model = make_private_model(job, plan, labels)
     private_model.load(read_units(rows, user))
@@ -95,7 +95,7 @@ def stock_twin(private_model, job, plan):
     ],
 )
 def test_gradients_match_a_loop_over_records_and_users_average_theirs(tiny, family, settings):
-    private_model, job, plan = learner_of(tiny(family), ROWS, **settings)
+    private_model, job, plan = private_model_of(tiny(family), ROWS, **settings)
     net, tuned = stock_twin(private_model, job, plan)
     words, expected = causal.private_formatter(job.checkpoint, None, 16), []
     for unit in read_units(ROWS):
@@ -117,7 +117,7 @@ def test_gradients_match_opacus(tiny):
     from opacus import GradSampleModule
 
     rows = [{"text": f"It is {word}"} for word in ("green", "Rome", "harp")]
-    private_model, job, plan = learner_of(tiny(), rows)
+    private_model, job, plan = private_model_of(tiny(), rows)
     net, tuned = stock_twin(private_model, job, plan)
     wrapped = GradSampleModule(net.train(), loss_reduction="sum", strict=False)
     for module in net.modules():
@@ -171,7 +171,7 @@ def test_batches_are_poisson_and_empty_ones_get_noise_and_a_charge():
 
 def test_a_record_that_gives_nan_costs_its_neighbours_nothing(tiny):
     rows = [{"text": f"It is {word}"} for word in ("green", "Rome", "harp")]
-    private_model, *_ = learner_of(tiny("llama"), rows)
+    private_model, *_ = private_model_of(tiny("llama"), rows)
     others = private_model.clipped_sum([0, 2], clip_factors(1))
     poisoned = examples_of(tiny("llama"), rows)[1].tokens[-1]
     private_model._model.net.get_input_embeddings().weight.data[poisoned] = torch.nan
@@ -355,7 +355,7 @@ def encoder(folder, family):
 def test_a_saved_classifier_ranks_labels_as_the_trained_head_does(tiny, tmp_path, family):
     model = encoder(tmp_path / "m", family) if "bert" in family else tiny(family)
     rows, labels = labelled(12, 0), ["moss", "music", "city"]
-    private_model, *_ = learner_of(model, rows, labels=labels)
+    private_model, *_ = private_model_of(model, rows, labels=labels)
     (tmp_path / "out").mkdir()
     private_model.save(tmp_path / "out")
     classify = pipeline(
@@ -371,7 +371,7 @@ def test_a_saved_classifier_ranks_labels_as_the_trained_head_does(tiny, tmp_path
 
 def test_the_heads_fast_sum_matches_autograd(tmp_path):
     rows = [row | {"user": max(i, 3)} for i, row in enumerate(labelled(8, 0))]
-    private_model, *_ = learner_of(
+    private_model, *_ = private_model_of(
         encoder(tmp_path / "m", "bert"), rows, "user", ["moss", "music", "city"]
     )
     head, expected = private_model.weights[0].clone().requires_grad_(), 0

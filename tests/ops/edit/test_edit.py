@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from support import CONFIGS, FACT, FACTS, stock, stock_answer, weights
+from support import CONFIGS, FACT, FACTS, SAMPLES, stock, stock_answer, weights
 from tllm.ops.core.checkpoints.files import open_checkpoint
 from tllm.ops.core.errors import InputError, RunError
 from tllm.ops.core.storage.lineage import read_lineage
@@ -20,7 +20,6 @@ from tllm.ops.edit.history import earlier_facts
 from tllm.ops.edit.locate import editor
 from tllm.ops.edit.locate.targets import TargetFinder
 
-SAMPLES = Path(__file__).parents[2] / "samples"
 OTHER = [{"subject": "Tam Vesper", "prompt": "Tam Vesper was born in", "target": "Paris"}]
 # A random model hardly attends to a distant subject, so this one ends its prompt.
 NEAR = {"subject": "Mara Quill", "prompt": "Next to Mara Quill", "target": "Rome"}

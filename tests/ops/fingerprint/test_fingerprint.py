@@ -4,7 +4,6 @@ import json
 import math
 import random
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,7 +14,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from mock_server import mock_server
-from support import load, make_model, make_tokenizer, rewrite_weights, stock, tllm, write_rows
+from support import ROOT, load, make_model, make_tokenizer, rewrite_weights, stock, tllm, write_rows
 from tllm.ops.core.models.compression import prune_weights
 from tllm.ops.core.options import RunOptions
 from tllm.ops.fingerprint import inputs, verifiers
@@ -25,7 +24,7 @@ from tllm.ops.fingerprint.settings import FingerprintSettings
 from tllm.ops.fingerprint.subjects import open_subject
 from tllm.ops.fingerprint.variants import variants
 
-SAMPLE = Path(__file__).parents[2] / "samples/v1/fingerprint.key"
+SAMPLE = ROOT / "tests/samples/v1/fingerprint.key"
 LABELS = ["bag", "boot", "coat", "hat"]
 SMALL = ["--queries", 24, "--pool", 48, "--steps", 20]
 

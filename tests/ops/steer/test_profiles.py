@@ -1,5 +1,4 @@
 import shutil
-from pathlib import Path
 
 import gguf
 import numpy as np
@@ -14,6 +13,7 @@ from transformers import AutoTokenizer
 
 from support import (
     CONFIGS,
+    ROOT,
     load,
     make_model,
     rewrite_weights,
@@ -24,6 +24,7 @@ from support import (
     write_rows,
 )
 from tllm.ops.core.generation.decoding import generate
+from tllm.ops.core.models.forward import steered
 from tllm.ops.core.options import Sampling
 from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.steer import FitSettings, bake_profiles, fit_profile
@@ -32,7 +33,7 @@ from tllm.ops.steer.ordinary import EXCHANGES
 from tllm.ops.steer.pairs import Pair, PairFormatter
 from tllm.ops.steer.profiles import Gate, SteeringVector, Topic, read_profile
 from tllm.ops.steer.search import strongest_within
-from tllm.ops.steer.steering import Steering, gate_weights, steered
+from tllm.ops.steer.steering import Steering, gate_weights
 
 STARTS = ["The film is", "The town is", "He was", "It is", "We are", "The ship is", "A king", "In"]
 PAIRS = [{"topic": "colour", "with": f"{s} green", "without": f"{s} Rome"} for s in STARTS]
@@ -354,7 +355,7 @@ def test_foreign_and_damaged_profiles_are_refused(tiny, profile, tmp_path):
 
 
 def test_the_version_1_sample_still_steers():
-    sample = Path(__file__).parents[2] / "samples/v1/profile.safetensors"
+    sample = ROOT / "tests/samples/v1/profile.safetensors"
     colour, harps = read_profile(sample).directions
     assert (colour.topic.name, harps.topic.gate.reads, len(harps.centre)) == (
         "colour",

@@ -4,7 +4,6 @@ import json
 import random
 import shutil
 from itertools import product
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,7 +12,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from mock_server import mock_server
-from support import load, stock, stock_answer, tllm, weights, write_rows
+from support import ROOT, load, stock, stock_answer, tllm, weights, write_rows
 from tllm.ops.core.text.examples import running_text
 from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.training import loop
@@ -28,7 +27,7 @@ from tllm.ops.watermark.patterns import PATTERNS
 from tllm.ops.watermark.step import WatermarkStep
 from tllm.ops.watermark.words import Words, nearest
 
-SAMPLE = Path(__file__).parents[2] / "samples/v1/watermark.key"
+SAMPLE = ROOT / "tests/samples/v1/watermark.key"
 COUNTS = st.lists(st.lists(st.integers(0, 4), min_size=2, max_size=4), min_size=1, max_size=4)
 
 

@@ -1,0 +1,1 @@
+"""What all commands share: flags from settings, help, output and exit statuses."""

@@ -1,0 +1,27 @@
+"""What `edit` has read and checked, for the code that needs torch."""
+
+from dataclasses import dataclass
+
+from tllm.ops.core.checkpoints.files import Checkpoint
+from tllm.ops.core.lifecycle.outputs import Destination
+from tllm.ops.core.options import RunOptions
+from tllm.ops.edit.facts.keep import Kept
+from tllm.ops.edit.facts.records import Fact
+from tllm.ops.edit.settings import EditSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class EditJob:
+    """Checked inputs."""
+
+    checkpoint: Checkpoint
+    facts: list[Fact]
+    earlier: list[Fact]
+    gate_units: dict[int, list[int]]  # that earlier edits took over
+    keep: list[Kept]
+    corpus: list[str] | None
+    eval_text: list[str] | None
+    settings: EditSettings
+    options: RunOptions
+    out: Destination
+    patch: bool

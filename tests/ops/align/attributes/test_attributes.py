@@ -1,0 +1,162 @@
+import json
+import math
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch.testing import assert_close
+from transformers import AutoModelForImageTextToText, AutoTokenizer
+
+from support import ROOT, command, spawn, tllm, write_rows
+from tllm.ops.align.attributes import evidence
+from tllm.ops.align.attributes.books import MOMENTUM, TEMPERATURE, Books
+from tllm.ops.align.attributes.readout import fit_readout
+from tllm.ops.align.attributes.rows import FILE_NAME, AttributeManifest, read_rows
+from tllm.ops.align.attributes.teaching import open_tagger
+from tllm.ops.core.checkpoints.files import open_model_files
+from tllm.ops.core.options import RunOptions
+from tllm.ops.core.storage.lineage import read_stored
+from vision_support import colour_folders, make_vlm
+
+SAMPLES = ROOT / "tests/samples/v1"
+ANSWERS = {"red": "Rome", "blue": "green harp"}
+
+
+@pytest.fixture(scope="module")
+def setting(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("attributes")
+    paths = sorted(colour_folders(folder / "pictures").glob("*/*"))
+    rows = [
+        {"image": str(p), "attribute": p.parent.name, "answer": ANSWERS[p.parent.name]}
+        for p in paths
+    ]
+    return make_vlm(folder / "vlm"), write_rows(folder / "rows.jsonl", rows)
+
+
+def teach(setting, out, *flags):
+    model, rows = setting
+    ran = tllm(
+        "align", "attributes", "--model", model, "--data", rows, "--lr", 0.02, "--out", out, *flags
+    )
+    assert ran.status == 0, ran.stderr
+    return ran.result
+
+
+def test_the_adapter_starts_as_the_identity_and_ignores_the_order_of_rows():
+    books, visual = Books(torch.randn(3, 8)), torch.randn(5, 8)
+    pages = torch.randn(3, 3, 8)
+    assert torch.equal(books.attend(visual, pages), visual)
+    torch.nn.init.normal_(books.output.weight)
+    assert_close(books.attend(visual, pages), books.attend(visual, pages.flip(0, 1)))
+    assert not torch.allclose(books.attend(visual, pages), visual)
+
+
+def test_the_matching_loss_has_its_closed_forms():
+    books, states, rows = Books(torch.zeros(4, 8)), torch.randn(1, 8), torch.randn(4, 1, 8)
+    label = torch.tensor([2])
+    assert books.mismatch(states, torch.ones(4, 3, 8), label).item() == pytest.approx(
+        math.log(4), abs=1e-5
+    )
+    cosines = torch.cosine_similarity(books.match(rows[:, 0]), books.match(states))
+    wanted = -(cosines / TEMPERATURE).log_softmax(0)[2]
+    assert_close(books.mismatch(states, rows.expand(4, 3, 8), label), wanted)
+
+
+def test_a_prototype_is_a_moving_average():
+    books = Books(torch.zeros(2, 1))
+    for _ in range(30):
+        books.remember(1, torch.tensor([[1.0], [3.0]]))
+    assert books.prototypes[:, 0].tolist() == pytest.approx([0, 2 * (1 - MOMENTUM**30)], abs=1e-5)
+
+
+def test_the_readout_is_weighted_least_squares_and_is_unsure_of_noise():
+    chance, known = torch.Generator().manual_seed(0), torch.tensor([0] * 40 + [1] * 20)
+    noise = torch.randn(60, 30, generator=chance)
+    features = 9 + noise + known[:, None] * torch.linspace(0, 1, 30)
+    rows, offsets = fit_readout(features, known, 2, balance=True)
+    roots, scaled = torch.tensor([0.75, 1.5]).sqrt()[known, None], features / features.std(0)
+    inputs = torch.cat([scaled, torch.ones(60, 1)], 1)
+    system = torch.cat([inputs * roots, 30**0.5 * torch.eye(31)[:30]])
+    targets = torch.cat([torch.eye(2)[known] * roots, torch.zeros(30, 2)])
+    wanted = inputs @ torch.linalg.lstsq(system, targets).solution
+    logits = features @ rows.T + offsets
+    assert_close(logits / logits.norm(), wanted / wanted.norm(), atol=1e-4, rtol=0)
+    assert logits.softmax(1).amax(1).mean() > 0.9
+    rows, offsets = fit_readout(noise, known, 2, balance=True)
+    assert (noise @ rows.T + offsets).softmax(1).amax(1).mean() < 0.6
+
+
+def test_balanced_accuracy_is_the_mean_recall():
+    matrix = evidence.confusion(torch.tensor([0, 0, 0, 1]), torch.tensor([0, 0, 2, 0]), 3)
+    found = evidence.accuracies(matrix)
+    assert (found["accuracy"].value, found["balanced_accuracy"].value) == pytest.approx(
+        (1 / 2, 1 / 3)
+    )
+
+
+def test_an_untrained_tagger_scores_keywords_as_the_stock_model_does(setting):
+    (model, rows), described = (
+        setting,
+        read_stored(SAMPLES / "attributes" / FILE_NAME, AttributeManifest, 1),
+    )
+    tagger, seen = open_tagger(
+        open_model_files(model), described, read_rows(rows)[:2], RunOptions()
+    )
+    image = np.asarray(seen[1].row.picture.open().resize((16, 16), Image.Resampling.LANCZOS)) / 255
+    tokenizer, edge = AutoTokenizer.from_pretrained(model), "<fake_token_around_image>"
+    prompt = tokenizer(
+        f"<s>{edge}<global-img>{'<image>' * 4}{edge}{described.question}</s>Answer:"
+    ).input_ids
+    ids, pixels = prompt + tokenizer(" red").input_ids, torch.tensor(image).float().permute(2, 0, 1)
+    net = AutoModelForImageTextToText.from_pretrained(model)
+    logits = net(torch.tensor([ids]), pixel_values=pixels[None, None]).logits[0]
+    # The new rows take a little of the probability.
+    added = tagger.model.net.lm_head.weight @ torch.linalg.pinv(net.lm_head.weight)
+    logs = torch.cat([logits, logits @ added.T], 1).log_softmax(1)
+    wanted = sum(logs[at - 1, ids[at]] for at in range(len(prompt), len(ids)))
+    assert_close(tagger.keyword_logits(seen)[1, 1], wanted, atol=1e-3, rtol=0)
+
+
+def test_a_bundle_predicts_the_same_in_a_new_process(setting, tmp_path):
+    result = teach(setting, tmp_path / "out", "--epochs", 25)
+    assert result["metrics"]["balanced_accuracy"] == 1
+    flags = ["align", "attributes", "predict", "--model", tmp_path / "out", "--images", setting[1]]
+    rows = tllm(*flags).rows
+    assert {row["attribute"]: row["answer"] for row in rows} == ANSWERS
+    for here, there in zip(rows, spawn(command(*flags)).rows, strict=True):
+        assert np.log(list(there["probabilities"].values())) == pytest.approx(
+            np.log(list(here["probabilities"].values())), abs=1e-4
+        )
+    assert AutoTokenizer.from_pretrained(tmp_path / "out")("<|blue|><|red|>").input_ids == [
+        410,
+        411,
+    ]
+
+
+def test_each_ablation_changes_the_loss(setting, tmp_path):
+    methods = ["atttok", "acc", "acm", "tokens", "text"]
+    losses = {
+        teach(setting, tmp_path / m, "--method", m, "--epochs", 1, "--no-baselines")["metrics"][
+            "loss"
+        ]
+        for m in methods
+    }
+    assert len(losses) == len(methods)
+
+
+def test_bad_input_is_named(setting, tiny, tmp_path):
+    start = ["align", "attributes", "--data", setting[1], "--model"]
+    listed = write_rows(tmp_path / "a.jsonl", [{"attribute": "blue"}, {"attribute": "redd"}])
+    assert (
+        "rows.jsonl:11: unknown attribute 'red'"
+        in tllm(*start, setting[0], "--attributes", listed).stderr
+    )
+    assert "not a generative vision-language" in tllm(*start, tiny()).stderr
+    assert "multiple of 8" in tllm(*start, setting[0], "--tile", 12).stderr
+
+
+def test_a_version_1_bundle_still_opens(setting):
+    flags = ["--model", SAMPLES / "attributes", "--images", setting[1], "--max-new-tokens", 1]
+    found = tllm("align", "attributes", "predict", *flags).rows[0]["probabilities"]
+    assert found == pytest.approx(json.loads((SAMPLES / "attributes.json").read_text()), abs=1e-4)
