@@ -1,0 +1,20 @@
+# A run is named MODEL-DATA-COUNT-VARIANT; edit/run.py says what each word means.
+RUNS := gpt2-counterfact-100-eamet smollm2-counterfact-100-eamet gpt2-counterfact-20-eamet \
+	gpt2-counterfact-1000-eamet gpt2-counterfact-10000-eamet gpt2-zsre-500-eamet \
+	$(foreach v,memit alphaedit reference,gpt2-counterfact-100-$(v) gpt2-counterfact-1000-$(v)) \
+	$(foreach v,eamet memit alphaedit,gpt2-counterfact-100-paper_$(v)) \
+	gpt2-people-100-eamet smollm2-people-100-eamet \
+	gpt2-groups-100-eamet gpt2-counterfact-500-rounds gpt2-counterfact-10000-unbounded
+
+faq: $(patsubst %,$(RESULTS)/faq-%.json,135M-12 135M-40 135M-100 360M-12)
+
+$(RESULTS)/faq-%.json: | $(TLLM)
+	$(RUN) edit.faq_run $(GIVEN) $@
+
+edit: $(RESULTS)/edit.png
+
+$(RESULTS)/edit.png: $(RUNS:%=$(RESULTS)/%.json) edit/report.py
+	$(RUN) edit.report $(RESULTS) $(filter %.json,$^)
+
+$(RUNS:%=$(RESULTS)/%.json): | $(TLLM)
+	$(RUN) edit.run $(GIVEN) $@

@@ -1,0 +1,61 @@
+W := $(RESULTS)/watermark
+shadow_FLAGS :=
+plain_FLAGS := --no-shadow
+
+watermark: $(addprefix $(W)/,shadow.thefts plain.thefts innocents.txt control.txt)
+
+$(W)/stdlib: | $(TLLM)
+	$(RUN) ownership.watermark corpus $(W)
+
+$(W)/%.embed: | $(W)/stdlib
+	$(TLLM) watermark embed --corpus $(W)/stdlib --key $(W)/$*.key --out $(W)/$* --force \
+		$($*_FLAGS) --require 'p_value<=1' > $@
+
+$(W)/%.thefts: $(W)/%.embed
+	$(RUN) ownership.watermark thefts $(W) $* > $@
+
+$(W)/innocents.txt $(W)/control.txt: $(W)/%.txt: $(W)/shadow.embed
+	$(RUN) ownership.watermark $* $(W) shadow > $@
+
+F := $(RESULTS)/fingerprint
+REAL := $(GPT2) distilbert/distilgpt2 $(SMOL) EleutherAI/pythia-160m
+SUSPECTS := $(F)/edited $(F)/unlearned $(F)/pruned $(filter-out EleutherAI/%,$(REAL))
+DOLLY = $(GIVEN)/dolly-benign/instructions.jsonl
+
+fingerprint: $(addprefix $(F)/,causal.md text.md image.md real.txt)
+similarity: $(F)/similarity.txt $(F)/distill.txt
+
+$(F):
+	mkdir -p $@
+
+$(F)/%.population: | $(TLLM) $(F)
+	$(RUN) ownership.population $(GIVEN) $* $(F)/$* > $@
+
+$(F)/%.md: $(F)/%.population
+	$(RUN) ownership.fingerprint $(F)/$* > $@
+
+$(F)/gpt2.txt: | $(TLLM) $(F)
+	$(TLLM) fingerprint create --model $(GPT2) --key $(F)/gpt2.key --fit 2 --force \
+		--independent EleutherAI/pythia-70m --independent EleutherAI/pythia-160m > $@
+
+$(F)/copies.txt: | $(TLLM) $(F)
+	$(TLLM) edit --model $(GPT2) --facts ../pipeline/facts.jsonl --out $(F)/edited --force > $@
+	$(TLLM) unlearn --model $(GPT2) --forget ../unlearn/forget.jsonl \
+		--retain ../unlearn/retain.jsonl --out $(F)/unlearned --force \
+		--require 'forget_probability<=1' >> $@
+	$(RUN) ownership.thefts $(GPT2) $(F)/pruned
+
+$(F)/real.txt: $(F)/gpt2.txt $(F)/copies.txt
+	for access in scores answers; do for model in $(SUSPECTS); do \
+		$(TLLM) fingerprint verify --key $(F)/gpt2.key --model $$model --access $$access \
+			--require 'score>=0' || exit; done; done > $@
+
+$(F)/similarity.txt: | $(TLLM) $(F)
+	head -n 1000 $(DOLLY) | $(TLLM) fingerprint similarity $(REAL:%=--model %) --prompts - \
+		--plot $(F)/similarity.png --force > $@
+
+$(F)/distill.txt: | $(TLLM) $(F)
+	head -n 1000 $(DOLLY) > $(F)/measured.jsonl
+	tail -n 300 $(DOLLY) | $(TLLM) align distill --model distilbert/distilgpt2 --teacher $(SMOL) \
+		--data - --eval-data $(F)/measured.jsonl --epochs 2 --max-new-tokens 32 \
+		--out $(F)/distilled --force > $@
