@@ -1,6 +1,7 @@
 """A setting is declared once, as a typed field or argument. Its flag and checks follow from it."""
 
 import os
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import NoneType, UnionType
@@ -78,7 +79,7 @@ def describe(problem: ErrorDetails, name: str, annotation: Any) -> str:
     if problem["type"] == "literal_error":
         choices = map(str, get_args(shape_of(annotation).item))
         return f"--{flag} {value!r}: {suggestion(str(value), choices)}"
-    return f"--{flag} {problem['msg'].replace('Input should', 'must', 1)}; it is {value!r}."
+    return f"--{flag} {re.sub(r'^[A-Za-z]+ should', 'must', problem['msg'])}; it is {value!r}."
 
 
 class Settings(BaseModel):

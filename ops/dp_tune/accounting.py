@@ -7,8 +7,6 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
-from scipy.optimize import brentq
-
 from tllm.ops.core.errors import InputError, import_extra
 
 # Grids for the privacy loss. Both round against us, so each gives an upper bound on ε.
@@ -60,6 +58,8 @@ def calibrate(
     exact: bool = True,
 ) -> float:
     """About the least noise multiplier with which the steps keep the total within `epsilon`."""
+
+    from scipy.optimize import brentq
 
     def excess(log_noise: float, grid: float) -> float:
         charge = Charge(sample_rate, math.exp(log_noise), steps)

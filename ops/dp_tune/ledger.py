@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from filelock import FileLock, Timeout
 from pydantic import Field, ValidationError
 
 from tllm.ops.core.errors import InputError
@@ -140,6 +139,8 @@ def read_ledger(path: Path, unit: str | None = None) -> Ledger:
 @contextmanager
 def locked(path: Path, name: object) -> Iterator[None]:
     """One run at a time, or two could each spend what is left. The lock file stays."""
+    from filelock import FileLock, Timeout
+
     lock = FileLock(f"{path}.lock", timeout=0)
     try:
         lock.acquire()

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, ClassVar
 
-from filelock import FileLock, Timeout
 from pydantic import Field
 
 from tllm.ops.core.errors import InputError
@@ -54,6 +53,8 @@ def _pending(key: Path) -> list[Path]:
 
 def pending_secret(key: Path) -> str:
     """Never from --seed, which is published. It waits on disk for other ranks and --resume."""
+    from filelock import FileLock
+
     place, lock = _pending(key)
     with FileLock(lock):
         if not place.exists():
@@ -64,6 +65,8 @@ def pending_secret(key: Path) -> str:
 @contextmanager
 def making(key: Path) -> Iterator[None]:
     """One run makes a key. A second would write its own over it, and orphan the first's model."""
+    from filelock import FileLock, Timeout
+
     lock = FileLock(own := key.with_name(f".{key.name}.making"), timeout=0)
     try:
         lock.acquire()

@@ -8,8 +8,6 @@ from functools import lru_cache
 from itertools import islice
 from typing import Any
 
-import yaml
-
 from tllm.ops.core.errors import first_line
 from tllm.ops.core.storage.text_files import lines_of
 
@@ -131,6 +129,8 @@ def _json_document(text: str) -> Rows:
 
 def yaml_rows(text: str) -> Rows:
     """A YAML list, or one mapping a document. Every scalar stays text: `no`, `010`, `1e-5`."""
+    import yaml
+
     events = yaml.parse(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader))
     anchors: dict[str, Any] = {}
     line = 1

@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from markdown_it import MarkdownIt
 from markdown_it.token import Token
 
 from tllm.ops.core.data.formats import Problem, Rows, field_name
@@ -43,6 +42,8 @@ def _plain(inline: Token) -> str:
 
 def blocks(text: str) -> Iterator[MarkdownBlock]:
     # Pasted pages have no-break spaces, after which Markdown would see no heading or table.
+    from markdown_it import MarkdownIt
+
     text = text.replace("\u00a0", " ")
     lines, cells = text.split("\n"), list[list[str]]()
     for token in MarkdownIt("commonmark").enable("table").parse(text):

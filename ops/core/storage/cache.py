@@ -12,8 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from safetensors import SafetensorError
-
 from tllm.ops.core.progress import warn
 
 if TYPE_CHECKING:  # names and places are wanted without torch too
@@ -32,6 +30,7 @@ def digest(*parts: object) -> str:
 
 
 def recall(path: Path) -> dict[str, Tensor] | None:
+    from safetensors import SafetensorError
     from safetensors.torch import load_file
 
     try:
@@ -43,6 +42,7 @@ def recall(path: Path) -> dict[str, Tensor] | None:
 
 def remember(path: Path, tensors: Mapping[str, Tensor]) -> bool:
     """Write by rename, for the owner's eyes only. A failure costs time later, not this run."""
+    from safetensors import SafetensorError
     from safetensors.torch import save_file
 
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")

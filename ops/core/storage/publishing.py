@@ -7,8 +7,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from tllm.ops.core.errors import InputError, RunError
 from tllm.ops.core.progress import warn
 from tllm.ops.core.storage.lineage import FILE_NAME, users_files
@@ -170,6 +168,8 @@ def sync(path: Path) -> None:
 @contextmanager
 def workspace(out: Path, *, force: bool, needed_bytes: int = 0) -> Iterator[Workspace]:
     """Lock the destination, clear what a killed run left, and tidy up afterwards."""
+    from filelock import FileLock, Timeout
+
     space = Workspace(out, force)
     space.root.mkdir(parents=True, exist_ok=True)
     lock = FileLock(space.root / "lock", timeout=0)

@@ -4,8 +4,6 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-import numpy as np
-
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.storage.cache import digest
 from tllm.ops.core.storage.lineage import Step
@@ -45,10 +43,14 @@ def keep(path: Path, content: bytes) -> None:
 
 
 def keep_records(folder: Path, digests: Iterable[int]) -> None:
+    import numpy as np
+
     keep(folder / RECORDS, np.array(sorted(digests), "<u8").tobytes())
 
 
 def kept_records(folder: Path) -> set[int] | None:
     """None if this machine has no record."""
+    import numpy as np
+
     path = folder / RECORDS
     return set(np.fromfile(path, "<u8").tolist()) if path.exists() else None

@@ -7,9 +7,6 @@ from functools import cache
 from importlib.resources import files
 from typing import TypeVar
 
-import snowballstemmer
-import yaml
-
 T = TypeVar("T")
 Wordings = tuple[str, ...]  # templates that mean the same
 
@@ -20,7 +17,6 @@ have had i it our my your his her their its this that these those you we they me
 s any much many long about into up get name tell please q question answer"""
 FUNCTION_WORDS = frozenset(_FUNCTION_WORDS.split())
 _HELD_OUT = 4  # one entry in this many
-_STEMMER = snowballstemmer.stemmer("english")
 
 
 @dataclass(frozen=True)
@@ -47,6 +43,8 @@ def _part(entries: Sequence[T], held_out: bool) -> list[T]:
 
 @cache
 def _whole() -> Phrasebook:
+    import yaml
+
     text = (files("tllm.ops.edit.facts") / "phrasebook.yaml").read_text(encoding="utf-8")
     lists = yaml.load(text, yaml.BaseLoader)
     for name in ("topics", "patterns", "turns", "synonyms"):
@@ -65,7 +63,9 @@ def phrasebook(*, held_out: bool) -> Phrasebook:
 
 @cache
 def stem(word: str) -> str:
-    return str(_STEMMER.stemWord(word.lower()))
+    import snowballstemmer  # it loads thirty languages, which --help must not wait for
+
+    return str(snowballstemmer.stemmer("english").stemWord(word.lower()))
 
 
 @cache

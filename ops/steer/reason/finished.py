@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.progress import log, warn
 from tllm.ops.steer.reason.rows import Row
@@ -53,6 +51,8 @@ def _private(path: str, flags: int) -> int:
 @contextmanager
 def finished_answers(path: Path, *, resume: bool) -> Iterator[Finished]:
     """The file outlives a run that does not reach the end of the block."""
+    from filelock import FileLock, Timeout
+
     path.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(f"{path}.lock", timeout=0)
     try:

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from tllm.ops.core.data.numbers import doubt_about, parse_number
 from tllm.ops.core.data.record import Record
 from tllm.ops.core.data.records import read_records
@@ -35,6 +33,8 @@ def read_questions(source: Data) -> list[Question]:
 
 
 def _question(record: Record) -> Question:
+    import numpy as np
+
     answer = record.optional_text("answer")  # GSM8K keeps its working in the same field
     found = read_conversation(record, (), mask_prompt=False) if not record.has("problem") else None
     if found and found.messages:
