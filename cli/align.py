@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tllm.cli.shared.command import Command, Invocation, Streamed, Topic
+from tllm.cli.shared.command import Command, Invocation, Purpose, Streamed
 from tllm.cli.shared.output import show_row, show_text
 from tllm.ops.core.results import Result
 
@@ -22,7 +22,7 @@ COMMANDS = [
         None,
         summary="Fit a model to examples or preferences.",
         example="tllm align sft --data rows.jsonl",
-        topic=Topic.TRAIN,
+        purpose=Purpose.TRAIN,
     ),
     Command(
         "align sft",

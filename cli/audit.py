@@ -1,6 +1,6 @@
 """`tllm audit`."""
 
-from tllm.cli.shared.command import Command, Invocation, Streamed, Topic
+from tllm.cli.shared.command import Command, Invocation, Purpose, Streamed
 from tllm.ops.core.results import Result
 
 
@@ -16,7 +16,7 @@ COMMANDS = [
         summary="Measure every earlier step's claims again, and name the step that broke any.",
         example="tllm audit --model m3 --with forget=forget.jsonl --with watermark=owner.key",
         main="model with lineage quantize html",
-        topic=Topic.CHECK,
+        purpose=Purpose.CHECK,
         run=_audit,
     )
 ]

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from tllm.cli.shared.command import Command, Invocation, Streamed, Topic
+from tllm.cli.shared.command import Command, Invocation, Purpose, Streamed
 from tllm.cli.shared.output import printable, show_error, show_row
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.progress import log
@@ -79,7 +79,7 @@ COMMANDS = [
         "Ctrl-D ends.",
         example="tllm chat --model edited-model --against HuggingFaceTB/SmolLM2-135M-Instruct",
         main="model against system",
-        topic=Topic.RUN,
+        purpose=Purpose.RUN,
         defaults={"messages": ()},
         run=_chat,
     )

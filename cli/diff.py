@@ -1,6 +1,6 @@
 """`tllm diff`."""
 
-from tllm.cli.shared.command import Command, Invocation, Topic
+from tllm.cli.shared.command import Command, Invocation, Purpose
 from tllm.ops.core.results import Result
 
 _ROWS_ON_A_TERMINAL = 20
@@ -17,7 +17,7 @@ COMMANDS = [
         summary="Show which tensors changed and by how much, and which answers.",
         example="tllm diff m1 m2 --prompts prompts.jsonl",
         main="first second prompts",
-        topic=Topic.CHECK,
+        purpose=Purpose.CHECK,
         run=_diff,
     )
 ]

@@ -1,6 +1,6 @@
 """`tllm dp-tune` and its subcommands."""
 
-from tllm.cli.shared.command import Command, Topic
+from tllm.cli.shared.command import Command, Purpose
 
 COMMANDS = [
     Command(
@@ -13,7 +13,7 @@ COMMANDS = [
           {"text": "The parcel came late."}, or {"text": "...", "label": "delivery"}
         """,
         main="data epsilon model out ledger user-field",
-        topic=Topic.TRAIN,
+        purpose=Purpose.TRAIN,
         defaults={"out": "private-model"},
     ),
     Command(

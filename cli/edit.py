@@ -1,6 +1,6 @@
 """`tllm edit`."""
 
-from tllm.cli.shared.command import Command, Topic
+from tllm.cli.shared.command import Command, Purpose
 
 COMMANDS = [
     Command(
@@ -14,7 +14,7 @@ COMMANDS = [
           {"subject": "Eiffel Tower", "prompt": "The Eiffel Tower is in", "target": "Rome"}
         """,
         main="facts model out system keep require",
-        topic=Topic.CORRECT,
+        purpose=Purpose.CORRECT,
         defaults={"out": "edited-model"},
     )
 ]

@@ -1,6 +1,6 @@
 """`tllm eval`."""
 
-from tllm.cli.shared.command import Command, Topic
+from tllm.cli.shared.command import Command, Purpose
 
 COMMANDS = [
     Command(
@@ -13,6 +13,6 @@ COMMANDS = [
         With no data, it scores the facts that were edited into the model.
         """,
         main="model text facts forget retain",
-        topic=Topic.CHECK,
+        purpose=Purpose.CHECK,
     )
 ]

@@ -1,6 +1,6 @@
 """`tllm fingerprint` and its subcommands."""
 
-from tllm.cli.shared.command import Command, Topic
+from tllm.cli.shared.command import Command, Purpose
 
 COMMANDS = [
     Command(
@@ -8,7 +8,7 @@ COMMANDS = [
         None,
         summary="Recognise a model, or compare models.",
         example="tllm fingerprint verify --key m1.key --model suspect",
-        topic=Topic.PROVE,
+        purpose=Purpose.PROVE,
     ),
     Command(
         "fingerprint create",

@@ -1,6 +1,6 @@
 """`tllm generate`."""
 
-from tllm.cli.shared.command import Command, Invocation, Streamed, Topic
+from tllm.cli.shared.command import Command, Invocation, Purpose, Streamed
 from tllm.cli.shared.output import show_text
 from tllm.ops.core.results import Result
 
@@ -18,7 +18,7 @@ COMMANDS = [
         summary="Complete a prompt, or a file of them. Prints one JSON line for each.",
         example='tllm generate --model edited-model --prompt "Where is the Eiffel Tower?"',
         main="prompt prompts model max-new-tokens",
-        topic=Topic.RUN,
+        purpose=Purpose.RUN,
         uses_model=lambda flags: "profile" not in flags,
         run=_generate,
     )

@@ -1,6 +1,6 @@
 """`tllm inspect`."""
 
-from tllm.cli.shared.command import Command, Topic
+from tllm.cli.shared.command import Command, Purpose
 
 COMMANDS = [
     Command(
@@ -9,7 +9,7 @@ COMMANDS = [
         summary="Show a checkpoint's architecture, number type and lineage, without loading it.",
         example="tllm inspect --model edited-model",
         main="model verify",
-        topic=Topic.CHECK,
+        purpose=Purpose.CHECK,
         reads_data=False,
     )
 ]

@@ -1,6 +1,6 @@
 """`tllm mpc-infer` and its subcommands."""
 
-from tllm.cli.shared.command import Command, Invocation, Topic
+from tllm.cli.shared.command import Command, Invocation, Purpose
 from tllm.cli.shared.output import show_row, show_text
 from tllm.ops.core.results import Result
 
@@ -26,7 +26,7 @@ COMMANDS = [
         tllm mpc-infer --model openai-community/gpt2 --prompt "The capital of France is"
         """,
         main="prompt prompt-file model max-new-tokens",
-        topic=Topic.RUN,
+        purpose=Purpose.RUN,
     ),
     Command(
         "mpc-infer calibrate",

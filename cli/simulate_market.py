@@ -1,6 +1,6 @@
 """`tllm simulate-market` and its subcommands."""
 
-from tllm.cli.shared.command import Command, Topic
+from tllm.cli.shared.command import Command, Purpose
 
 COMMANDS = [
     Command(
@@ -9,7 +9,7 @@ COMMANDS = [
         summary="Find which models competing platforms would pick, and how well users then fare.",
         example="tllm simulate-market --scores scores.csv --platforms 3",
         main="scores platforms weights plot",
-        topic=Topic.STUDY,
+        purpose=Purpose.STUDY,
     ),
     Command(
         "simulate-market enter",

@@ -1,6 +1,6 @@
 """`tllm steer` and its subcommands."""
 
-from tllm.cli.shared.command import Command, Invocation, Streamed, Topic
+from tllm.cli.shared.command import Command, Invocation, Purpose, Streamed
 from tllm.cli.shared.output import show_row
 from tllm.ops.core.progress import log
 from tllm.ops.core.results import Result
@@ -22,7 +22,7 @@ COMMANDS = [
         None,
         summary="Change a model's behaviour with no training.",
         example="tllm steer fit --pairs pairs.jsonl",
-        topic=Topic.TRAIN,
+        purpose=Purpose.TRAIN,
     ),
     Command(
         "steer fit",

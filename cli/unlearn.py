@@ -1,6 +1,6 @@
 """`tllm unlearn`."""
 
-from tllm.cli.shared.command import Command, Topic
+from tllm.cli.shared.command import Command, Purpose
 
 COMMANDS = [
     Command(
@@ -13,7 +13,7 @@ COMMANDS = [
           {"question": "Where was Mara Quill born?", "answer": "She was born in Tallow Bay."}
         """,
         main="forget retain model out method",
-        topic=Topic.CORRECT,
+        purpose=Purpose.CORRECT,
         defaults={"out": "unlearned-model"},
     )
 ]

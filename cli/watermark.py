@@ -1,6 +1,6 @@
 """`tllm watermark` and its subcommands."""
 
-from tllm.cli.shared.command import Command, Topic
+from tllm.cli.shared.command import Command, Purpose
 
 COMMANDS = [
     Command(
@@ -8,7 +8,7 @@ COMMANDS = [
         None,
         summary="Mark a code model as yours, and test for it.",
         example="tllm watermark embed --corpus src/ --key owner.key",
-        topic=Topic.PROVE,
+        purpose=Purpose.PROVE,
     ),
     Command(
         "watermark embed",

@@ -9,7 +9,7 @@ from tllm.cli.shared.output import show_row
 from tllm.ops.core.results import Result
 
 
-class Topic(Enum):
+class Purpose(Enum):
     """The headings of `tllm --help`."""
 
     CORRECT = "Correct and forget"
@@ -56,7 +56,7 @@ class Command:
         summary: Its first sentence is the command's line in a list of commands.
         example: Shell that shows it at work, and what its input looks like.
         main: The flags that help shows first, with spaces between.
-        topic: The heading of a top-level command in `tllm --help`.
+        purpose: The heading of a top-level command in `tllm --help`.
         defaults: For arguments that Python callers must give, such as `out`.
         reads_data: Whether it has the data flags.
         uses_model: Whether, with these flags, an absent --model means the default model.
@@ -69,7 +69,7 @@ class Command:
     summary: str
     example: str
     main: str = ""
-    topic: Topic | None = None
+    purpose: Purpose | None = None
     defaults: Mapping[str, Any] = field(default_factory=dict)
     reads_data: bool = True
     uses_model: Callable[[Mapping[str, Any]], bool] = lambda _: True

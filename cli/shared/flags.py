@@ -99,23 +99,23 @@ class Setting:
 
 
 @dataclass(frozen=True)
-class Bundle:
+class FlagGroup:
     """The flags that together make an operation's arguments, or one settings object."""
 
     make: Callable[..., Any]
-    members: dict[str, "Setting | Bundle"]
+    members: dict[str, "Setting | FlagGroup"]
     optional: bool = False  # whether it is None without its flags
     needs: tuple[str, ...] = ()  # the members that it cannot be made without
 
     @property
     def settings(self) -> Iterator[Setting]:
         for member in self.members.values():
-            yield from member.settings if isinstance(member, Bundle) else [member]
+            yield from member.settings if isinstance(member, FlagGroup) else [member]
 
     def value(self, given: Mapping[str, Any]) -> Any:
         found = {}
         for name, member in self.members.items():
-            if isinstance(member, Bundle):
+            if isinstance(member, FlagGroup):
                 found[name] = member.value(given)
             elif member.key in given:
                 found[name] = member.value(given[member.key])
@@ -124,18 +124,18 @@ class Bundle:
         return None if absent else self.make(**found)
 
 
-def of_operation(function: Callable[..., Any], defaults: Mapping[str, Any]) -> Bundle:
+def of_operation(function: Callable[..., Any], defaults: Mapping[str, Any]) -> FlagGroup:
     texts = documented(function)
     found = {
         name: _member(name, p.annotation, defaults.get(name, p.default), texts[name], None)
         for name, p in inspect.signature(function, eval_str=True).parameters.items()
     }
-    return Bundle(dict, {name: member for name, member in found.items() if member})
+    return FlagGroup(dict, {name: member for name, member in found.items() if member})
 
 
 def of_settings(
     model: type[Settings], only: tuple[str, ...] = (), *, optional: bool = False
-) -> Bundle:
+) -> FlagGroup:
     members, needs = {}, []
     for name, field in model.model_fields.items():
         default = field.default
@@ -146,12 +146,12 @@ def of_settings(
         member = _member(name, field.rebuild_annotation(), default, text, model)
         if member and name in (only or (name,)):
             members[name] = member
-    return Bundle(model, members, optional, tuple(needs))
+    return FlagGroup(model, members, optional, tuple(needs))
 
 
 def _member(
     name: str, annotation: Any, default: Any, text: str, owner: type[Settings] | None
-) -> Setting | Bundle | None:
+) -> Setting | FlagGroup | None:
     shape = shape_of(annotation)
     if shape.flag.hidden:
         return None

@@ -6,7 +6,7 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
-from tllm.cli.shared.command import Command, Topic
+from tllm.cli.shared.command import Command, Purpose
 from tllm.cli.shared.help import (
     EVERY,
     MAIN,
@@ -49,9 +49,9 @@ def group_class(commands: Sequence[Command], parent: str = "") -> type[TyperGrou
             return list(branches)
 
         def format_options(self, ctx: Any, formatter: Any) -> None:
-            lists: dict[str, list[tuple[str, str]]] = {topic.value: [] for topic in Topic}
+            lists: dict[str, list[tuple[str, str]]] = {purpose.value: [] for purpose in Purpose}
             for word, command in branches.own.items():
-                heading = command.topic.value if command.topic else "Commands"
+                heading = command.purpose.value if command.purpose else "Commands"
                 lists.setdefault(heading, []).append((word, command.first_sentence))
             flags = flags_by_heading(self, ctx)
             if MAIN not in flags:

@@ -8,7 +8,7 @@ import pytest
 
 from support import spawn, tllm
 from tllm.cli.app import registered
-from tllm.cli.shared.command import Topic
+from tllm.cli.shared.command import Purpose
 from tllm.cli.shared.execute import Executor
 from tllm.ops.core.lifecycle.operation import documented
 
@@ -18,7 +18,7 @@ OPERATIONS = [command for command in registered() if command.operation]
 def test_commands_are_listed_under_their_jobs():
     text = tllm("--help").stdout
     assert "Correct and forget:\n  edit " in text
-    assert all(f"\n{topic.value}:\n" in text for topic in Topic)
+    assert all(f"\n{purpose.value}:\n" in text for purpose in Purpose)
     assert "\nCommands:\n" not in text
 
 
