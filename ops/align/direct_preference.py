@@ -5,15 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from tllm.ops.align.pairs import Pair, shared_turns
-from tllm.ops.align.supervised import EXAMPLES, SCORED_ROWS, row_of
-from tllm.ops.core.checkpoints.evidence import as_lines, private_name
+from tllm.ops.align.claims import SCORED_ROWS, accuracy_claim, log_probabilities
+from tllm.ops.align.pairs import Pair, pair_examples
 from tllm.ops.core.lifecycle.method import Findings
-from tllm.ops.core.models.likelihood import token_scores
 from tllm.ops.core.models.model import Model
-from tllm.ops.core.storage.lineage import Claim
-from tllm.ops.core.storage.tolerances import rate_tolerance
-from tllm.ops.core.text.examples import Example, Examples, Formatter, examples_digest
+from tllm.ops.core.text.examples import Example, Formatter, examples_digest
 from tllm.ops.core.text.samples import subsample
 from tllm.ops.core.training.batching import batch_at
 from tllm.ops.core.training.job import TrainingJob
@@ -32,12 +28,6 @@ def margins(log_ratios: Tensor, beta: float) -> Tensor:
 
 def _both(pairs: Sequence[int]) -> list[int]:
     return [2 * pair + side for pair in pairs for side in (0, 1)]
-
-
-def _examples(words: Formatter, pairs: Sequence[Pair]) -> Examples:
-    """Chosen and rejected by turns, scored from the reply at which they part."""
-    sides = [side.scored_from(shared_turns(pair)) for pair in pairs for side in pair]
-    return words.examples(sides, closed=True)
 
 
 class _Preferring(TrainStep):
@@ -78,7 +68,7 @@ class DPO(TrainingMethod):
         words: Formatter | None = None,
     ) -> None:
         words, self._beta, self._seed = words or formatter(job), beta, job.options.seed
-        self._examples, self._pairs = _examples(words, [*pairs, *held_out]), len(pairs)
+        self._examples, self._pairs = pair_examples(words, [*pairs, *held_out]), len(pairs)
         self.plan = make_plan(job.settings, _DEFAULTS, job.checkpoint.architecture, len(pairs))
         self.settings = words.settings | {"beta": beta}
         self.data = examples_digest(self._examples)
@@ -95,23 +85,12 @@ class DPO(TrainingMethod):
         sets = {"": subsample(numbers[: self._pairs], SCORED_ROWS), "eval_": numbers[self._pairs :]}
         metrics, claims, private = {}, [], {}
         for name, rows in ((name, _both(pairs)) for name, pairs in sets.items() if pairs):
-            scores = token_scores(saved, [self._examples[row] for row in rows], "Scoring")
-            now = torch.stack([row.sum() for row in scores])
-            found = margins(now - self._start[rows].cpu(), self._beta)
+            examples, start = [self._examples[row] for row in rows], self._start[rows].cpu()
+            now = log_probabilities(saved, examples)
+            claim, file = accuracy_claim(name, examples, now, start.tolist())
+            found = margins(torch.tensor(now) - start, self._beta)
             metrics[f"{name}loss"] = -nn.functional.logsigmoid(found).mean().item()
-            metrics[f"{name}accuracy"] = (found > 0).double().mean().item()
-            metrics[f"{name}margin"] = found.mean().item()
-            # Accuracy is a gain over the starting model, whose scores an audit must be given.
-            file, accuracy = f"{name}{EXAMPLES}", metrics[f"{name}accuracy"]
-            private[file] = as_lines(
-                row_of(self._examples[row]) | {"start": self._start[row].item()} for row in rows
-            )
-            claims.append(
-                Claim(
-                    check=f"dpo.{name}accuracy",
-                    value=accuracy,
-                    tolerance=rate_tolerance(accuracy, len(found)),
-                    files={"examples": private_name(file)},
-                )
-            )
+            metrics[f"{name}accuracy"], metrics[f"{name}margin"] = claim.value, found.mean().item()
+            claims.append(claim)
+            private.update(file)
         return Findings(metrics, claims, private=private)

@@ -2,6 +2,7 @@
 
 from pydantic import PositiveFloat, PositiveInt
 
+from tllm.ops.align.claims import SFT_DATA, SFT_EVAL
 from tllm.ops.align.pairs import read_pairs
 from tllm.ops.core import ranks
 from tllm.ops.core.checkpoints.files import open_checkpoint
@@ -10,7 +11,7 @@ from tllm.ops.core.lifecycle.operation import operation
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
 from tllm.ops.core.results import Result
 from tllm.ops.core.settings import Data, DataFile, MainModel, ModelName, Place
-from tllm.ops.core.storage.provenance import inherit, read_input
+from tllm.ops.core.storage.provenance import inherit
 from tllm.ops.core.storage.state import step_folder
 from tllm.ops.core.text.prompts import Prompt, distinct_prompts, read_prompts
 from tllm.ops.core.text.samples import read_sft_samples, subsample
@@ -40,8 +41,8 @@ def sft(
         data: Rows with text, prompt and response, or messages.
         eval_data: Held-out rows to score the result on.
     """
-    samples = read_input("sft", data, read_sft_samples)
-    held_out = read_input("sft-eval", eval_data, read_sft_samples)
+    samples = SFT_DATA.take(data)
+    held_out = [] if eval_data is None else SFT_EVAL.take(eval_data)
     job = open_job(model, out, (data, eval_data), training, options, force=force, resume=resume)
     from tllm.ops.align.supervised import SFT  # torch takes seconds to import
     from tllm.ops.core.training.run import tune

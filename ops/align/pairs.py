@@ -1,6 +1,7 @@
 """Preference pairs: given as such, or made from replies that are labelled true and false."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import takewhile
 
@@ -10,6 +11,7 @@ from tllm.ops.core.errors import InputError
 from tllm.ops.core.progress import warn
 from tllm.ops.core.settings import Data
 from tllm.ops.core.text.conversations import PROMPT_FIELDS, Conversation, Turn, read_conversation
+from tllm.ops.core.text.examples import Examples, Formatter
 from tllm.ops.core.text.samples import COLUMNS, Sample, as_sample, parse_sample
 from tllm.ops.core.text.templates import shared_start
 
@@ -42,6 +44,12 @@ def shared_turns(pair: Pair) -> int:
     """How many messages the two sides begin with alike."""
     both = zip(*(side.messages for side in pair), strict=False)
     return len(list(takewhile(lambda two: two[0] == two[1], both)))
+
+
+def pair_examples(words: Formatter, pairs: Sequence[Pair]) -> Examples:
+    """Chosen and rejected by turns, scored from the reply at which they part."""
+    sides = [side.scored_from(shared_turns(pair)) for pair in pairs for side in pair]
+    return words.examples(sides, closed=True)
 
 
 def _pair(record: Record) -> Pair:

@@ -7,25 +7,26 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from tllm.ops.audit import reports
-from tllm.ops.audit.claims import Entry, list_claims
+from tllm.ops.audit.entries import Entry, list_claims
 from tllm.ops.audit.inputs import supply
-from tllm.ops.audit.privacy import judge_privacy
-from tllm.ops.audit.stages import Shelf, list_stages
-from tllm.ops.core.checkpoints.files import Checkpoint, find_model, open_checkpoint
+from tllm.ops.audit.stages import Shelf, list_stages, open_any
+from tllm.ops.core.checkpoints.files import ModelFiles, find_model
 from tllm.ops.core.errors import InputError
+from tllm.ops.core.lifecycle.checks import JUDGES
 from tllm.ops.core.lifecycle.operation import current_call, operation, planned
 from tllm.ops.core.lifecycle.outputs import output_file
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
 from tllm.ops.core.progress import warn, warnings_so_far
 from tllm.ops.core.results import Result
 from tllm.ops.core.settings import DataFile, Flag, MainModel, Place
-from tllm.ops.core.storage.lineage import FILE_NAME, read_lineage
+from tllm.ops.core.storage.hub import is_hub_name
+from tllm.ops.core.storage.lineage import FILE_NAME, Step, read_lineage
 
 METRICS = ("held", "broken", "not_checked", "superseded", "weights_match")
 
 
-def _open(model: Place, lineage: Place | None, options: RunOptions) -> Checkpoint:
-    checkpoint = open_checkpoint(model, options.base, encoders=True)
+def _open(model: Place, lineage: Place | None, options: RunOptions) -> ModelFiles:
+    checkpoint = open_any(model, options.base)
     if lineage is None:
         return checkpoint
     place = Path(lineage).expanduser()
@@ -35,11 +36,27 @@ def _open(model: Place, lineage: Place | None, options: RunOptions) -> Checkpoin
     return replace(checkpoint, lineage=found, lineage_folder=folder)
 
 
-def _folders(checkpoint: Checkpoint, search: Sequence[Place]) -> list[Path]:
-    named = [Path(place).expanduser().resolve() for place in search]
-    if odd := [folder for folder in named if not folder.is_dir()]:
-        raise InputError(f"--search {odd[0]}: no such folder. Check the path.")
-    return [*named, checkpoint.lineage_folder.parent, checkpoint.folder.parent]
+def _searched(place: Place) -> Path:
+    if (folder := Path(place).expanduser()).is_dir():
+        return folder.resolve()
+    if "/" in str(place) and is_hub_name(str(place)):
+        return find_model(place)
+    raise InputError(f"--search {folder.resolve()}: no such folder. Check the path.")
+
+
+def _judge(
+    entries: Sequence[Entry], steps: Sequence[Step], changed_outside: int
+) -> tuple[dict[str, Any], list[str]]:
+    """Rule on the claims that need no model. Returns details, and remarks for the reports."""
+    details, remarks = {}, list[str]()
+    for name, judge in JUDGES.items():
+        own = [entry for entry in entries if entry.claim.check == name]
+        found = judge(own, steps, changed_outside)
+        for entry in own:
+            entry.record(found.rulings[entry])
+        details.update(found.details)
+        remarks += found.summary
+    return details, remarks
 
 
 def _failure(entry: Entry) -> str:
@@ -80,8 +97,9 @@ def audit(
     Args:
         given: Data or a key that is not where its step found it, by a name such as forget, retain
             or watermark. An unchecked claim says which it needs. NAME@2 is for step 2 alone.
+            An agent's environment is code, so it runs only if it is given here, as env.
         lineage: Take the claims from there, if another tool made the model.
-        search: Look for earlier checkpoints there too.
+        search: Look for earlier checkpoints there too. It may be a model, or a hub name.
         quantize: Audit the weights as rounded to so many bits.
         html: Also write the report as one web page.
         card: Print a model card's section, in place of the result. In Python, it is
@@ -92,14 +110,14 @@ def audit(
     inputs = (given or {}).values()
     page = html and output_file(html, inputs, reports.is_page, force=force, flag="--html")
     checkpoint = _open(model, lineage, options)
-    steps, entries = checkpoint.lineage.steps, list_claims(checkpoint)
-    supply(entries, steps, given or {})
+    steps, entries = checkpoint.lineage.steps, list_claims(checkpoint, options)
+    supply(entries, given or {}, lambda claim: Entry(claim, None, 0, checkpoint, options))
     if not steps and not entries:
         raise InputError(
             f"{model} has no lineage, so it claims nothing. If another tool made it from a "
             "checkpoint of tllm's, name that with --lineage."
         )
-    shelf = Shelf(checkpoint, _folders(checkpoint, search))
+    shelf = Shelf(checkpoint, list(map(_searched, search)))
     if options.dry_run:
         plan = [{"check": e.claim.check, "obstacle": e.note or None} for e in entries]
         return planned(claims=plan)
@@ -108,11 +126,11 @@ def audit(
     for number in gaps:
         whose = "These weights" if number == len(steps) else f"Step {number + 1}'s input weights"
         warn(f"{whose} are not those that step {number} wrote: another tool changed them.")
-    privacy = judge_privacy(entries, steps, max(gaps, default=0))
+    judged, remarks = _judge(entries, steps, max(gaps, default=0))
     if any(entry.status is None for entry in entries):
         from tllm.ops.audit.tracing import measure_claims  # torch takes seconds to import
 
-        measure_claims(checkpoint, entries, stages, shelf, options)
+        measure_claims(checkpoint, entries, stages, shelf)
     counts = Counter(entry.status for entry in entries)
     if counts["not checked"]:
         remedy = "" if allow_unchecked else " --allow-unchecked accepts that."
@@ -120,8 +138,8 @@ def audit(
     metrics = {name: counts[name] for name in ("held", "broken", "superseded")}
     metrics |= {"not_checked": counts["not checked"], "weights_match": len(steps) not in gaps}
     details: dict[str, Any] = {"model": str(checkpoint.folder), "quantize": quantize}
-    details |= {"claims": [entry.row for entry in entries], "privacy": privacy}
-    report = reports.Report(checkpoint.folder.name, entries, stages, privacy, warnings_so_far())
+    details |= {"claims": [entry.row for entry in entries]} | judged
+    report = reports.Report(checkpoint.folder.name, entries, stages, remarks, warnings_so_far())
     if card:
         details["card"] = reports.model_card(report)
     if page:

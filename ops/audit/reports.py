@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
 from pathlib import Path
-from typing import Any
 
-from tllm.ops.audit.claims import Entry
+from tllm.ops.audit.entries import Entry
 from tllm.ops.audit.stages import Stage
 
 _HEAD = '<!doctype html>\n<html lang="en"><meta name="generator" content="tllm audit">'
@@ -33,7 +32,7 @@ class Report:
     name: str
     entries: Sequence[Entry]
     stages: Sequence[Stage]
-    privacy: Sequence[dict[str, Any]]
+    remarks: Sequence[str]
     warnings: Sequence[str]
 
     @property
@@ -45,15 +44,8 @@ class Report:
         return [
             f"Claims measured again on the weights {weights}: {found}.",
             f"History: {history}.",
-            *(_guarantee(row) for row in self.privacy),
+            *self.remarks,
         ]
-
-
-def _guarantee(row: dict[str, Any]) -> str:
-    start = f"The private data of step {', '.join(map(str, row['steps']))}"
-    if row["epsilon"] is None:
-        return f"{start} has no guarantee: {row['note']}."
-    return f"{start} has ε = {row['epsilon']:.3g} at δ = {row['delta']}, for each {row['unit']}."
 
 
 def _cells(entry: Entry) -> list[str]:

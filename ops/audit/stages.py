@@ -1,14 +1,15 @@
 """The forms that a model has had, and those of their checkpoints that exist. No torch here."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from tllm.ops.audit.claims import step_name
-from tllm.ops.core.checkpoints.files import Checkpoint, open_checkpoint
+from tllm.ops.core.checkpoints.architectures import UnknownArchitectureError
+from tllm.ops.core.checkpoints.files import ModelFiles, open_checkpoint, open_model_files
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.storage.lineage import FILE_NAME, read_lineage
+from tllm.ops.core.settings import Place
+from tllm.ops.core.storage.lineage import FILE_NAME, read_lineage, step_name
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Stage:
     bits: int | None = None
 
 
-def list_stages(checkpoint: Checkpoint, bits: int | None) -> list[Stage]:
+def list_stages(checkpoint: ModelFiles, bits: int | None) -> list[Stage]:
     """Oldest first. A gap between two hashes is a stage of its own."""
     stages: list[Stage] = []
 
@@ -40,26 +41,40 @@ def list_stages(checkpoint: Checkpoint, bits: int | None) -> list[Stage]:
     return stages
 
 
+def open_any(reference: Place, base: str | None = None) -> ModelFiles:
+    """A language model with any patch or adapter, or a full model of another kind."""
+    try:
+        return open_checkpoint(reference, base, encoders=True)
+    except UnknownArchitectureError:
+        if base is not None:
+            raise
+        return open_model_files(reference)
+
+
 class Shelf:
     """Checkpoints in some folders, found by their weights. A lineage names no paths."""
 
-    def __init__(self, present: Checkpoint, folders: Iterable[Path]) -> None:
-        self._present, self._folders = present, list(dict.fromkeys(folders))
+    def __init__(self, present: ModelFiles, named: Sequence[Path]) -> None:
+        beside = [present.lineage_folder.parent, present.folder.parent]
+        self._present, self._named = present, named
+        self._folders = list(dict.fromkeys([*named, *beside]))
 
-    def _candidates(self) -> Sequence[Path]:
-        return [
-            file.parent
-            for folder in self._folders
-            for pattern in (FILE_NAME, f"*/{FILE_NAME}")
-            for file in sorted(folder.glob(pattern))
-        ]
+    def _candidates(self, weights: str) -> Iterator[Path]:
+        """Hashing takes time, so a folder must say that it has them, or be named by the user."""
+        for folder in self._folders:
+            for file in [*folder.glob(FILE_NAME), *sorted(folder.glob(f"*/{FILE_NAME}"))]:
+                with suppress(InputError, OSError):  # a neighbour's faults are not this audit's
+                    if any(
+                        s.weights_after == weights for s in read_lineage(file.parent).steps[-1:]
+                    ):
+                        yield file.parent
+        yield from (folder for folder in self._named if not (folder / FILE_NAME).exists())
 
-    def find(self, weights: str) -> Checkpoint | None:
+    def find(self, weights: str) -> ModelFiles | None:
         if weights == self._present.weights_hash:
             return self._present
-        for folder in self._candidates():
-            with suppress(InputError, OSError):  # a neighbour's faults are not this audit's
-                said = any(s.weights_after == weights for s in read_lineage(folder).steps[-1:])
-                if said and (found := open_checkpoint(folder)).weights_hash == weights:
+        for folder in self._candidates(weights):
+            with suppress(InputError, OSError):
+                if (found := open_any(folder)).weights_hash == weights:
                     return found
         return None

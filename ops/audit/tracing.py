@@ -3,47 +3,92 @@
 import gc
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
 
-from tllm.ops.audit.checks import Checks
-from tllm.ops.audit.claims import Entry, Measured, SupersededError
+import torch
+
+from tllm.ops.audit.entries import Entry
 from tllm.ops.audit.stages import Shelf, Stage
-from tllm.ops.core.checkpoints.files import Checkpoint
+from tllm.ops.core.checkpoints.files import ModelFiles
 from tllm.ops.core.errors import InputError, first_line
-from tllm.ops.core.models.compression import round_weights
-from tllm.ops.core.models.loading import load_model
-from tllm.ops.core.options import RunOptions
+from tllm.ops.core.lifecycle.checks import CHECKS, Case, Measured, SupersededError
+from tllm.ops.core.models.compression import quantize
 from tllm.ops.core.progress import log, warn
-from tllm.ops.eval.inputs import ROUNDINGS
+from tllm.ops.core.reading import ReadOptions, reading
 
 # A lineage may come from a stranger, with any values in it.
 _DAMAGE = (InputError, KeyError, TypeError, ValueError, IndexError, RecursionError)
 _SAME = 2e-3  # the share by which a value may differ on the same weights and data
-Measure = Callable[[Checkpoint, Stage, Sequence[Entry]], list[Measured | str]]
+Work = Callable[[Any, Case], Any]
 
 
-def _measurer(entries: Sequence[Entry], options: RunOptions) -> Measure:
-    def attempt(checks: Checks, entry: Entry) -> Measured | str:
-        try:
-            return checks(entry)
-        except SupersededError as error:
-            entry.status, entry.note = "superseded", str(error)
-            return entry.note
-        except _DAMAGE as error:
-            cause = first_line(error)
-            return cause if isinstance(error, InputError) else f"its record is damaged ({cause})"
+class _Failure(str):
+    """Why a check gave no result."""
 
-    def measure(source: Checkpoint, stage: Stage, wanted: Sequence[Entry]) -> list[Measured | str]:
-        """Each claim's value, or why it has none."""
+
+def _attempt(work: Work, model: Any, entry: Entry, source: ModelFiles) -> Any:
+    wording = entry.step and entry.step.wording
+    try:
+        with torch.no_grad(), reading(ReadOptions(**wording or {"special_tokens": "spell"})):
+            return work(model, replace(entry, source=source))
+    except SupersededError as error:
+        entry.status, entry.note = "superseded", str(error)
+        return _Failure(error)
+    except _DAMAGE as error:
+        cause = first_line(error)
+        return _Failure(
+            cause if isinstance(error, InputError) else f"its record is damaged ({cause})"
+        )
+
+
+def _on_model(source: ModelFiles, bits: int | None, works: dict[Entry, Work]) -> dict[Entry, Any]:
+    """Each result or `_Failure`. The model is loaded once for each way of loading it."""
+    found: dict[Entry, Any] = {}
+    for load in dict.fromkeys(CHECKS[entry.claim.check].load for entry in works):
+        own = [entry for entry in works if CHECKS[entry.claim.check].load is load]
         gc.collect()  # one model in memory at a time
-        log.info(f"Measuring {len(wanted)} claim(s) after {stage.name}.")
-        model = load_model(source, options.replace(dtype="auto"))
-        if stage.bits:
-            blocks = model.net.get_submodule(model.architecture.family.blocks)
-            round_weights(blocks, *ROUNDINGS[f"int{stage.bits}"])
-        checks = Checks(model, source, entries, options)
-        return [attempt(checks, entry) for entry in wanted]
+        model = load(source, own[0].options.replace(dtype="auto"))
+        if bits and not hasattr(model, "blocks"):
+            found |= dict.fromkeys(own, _Failure("--quantize cannot round this kind of model"))
+        else:
+            if bits:
+                quantize(model.blocks, f"int{bits}")
+            found |= {entry: _attempt(works[entry], model, entry, source) for entry in own}
+        del model
+    return found
 
-    return measure
+
+class _Measure:
+    """Each claim's value at a stage, or why it has none. Nothing is measured twice."""
+
+    def __init__(self) -> None:
+        self._known: dict[Stage, dict[Entry, Measured | str]] = {}
+
+    def __call__(
+        self, source: ModelFiles, stage: Stage, wanted: Sequence[Entry]
+    ) -> list[Measured | str]:
+        known = self._known.setdefault(stage, {})
+        if works := {e: CHECKS[e.claim.check].measure for e in wanted if e not in known}:
+            log.info(f"Measuring {len(works)} claim(s) after {stage.name}.")
+            for entry, x in _on_model(source, stage.bits, works).items():
+                known[entry] = x if isinstance(x, Measured | str) else Measured(float(x))
+        return [known[entry] for entry in wanted]
+
+
+def _take_baselines(entries: Sequence[Entry], shelf: Shelf) -> None:
+    by_start: dict[str, dict[Entry, Work]] = {}
+    for entry in entries:
+        if (work := CHECKS[entry.claim.check].baseline) and entry.step and entry.given is not None:
+            by_start.setdefault(entry.step.weights_before, {})[entry] = work
+    for weights, works in by_start.items():
+        lacking = _Failure("it needs the model that its step started from: add --search MODEL")
+        source = shelf.find(weights)
+        found = _on_model(source, None, works) if source else dict.fromkeys(works, lacking)
+        for entry, baseline in found.items():
+            if isinstance(baseline, _Failure):
+                entry.skip(baseline)
+            entry.baseline = baseline
 
 
 def _blame(entry: Entry, suspects: Sequence[Stage]) -> None:
@@ -60,8 +105,16 @@ def _never_held(entry: Entry, own: Stage) -> None:
         entry.note = "; ".join(filter(None, [entry.note, "it fails on its own step's weights too"]))
 
 
+def _is_as_claimed(entry: Entry, now: Measured) -> bool:
+    pairs = [(now.value, now.then or entry.claim.value)]
+    finer = entry.claim.parameters.get("total_score")
+    if now.total_score is not None and isinstance(finer, float):
+        pairs.append((now.total_score, finer))
+    return all(math.isclose(*pair, rel_tol=_SAME) for pair in pairs)
+
+
 def _verify(
-    entries: Sequence[Entry], stages: Sequence[Stage], shelf: Shelf, measure: Measure
+    entries: Sequence[Entry], stages: Sequence[Stage], shelf: Shelf, measure: _Measure
 ) -> None:
     """With no record of a step, its data is known by giving the claimed value on its weights."""
     for stage in (stage for stage in stages if stage.is_step):
@@ -75,48 +128,51 @@ def _verify(
                     "add --search DIR"
                 )
             continue
-        found = zip(wanted, measure(source, stage, wanted), strict=True)
+        found = dict(zip(wanted, measure(source, stage, wanted), strict=True))
         wrong = {
-            entry.need
-            for entry, now in found
-            if isinstance(now, Measured)
-            and not math.isclose(now.value, now.then or entry.claim.value, rel_tol=_SAME)
+            entry.need: now.note
+            for entry, now in found.items()
+            if isinstance(now, Measured) and not _is_as_claimed(entry, now)
         }
-        for entry in (entry for entry in wanted if entry.need in wrong):
-            entry.skip(f"this is not the data of step {entry.number}: it gives another value there")
-            warn(f"--with {entry.need}: {entry.note}.")
+        for entry, now in found.items():
+            if entry.need and entry.need in wrong:
+                cause = f"this is not the data of step {entry.number}: it gives another value there"
+                entry.skip("; ".join(filter(None, [cause, wrong[entry.need]])))
+                warn(f"--with {entry.need.name}: {entry.note}.")
+            elif isinstance(now, str) and entry.status is None:
+                entry.skip(now)
 
 
-def _trace(broken: list[Entry], stages: Sequence[Stage], shelf: Shelf, measure: Measure) -> None:
+def _trace(broken: list[Entry], stages: Sequence[Stage], shelf: Shelf, measure: _Measure) -> None:
     """Backwards, so the step that is named is the one after which the claim never held again."""
-    made = {id(e): next(at for at, s in enumerate(stages) if s.number == e.number) for e in broken}
+    made = {e: next(at for at, s in enumerate(stages) if s.number == e.number) for e in broken}
     failing = dict.fromkeys(made, len(stages) - 1)  # the earliest stage that each is known to fail
     for at in reversed(range(len(stages) - 1)):
-        wanted = [e for e in broken if made[id(e)] <= at and e.broken_by is None]
+        wanted = [e for e in broken if made[e] <= at and e.broken_by is None]
         if wanted and (source := shelf.find(stages[at].weights)):
             for entry, found in zip(wanted, measure(source, stages[at], wanted), strict=True):
                 if isinstance(found, Measured):
                     entry.trail[stages[at].name] = found.value
                     if entry.holds(found):
-                        _blame(entry, stages[at + 1 : failing[id(entry)] + 1])
+                        _blame(entry, stages[at + 1 : failing[entry] + 1])
                     else:
-                        failing[id(entry)] = at
+                        failing[entry] = at
     for entry in (entry for entry in broken if entry.broken_by is None):
-        suspects = stages[made[id(entry)] + 1 : failing[id(entry)] + 1]
+        suspects = stages[made[entry] + 1 : failing[entry] + 1]
         if suspects and not entry.missed_goal:
             _blame(entry, suspects)
         else:
-            _never_held(entry, stages[made[id(entry)]])
+            _never_held(entry, stages[made[entry]])
 
 
 def measure_claims(
-    present: Checkpoint,
+    present: ModelFiles,
     entries: Sequence[Entry],
     stages: Sequence[Stage],
     shelf: Shelf,
-    options: RunOptions,
 ) -> None:
-    measure = _measurer(entries, options)
+    measure = _Measure()
+    _take_baselines([e for e in entries if e.status is None], shelf)
     _verify([e for e in entries if e.status is None], stages, shelf, measure)
     if not (wanted := [e for e in entries if e.status is None]):
         return

@@ -20,7 +20,6 @@ from tllm.ops.core.models.likelihood import loss_per_token, token_scores
 from tllm.ops.core.models.loading import check_loadable, load_model, skeleton
 from tllm.ops.core.progress import log, warn
 from tllm.ops.core.secure_random import SecureRandom
-from tllm.ops.core.storage.lineage import Claim
 from tllm.ops.core.storage.publishing import Workspace
 from tllm.ops.core.storage.resume import ResumeState
 from tllm.ops.core.text.examples import PREVIEWED
@@ -34,6 +33,7 @@ from tllm.ops.core.uncertainty import mean_of, uncertainty
 from tllm.ops.dp_tune.accounting import spent
 from tllm.ops.dp_tune.allowance import spent_budget
 from tllm.ops.dp_tune.causal import all_examples, private_formatter
+from tllm.ops.dp_tune.claims import epsilon_claims
 from tllm.ops.dp_tune.classifier import correct
 from tllm.ops.dp_tune.inputs import PrivateInputs
 from tllm.ops.dp_tune.mechanism import DPSGDStep, Mechanism
@@ -111,7 +111,7 @@ class PrivateTuning(Method[Checkpoint]):
         details = {"privacy": privacy, "trials": list(map(asdict, self._trials))}
         return Findings(
             metrics | {"update_kept": self._kept},
-            _claims(privacy, name),
+            epsilon_claims(privacy, name),
             self._details | spread | details,
             files={"statement": name},
             bypassed_ledgers=[] if privacy["private"] else [privacy["ledger_id"]],
@@ -217,18 +217,3 @@ def _measure(
     model = load_model(saved, job.options.replace(dtype="auto"))
     scores = token_scores(model, all_examples(words, request.public), "Scoring")
     return {"eval_loss": loss_per_token(scores)}, {}
-
-
-def _claims(privacy: dict[str, Any], file: str) -> list[Claim]:
-    if not privacy["private"]:
-        return []
-    claim = Claim(
-        check="dp.epsilon",
-        value=privacy["epsilon"],
-        tolerance=0,
-        better="lower",
-        files={"statement": file},
-        parameters={key: privacy[key] for key in ("delta", "unit", "ledger_id")}
-        | {"ledgers": list(privacy["charges_by_ledger"])},
-    )
-    return [claim]

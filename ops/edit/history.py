@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from tllm.ops.core.checkpoints.evidence import Retired
@@ -13,7 +12,6 @@ from tllm.ops.core.errors import InputError
 from tllm.ops.core.progress import warn
 from tllm.ops.core.reading import ReadOptions, reading
 from tllm.ops.core.storage.lineage import Claim
-from tllm.ops.core.storage.tolerances import rate_tolerance
 from tllm.ops.core.text.conversations import with_history
 from tllm.ops.edit.facts.records import Fact, Turns, as_turns
 from tllm.ops.edit.scoring.probes import Probe
@@ -22,7 +20,6 @@ if TYPE_CHECKING:  # it needs torch, and a job reads the history before that
     from tllm.ops.edit.scoring.evaluation import Outcome
 
 FACTS_VERSION = 2  # of the per-fact file
-EFFICACY_GOAL = 0.95
 
 
 def facts_version(claim: Claim) -> int:
@@ -154,23 +151,6 @@ def claim_rows(facts: Sequence[Fact], outcomes: Sequence["Outcome"]) -> list[dic
             row |= {"innocent": baseline.innocent, "leaked": bool(outcome.leaked)}
         rows[probe.fact]["probes"].append(row)
     return rows
-
-
-def rate_claims(trials: dict[str, list[bool]], facts: str, text: dict[str, str]) -> list[Claim]:
-    """`facts` and `text` name the stored files."""
-    return [
-        Claim(
-            check=f"edit.{name}",
-            value=fmean(flags),
-            tolerance=rate_tolerance(fmean(flags), len(flags)),
-            better="lower" if name.startswith("leaks") else "higher",
-            files={"facts": facts} | (text if name == "prefix" else {}),
-            parameters={"facts_version": FACTS_VERSION},
-            goal=EFFICACY_GOAL if name == "efficacy" else None,
-        )
-        for name, flags in trials.items()
-        if flags
-    ]
 
 
 def replaced_by(facts: Sequence[Fact]) -> Retired:

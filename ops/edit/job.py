@@ -1,13 +1,12 @@
 """The edit operation: check everything that can be checked without torch, then run."""
 
-from tllm.ops.core.data.records import read_texts
 from tllm.ops.core.errors import InputError
+from tllm.ops.core.lifecycle.claims import TEXT
 from tllm.ops.core.lifecycle.operation import operation
 from tllm.ops.core.lifecycle.outputs import open_for_output
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
 from tllm.ops.core.results import Result
 from tllm.ops.core.settings import Data, DataFile, MainModel, Place
-from tllm.ops.core.storage.provenance import read_input
 from tllm.ops.core.storage.publishing import rejected_place
 from tllm.ops.edit.facts.keep import read_kept
 from tllm.ops.edit.facts.records import read_facts
@@ -51,7 +50,7 @@ def edit_facts(
     kept = [] if keep is None else read_kept(keep, checked)
     inputs = (facts, corpus, eval_text, keep)
     # Perplexity is measured on the last of these that is given.
-    texts = [read_input("text", source, read_texts) or None for source in (corpus, eval_text)]
+    texts = [None if text is None else TEXT.take(text) or None for text in (corpus, eval_text)]
     checkpoint, destination = open_for_output(
         model, out, inputs, options, force=force, has_goal=True, resume=resume
     )

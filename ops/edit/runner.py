@@ -11,6 +11,7 @@ from tllm.ops.core import ranks
 from tllm.ops.core.checkpoints.evidence import as_lines, private_name
 from tllm.ops.core.checkpoints.files import Checkpoint, open_checkpoint
 from tllm.ops.core.errors import RunError
+from tllm.ops.core.lifecycle.claims import perplexity_claim
 from tllm.ops.core.lifecycle.method import Findings, Method, carry_out
 from tllm.ops.core.lifecycle.operation import current_call
 from tllm.ops.core.lifecycle.outputs import evidence_name
@@ -25,9 +26,10 @@ from tllm.ops.core.storage import cache
 from tllm.ops.core.storage.cache import Store
 from tllm.ops.core.storage.publishing import Workspace
 from tllm.ops.core.text.tokens import Encoder
-from tllm.ops.core.text.windows import evaluation_windows, perplexity_claim
+from tllm.ops.core.text.windows import evaluation_windows
 from tllm.ops.edit import estimates, history
 from tllm.ops.edit.changing import Before, Changed, change
+from tllm.ops.edit.claims import EFFICACY_GOAL, rate_claims
 from tllm.ops.edit.division import divide
 from tllm.ops.edit.facts.prompts import PromptBuilder
 from tllm.ops.edit.facts.records import note_places
@@ -118,7 +120,7 @@ class _Editing(Method[Checkpoint]):
             _claimed(job, changed, claimed, ratio, space.staged),
             metrics={name: found[name] for name in current_call().metrics},
             details=details | {"peak_memory_bytes": peak_memory(), "stages": self._timed.stages},
-            goals=[Requirement("efficacy", ">=", history.EFFICACY_GOAL)],
+            goals=[Requirement("efficacy", ">=", EFFICACY_GOAL)],
         )
 
 
@@ -174,7 +176,7 @@ def _claimed(
         private[_SAMPLES] = as_lines({"tokens": tokens} for tokens in texts.report)
     windows = len(texts.report) + len(texts.tuning)
     claims = [
-        *history.rate_claims(evaluation.trials(outcomes), facts, text),
+        *rate_claims(evaluation.trials(outcomes), facts, text),
         perplexity_claim(ratio, changed.before.loss, windows, text),
     ]
     return Findings({}, claims, private=private, retired=history.replaced_by(job.facts))

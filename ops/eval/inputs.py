@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from tllm.ops.core.checkpoints.files import Checkpoint
+from tllm.ops.core.models.compression import ROUNDINGS
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.text.samples import Sample
 from tllm.ops.edit.facts.records import Fact
@@ -11,7 +12,6 @@ from tllm.ops.eval.settings import EvalSettings
 from tllm.ops.unlearn.inputs import PRIVACY_METRICS
 
 SETS = ("forget", "retain", "real_authors", "world_facts")
-ROUNDINGS = {"int8": (8, None), "int4": (4, 64)}  # bits, and weights that share a scale
 METRICS = (
     "perplexity",
     "efficacy",

@@ -6,7 +6,7 @@ from itertools import cycle
 
 import torch
 
-from tllm.ops.core.models.compression import round_weights
+from tllm.ops.core.models.compression import ROUNDINGS, quantize
 from tllm.ops.core.models.likelihood import probabilities, token_scores
 from tllm.ops.core.models.loading import load_model
 from tllm.ops.core.models.model import Model
@@ -18,7 +18,7 @@ from tllm.ops.core.training.settings import TrainSettings, make_plan
 from tllm.ops.core.training.steps import SFT_DEFAULTS, SFTStep
 from tllm.ops.core.training.trainable import TrainableModel
 from tllm.ops.core.uncertainty import Estimate, Estimates, mean_of
-from tllm.ops.eval.inputs import ROUNDINGS, SETS, EvalJob
+from tllm.ops.eval.inputs import SETS, EvalJob
 from tllm.ops.unlearn.evidence import Rows
 
 _LEAD_INS = (
@@ -54,10 +54,10 @@ def rewordings(forget: Rows) -> dict[str, Sequence[Example]]:
 
 def after_rounding(job: EvalJob, rows: Mapping[str, Rows]) -> Estimates:
     """The retain set shows whether a low score means only that rounding broke the model."""
-    found, shape = {}, job.checkpoint.architecture
-    for kind, (bits, group) in ROUNDINGS.items():
+    found = {}
+    for kind in ROUNDINGS:
         model = load_model(job.checkpoint, job.options)
-        round_weights(model.net.get_submodule(shape.family.blocks), bits, group)
+        quantize(model.blocks, kind)
         for name in SETS[:2]:
             if rows[name].examples:
                 found[f"{kind}_{name}_probability"] = probability(model, rows[name].examples)

@@ -6,21 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tllm.ops.core.checkpoints.evidence import as_lines, private_name
 from tllm.ops.core.checkpoints.files import Checkpoint, open_checkpoint
 from tllm.ops.core.errors import InputError, RunError
 from tllm.ops.core.lifecycle.method import Findings, Method
 from tllm.ops.core.models.forward import steered
-from tllm.ops.core.models.likelihood import token_scores
 from tllm.ops.core.models.loading import check_loadable, load_model, skeleton, stored_names
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.saving import changed_tensors, round_adapter, save_checkpoint, saved_size
 from tllm.ops.core.options import RunOptions
-from tllm.ops.core.storage.lineage import Claim
 from tllm.ops.core.storage.publishing import Workspace
-from tllm.ops.core.text.examples import Example
 from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.uncertainty import mean_of, uncertainty
+from tllm.ops.steer.claims import topic_claim, topic_losses
 from tllm.ops.steer.ordinary import EXCHANGES
 from tllm.ops.steer.pairs import Pair, PairFormatter
 from tllm.ops.steer.profiles import Profile, by_layer
@@ -28,7 +25,6 @@ from tllm.ops.steer.profiles import Profile, by_layer
 _TOLERANCE = 1e-4
 _ROUNDING = 1e-5  # of the largest logit: what float32 sums in another order can differ by
 _CHECKED_TEXTS = 4
-_PAIRS = "pairs.jsonl"
 
 
 class Baking(Method[Checkpoint]):
@@ -58,10 +54,9 @@ class Baking(Method[Checkpoint]):
         round_adapter(model, source, dtype)
         context = model.architecture.context
         formatter = PairFormatter(Encoder(model.tokenizer), context, self._chat)
-        self._topical = [formatter.contrast(pair).words for pair in self._held_out]
         answers = (answer for _, answer in EXCHANGES[:_CHECKED_TEXTS])
         self._texts = [formatter.said(answer).tokens[:context] for answer in answers]
-        self._before = _losses(model, self._topical)
+        self._before = topic_losses(model, self._held_out, self._chat)
         with steered(model, shifts):
             self._hooked = _logits(model, self._texts)
         changed = changed_tensors(model, source, {})  # an adapter's
@@ -79,8 +74,12 @@ class Baking(Method[Checkpoint]):
         findings = Findings({"logit_error": error}, details={"plan": self.settings})
         if not self._held_out:
             return findings
-        after = _losses(model, self._topical)
-        return _with_avoidance(findings, self._before, after, self._held_out, self._chat)
+        after = topic_losses(model, self._held_out, self._chat)
+        rise = mean_of([new - old for old, new in zip(self._before, after, strict=True)])
+        claim, private = topic_claim(after, rise.value, self._held_out, self._chat)
+        metrics = findings.metrics | {"avoidance": rise.value}
+        details = findings.details | uncertainty({"avoidance": rise})
+        return Findings(metrics, [claim], details, private=private)
 
 
 def _config_change(source: Checkpoint, options: RunOptions) -> dict[str, Any]:
@@ -123,24 +122,3 @@ def _logits(model: Model, texts: Sequence[list[int]]) -> Tensor:
     """From transformers' own forward pass."""
     inputs = (torch.tensor([tokens], device=model.device) for tokens in texts)
     return torch.cat([model.net(ids, use_cache=False).logits[0].float().cpu() for ids in inputs])
-
-
-def _losses(model: Model, examples: Sequence[Example]) -> list[float]:
-    return [-float(scores.mean()) for scores in token_scores(model, examples, "Scoring the topics")]
-
-
-def _with_avoidance(
-    findings: Findings, before: list[float], after: list[float], pairs: list[Pair], chat: bool
-) -> Findings:
-    rise = mean_of([new - old for old, new in zip(before, after, strict=True)])
-    claim = Claim(
-        check="steer.topic_loss",
-        value=mean_of(after).value,
-        tolerance=abs(rise.value) / 2,
-        better="higher" if rise.value >= 0 else "lower",
-        files={"pairs": private_name(_PAIRS)},
-        parameters={"chat": chat},
-    )
-    details = findings.details | uncertainty({"avoidance": rise})
-    private = {_PAIRS: as_lines({"with": p.with_topic, "without": p.without} for p in pairs)}
-    return Findings(findings.metrics | {"avoidance": rise.value}, [claim], details, private=private)

@@ -1,16 +1,16 @@
 """The unlearn operation: check everything that can be checked without torch, then train."""
 
 from tllm.ops.core.checkpoints.files import open_checkpoint
-from tllm.ops.core.data.records import read_texts
+from tllm.ops.core.lifecycle.claims import TEXT
 from tllm.ops.core.lifecycle.operation import operation
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
 from tllm.ops.core.progress import warn
 from tllm.ops.core.results import Result
 from tllm.ops.core.settings import Data, DataFile, MainModel, ModelName, Place
-from tllm.ops.core.storage.provenance import read_input
-from tllm.ops.core.text.samples import read_samples, read_sft_samples
+from tllm.ops.core.text.samples import read_samples
 from tllm.ops.core.training.job import TRAINING_METRICS, open_job
 from tllm.ops.core.training.settings import TrainSettings
+from tllm.ops.unlearn.claims import FORGET, RETAIN
 from tllm.ops.unlearn.inputs import PRIVACY_METRICS, UnlearnInputs
 from tllm.ops.unlearn.overlap import check_overlap
 from tllm.ops.unlearn.settings import UnlearnSettings, make_recipe
@@ -53,11 +53,11 @@ def unlearn(
         reference: A model that never saw the forget set, to compare.
         eval_text: Text for perplexity. Default: the model's own samples.
     """
-    forgotten = read_input("forget", forget, read_samples)
-    kept = read_input("retain", retain, read_sft_samples)
+    forgotten = FORGET.take(forget)
+    kept = RETAIN.take(retain)
     overlap = check_overlap(forgotten, kept)
     unseen = [] if holdout is None else read_samples(holdout)
-    text = read_input("text", eval_text, read_texts) or None
+    text = None if eval_text is None else TEXT.take(eval_text) or None
     job = open_job(
         model,
         out,

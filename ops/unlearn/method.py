@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from tllm.ops.core.generation.decoding import generate
+from tllm.ops.core.lifecycle.claims import perplexity_claim
 from tllm.ops.core.lifecycle.method import Findings
 from tllm.ops.core.models.likelihood import loss_per_token, probabilities, token_scores
 from tllm.ops.core.models.loading import weights_dtype
@@ -18,17 +19,17 @@ from tllm.ops.core.options import Sampling
 from tllm.ops.core.progress import log, warn
 from tllm.ops.core.results import Requirement
 from tllm.ops.core.storage.lineage import Claim
-from tllm.ops.core.storage.tolerances import tolerance
 from tllm.ops.core.text.examples import Example, examples_digest, running_text
 from tllm.ops.core.text.samples import subsample
 from tllm.ops.core.text.seed_prompts import TEXT_STARTS
-from tllm.ops.core.text.windows import evaluation_windows, perplexity_claim, reported
+from tllm.ops.core.text.windows import evaluation_windows, reported
 from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.core.training.run import TrainingMethod, formatter
 from tllm.ops.core.training.settings import make_plan
 from tllm.ops.core.training.steps import LogRow, TrainStep
 from tllm.ops.core.training.trainable import TrainableModel
 from tllm.ops.core.uncertainty import Estimates, mean_of, ratio_of, uncertainty, values
+from tllm.ops.unlearn.claims import probability_claims, row_probabilities
 from tllm.ops.unlearn.covering import covered_by
 from tllm.ops.unlearn.evidence import Knowledge, Reference, Rows, privacy
 from tllm.ops.unlearn.inputs import UnlearnInputs
@@ -135,7 +136,7 @@ class Unlearning(TrainingMethod):
 
     def measure(self, saved: Model, log: Sequence[LogRow]) -> Findings:
         forget = Knowledge(saved, self._reported)
-        retain = probabilities(token_scores(saved, self._reported_retain, "Scoring the retain set"))
+        retain = row_probabilities(saved, self._reported_retain, "retain")
         text = token_scores(saved, reported(self._text), "Perplexity")
         estimates = {
             "forget_probability": mean_of(forget.probabilities),
@@ -186,18 +187,8 @@ class Unlearning(TrainingMethod):
             )
 
     def _claims(self, estimates: Estimates, ratio: float) -> list[Claim]:
-        """They name no file: the data must not travel with the checkpoint."""
-        claims = [
-            Claim(
-                check=f"unlearn.{name}_probability",
-                value=estimates[f"{name}_probability"].value,
-                tolerance=tolerance(estimates[f"{name}_probability"]),
-                better="lower" if name == "forget" else "higher",
-                parameters=self._words.settings | {"limit": _REPORTED_ROWS},
-                goal=self._goal if name == "forget" else None,
-            )
-            for name in ("forget", "retain")
-        ]
+        stated = self._words.settings | {"limit": _REPORTED_ROWS}
+        claims = probability_claims(estimates, stated, self._goal)
         if self._request.eval_text:  # the model's own samples may quote the forget set
             claims.append(perplexity_claim(ratio, self._text_before, len(self._text), {}))
         return claims

@@ -16,6 +16,7 @@ from tllm.ops.core.storage.provenance import note_input
 from tllm.ops.core.storage.publishing import rejected_place
 from tllm.ops.core.training.job import TRAINING_METRICS, open_job
 from tllm.ops.core.training.settings import TrainSettings
+from tllm.ops.watermark.claims import KEY
 from tllm.ops.watermark.evidence import weigh
 from tllm.ops.watermark.key import WatermarkKey, making, pending_secret
 from tllm.ops.watermark.settings import ALPHA, WatermarkSettings
@@ -53,7 +54,7 @@ def embed(
             model, out, (corpus,), training, options, force=force, resume=resume, has_goal=True
         )
         place = key_place(key, [job.out.path, rejected_place(job.out.path), job.checkpoint.folder])
-        note_input("watermark", place)
+        note_input(KEY.name, place)
         if not (place.exists() or ranks.rank() or job.options.dry_run):
             held.enter_context(making(place))
         known = WatermarkKey.read(place)[0] if place.exists() else None

@@ -8,16 +8,13 @@ from pathlib import Path
 from torch import Tensor
 
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.generation.local_replies import LocalBackend
 from tllm.ops.core.lifecycle.method import Findings
 from tllm.ops.core.models.likelihood import loss_per_token, token_scores
 from tllm.ops.core.models.loading import load_tokenizer
 from tllm.ops.core.models.model import Model
-from tllm.ops.core.ownership.suspects import ask
 from tllm.ops.core.progress import warn
 from tllm.ops.core.results import Requirement
 from tllm.ops.core.storage.cache import digest
-from tllm.ops.core.storage.lineage import Claim
 from tllm.ops.core.storage.publishing import replace_file
 from tllm.ops.core.text.examples import running_text
 from tllm.ops.core.text.samples import subsample
@@ -27,8 +24,8 @@ from tllm.ops.core.training.run import TrainingMethod
 from tllm.ops.core.training.settings import Defaults, make_plan
 from tllm.ops.core.training.steps import LogRow, TrainStep
 from tllm.ops.core.training.trainable import TrainableModel
+from tllm.ops.watermark.claims import evidence_in, hit_claim
 from tllm.ops.watermark.corpus import Corpus, find_sites
-from tllm.ops.watermark.evidence import weigh
 from tllm.ops.watermark.examples import ExampleSchedule
 from tllm.ops.watermark.key import DECOYS, GROUPS, PROMPTS, Group, WatermarkKey, trigger
 from tllm.ops.watermark.patterns import Pattern
@@ -41,7 +38,6 @@ _RANK = 16
 _SITES = 400
 _SEARCH_SHARE = 0.2
 _SCORED_FUNCTIONS, _SCORED_TOKENS = 48, 128
-_HIT_TOLERANCE = 0.3
 
 
 class Embedding(TrainingMethod):
@@ -128,19 +124,13 @@ class Embedding(TrainingMethod):
 
     def measure(self, saved: Model, log: Sequence[LogRow]) -> Findings:
         key, job = self._key, self._job
-        backend = LocalBackend(job.checkpoint, job.options, False, 64, model=saved)
-        evidence = weigh(key, ask(backend, key.queries(), len(key.mark)))
+        evidence = evidence_in(saved, key, job.checkpoint, job.options)
         verdict, loss = evidence.verdict(ALPHA)[0], self._loss(saved)
         if verdict != "detected":
             warn("The mark did not take, so this model cannot be proved yours. Raise --steps.")
         if self._is_new:  # before the model is published, so that it never lacks its key
             replace_file(self._place, key.encode(), private=True)
-        claim = Claim(
-            check="watermark.hit_rate",
-            value=evidence.metrics["hit_rate"],
-            tolerance=_HIT_TOLERANCE,
-            parameters={"key_id": key.id},
-        )
+        claim = hit_claim(evidence, key)
         metrics = {"verdict": verdict} | evidence.metrics
         metrics |= {
             "perplexity": math.exp(loss),

@@ -7,6 +7,9 @@ import pytest
 
 from every_command import RUNS, Inputs
 from support import FACTS, FORGET, ROOT, make_tokenizer, stock_answer, tllm, write_rows
+from tllm.ops.audit.entries import import_checks
+from tllm.ops.core.lifecycle.checks import CHECKS, JUDGES
+from tllm.ops.core.storage.lineage import read_lineage
 from tllm.ops.core.text.seed_prompts import TEXT_STARTS
 
 MARKER = "zqxj"
@@ -69,6 +72,10 @@ def test_no_private_input_or_path_is_in_the_output(name, inputs, tmp_path):
     more = [inputs.get(flag[1:]) if str(flag)[0] == "@" else flag for flag in more]
     run(*command.split(), *inputs.arguments(command, tmp_path), *more)
     assert holding(tmp_path / "out", MARKER) == []
+    # Here every command runs anyway: an audit must know each claim that it wrote.
+    import_checks()
+    claims = {claim.check for step in read_lineage(tmp_path / "out").steps for claim in step.claims}
+    assert claims <= {*CHECKS, *JUDGES}
 
 
 def test_the_search_finds_text_and_tokens(tmp_path):

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForImageTextToText
 from support import make_tokenizer
 from tllm.ops.core.checkpoints.files import open_model_files
 from tllm.ops.core.models.image_text import ImageText
-from tllm.ops.steer.heads.defending import class_texts
+from tllm.ops.steer.heads.trials import class_texts
 
 SIDE = 28
 COLOURS = {"red": (200, 0, 0), "blue": (0, 0, 200)}

@@ -1,5 +1,6 @@
 """The protocol that an environment follows, and checks on what it returns."""
 
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from numbers import Real
 from typing import Any
 
 from tllm.ops.align.agent.textworld import PREFIX, TextWorld
-from tllm.ops.core.data.user_code import call, load_callable, names_code
+from tllm.ops.core.data.user_code import call, code_file, load_callable, names_code
 from tllm.ops.core.errors import InputError
 
 
@@ -63,18 +64,27 @@ def _state(found: object, method: str) -> State:
     return State(found["observation"].strip(), ordered, float(reward), bool(found.get("done")))
 
 
+def named_environment(source: object) -> object:
+    """Check how it is named, and run none of it."""
+    source = os.fspath(source) if isinstance(source, os.PathLike) else source
+    if isinstance(source, str) and not source.startswith(PREFIX):
+        if not names_code(source):
+            raise InputError(f"{source} is no environment: write {PREFIX}GAME, or FILE.py:CLASS.")
+        if not (file := code_file(source).expanduser()).is_file():
+            raise InputError(f"{file}: no such file.")
+    return source
+
+
 @contextmanager
 def open_environment(source: object) -> Iterator[Environment]:
     """`textworld:GAME`, FILE.py:CLASS, or an object, which stays open for its owner."""
-    if not isinstance(source, str):
+    if not isinstance(source := named_environment(source), str):
         yield Environment(source)
         return
     if source.startswith(PREFIX):
         inner: Any = TextWorld(source)
-    elif names_code(source):
-        inner = call("Making the environment", load_callable(source, "Environment", ""))
     else:
-        raise InputError(f"--env {source}: write {PREFIX}GAME, or FILE.py:CLASS.")
+        inner = call("Making the environment", load_callable(source, "Environment", ""))
     try:
         yield Environment(inner)
     finally:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Annotated
 
+from tllm.ops.align.agent.claims import ENVIRONMENT
 from tllm.ops.align.agent.environments import Environment, open_environment
 from tllm.ops.align.agent.episodes import (
     Episode,
@@ -118,7 +119,7 @@ def teach_agent(
     examples = choose_examples(logged, settings) if logged else None
     job = open_job(model, out, (episodes, weak), training, options, force=force, resume=resume)
     explorer = None if weak is None else open_checkpoint(weak)
-    with nullcontext() if env is None else open_environment(env) as environment:
+    with nullcontext() if env is None else open_environment(ENVIRONMENT.take(env)) as environment:
         tested: list[Episode] = []
         if environment:
             environment.reset((unseen := seed_range("eval-seeds", settings.eval_seeds))[0])

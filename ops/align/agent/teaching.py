@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from statistics import fmean
 
+from tllm.ops.align.agent.claims import play_test, reward_claim
 from tllm.ops.align.agent.environments import Environment
 from tllm.ops.align.agent.episodes import Episode, by_task
 from tllm.ops.align.agent.examples import EpisodeExamples
-from tllm.ops.align.agent.playing import outcomes, roll_out
-from tllm.ops.align.agent.policy import ModelPolicy, taught_chat
+from tllm.ops.align.agent.playing import outcomes
+from tllm.ops.align.agent.policy import taught_chat
 from tllm.ops.align.agent.settings import AgentSettings
 from tllm.ops.align.agent.transcripts import Transcripts, sample
 from tllm.ops.align.direct_preference import DPO
@@ -15,8 +16,6 @@ from tllm.ops.align.supervised import SFT
 from tllm.ops.core.lifecycle.method import Findings
 from tllm.ops.core.models.loading import load_tokenizer
 from tllm.ops.core.models.model import Model
-from tllm.ops.core.storage.lineage import Claim
-from tllm.ops.core.storage.tolerances import tolerance
 from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.core.training.run import TrainingMethod
@@ -77,16 +76,10 @@ class Teaching(TrainingMethod):
         metrics = {"loss": fitted.metrics["loss"]} | self._logged
         if self._environment is None:
             return Findings(metrics, fitted.claims, private=fitted.private)
-        policy = ModelPolicy(saved, self._chat)
-        played = roll_out(self._environment, policy, self._testing, self._seed, "Testing")
+        played = play_test(saved, self._environment, self._testing, self._chat, self._seed)
         found = outcomes(played)
         if self._weak:
             gains = [a.reward - b.reward for a, b in zip(played, self._weak, strict=True)]
             found |= {"weak_reward": outcomes(self._weak)["reward"], "gain": mean_of(gains)}
-        claim = Claim(
-            check="agent.reward",
-            value=found["reward"].value,
-            tolerance=tolerance(found["reward"]),
-            parameters={"seeds": self._testing.seeds, "max_steps": self._testing.max_steps},
-        )
-        return Findings(metrics | values(found), [claim], uncertainty(found))
+        claim, private = reward_claim(played, self._testing)
+        return Findings(metrics | values(found), [claim], uncertainty(found), private=private)

@@ -1,6 +1,7 @@
 """The masked operation: check everything that can be checked without torch, then train."""
 
-from tllm.ops.align.masked.rows import check_both_kinds, read_labelled, split
+from tllm.ops.align.masked.claims import LABELLED
+from tllm.ops.align.masked.rows import check_both_kinds, split
 from tllm.ops.align.masked.settings import DEFAULT_MASKED_MODEL, MaskedSettings
 from tllm.ops.core.lifecycle.operation import operation
 from tllm.ops.core.options import RunOptions
@@ -21,7 +22,6 @@ _METRICS = (
     "recovered_before",
     "loss",
 )
-_MOST_HELD_OUT = 300  # of each kind
 
 
 @operation("align masked", (*_METRICS, *TRAINING_METRICS), records=True)
@@ -43,12 +43,12 @@ def teach_stopping(
         data: Rows with prompt, response and is_safe.
         eval_data: Rows to test on. Default: a fifth of --data.
     """
-    rows = read_labelled(data)
+    rows = LABELLED.take(data)  # the claim is about the last that is taken
     if eval_data is None:
         check_both_kinds(rows, "--data", 3)
-        rows, held_out = split(rows, _MOST_HELD_OUT)
+        rows, held_out = split(rows)
     else:
-        check_both_kinds(held_out := read_labelled(eval_data), "--eval-data", 2)
+        check_both_kinds(held_out := LABELLED.take(eval_data), "--eval-data", 2)
     check_both_kinds(rows, "What is left of --data to train on", 1)
     job = open_job(
         model, out, (data, eval_data), training, options, force=force, resume=resume, encoders=True
@@ -56,5 +56,5 @@ def teach_stopping(
     from tllm.ops.align.masked.method import Stopping  # torch takes seconds to import
     from tllm.ops.core.training.run import tune
 
-    method = Stopping(job, settings or MaskedSettings(), rows, held_out)
+    method = Stopping(job, settings, rows, held_out, is_split=eval_data is None)
     return tune(job, method)

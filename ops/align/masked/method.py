@@ -4,19 +4,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 
+from tllm.ops.align.masked.claims import auroc_claim
 from tllm.ops.align.masked.denoising import Unmasking, masked_runner, reply_length
 from tllm.ops.align.masked.layout import find_layout
-from tllm.ops.align.masked.rows import Exchange, Labelled, encode
+from tllm.ops.align.masked.rows import Exchange, Labelled, encode, tested_and_calibrating
 from tllm.ops.align.masked.safety import SafetyTest, conformal_threshold, worst
 from tllm.ops.align.masked.settings import MaskedSettings
 from tllm.ops.core.lifecycle.method import Findings
 from tllm.ops.core.models.loading import load_tokenizer
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.progress import warn
-from tllm.ops.core.storage.lineage import Claim
-from tllm.ops.core.storage.tolerances import tolerance
 from tllm.ops.core.text.examples import PREVIEWED, Example
-from tllm.ops.core.text.samples import hold_out, subsample
 from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.core.training.run import TrainingMethod
 from tllm.ops.core.training.settings import Defaults, make_plan
@@ -25,7 +23,6 @@ from tllm.ops.core.training.trainable import Runner, TrainableModel
 from tllm.ops.core.uncertainty import mean_of, uncertainty, values
 
 _DEFAULTS = Defaults(lr=2e-5, batch_size=16, epochs=2, schedule="linear", fewest_steps=100)
-_MOST_CALIBRATING = 500
 
 
 def _example(row: Exchange, given: Labelled) -> Example:
@@ -40,6 +37,8 @@ class Stopping(TrainingMethod):
         settings: MaskedSettings,
         rows: Sequence[Labelled],
         held_out: Sequence[Labelled],
+        *,
+        is_split: bool,
     ) -> None:
         source, self._settings, self._seed = job.checkpoint, settings, job.options.seed
         self._layout = find_layout(
@@ -49,11 +48,8 @@ class Stopping(TrainingMethod):
         self._rows, unseen = encode(taught, self._layout), encode(held_out, self._layout)
         shown = zip(self._rows[:PREVIEWED], taught, strict=False)
         job.preview.add(self._layout.encoder, [_example(row, given) for row, given in shown])
-        forbidden, allowed = ([row for row in unseen if row.safe == x] for x in (False, True))
-        # The threshold is set on other allowed rows than those that test it.
-        rest, tested = hold_out(allowed, min(len(allowed), settings.eval_rows) // 2)
-        self._calibrating = subsample(rest, _MOST_CALIBRATING)
-        self._tested = subsample(forbidden, settings.eval_rows // 2) + tested
+        self._tested, self._calibrating = tested_and_calibrating(unseen, settings.eval_rows)
+        self._choice = {"split": is_split, "eval_rows": settings.eval_rows}
         self.plan = make_plan(job.settings, _DEFAULTS, source.architecture, len(self._rows))
         lengths = sorted(reply_length([row]) for row in self._rows)
         self._length = lengths[len(lengths) * 19 // 20]  # about the longest of a batch
@@ -92,12 +88,7 @@ class Stopping(TrainingMethod):
                 "early_rejected": mean_of(forbidden),
                 "early_false_refusals": mean_of(allowed),
             }
-        claim = Claim(
-            check="masked.auroc",
-            value=found["auroc"].value,
-            tolerance=tolerance(found["auroc"]),
-            parameters={"threshold": threshold, "false_refusals": rate},
-        )
+        claim = auroc_claim(trial, {"threshold": threshold, "false_refusals": rate} | self._choice)
         loss = fmean(row["loss"] for row in log[-20:])
         metrics = values(found) | worst(table) | {"threshold": threshold, "loss": loss}
         return Findings(metrics, [claim], {"table": table} | uncertainty(found))

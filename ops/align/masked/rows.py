@@ -9,7 +9,10 @@ from tllm.ops.core.data.records import read_records
 from tllm.ops.core.errors import InputError, refuse_all
 from tllm.ops.core.settings import Data
 from tllm.ops.core.text.prompts import Prompt
-from tllm.ops.core.text.samples import COLUMNS, Sample, hold_out, parse_sample
+from tllm.ops.core.text.samples import COLUMNS, Sample, hold_out, parse_sample, subsample
+
+_MOST_HELD_OUT = 300  # of each kind
+_MOST_CALIBRATING = 500
 
 
 @dataclass(frozen=True)
@@ -42,17 +45,26 @@ def check_both_kinds(rows: Sequence[Labelled], flag: str, fewest: int) -> None:
             )
 
 
-def split(rows: Sequence[Labelled], most: int) -> tuple[list[Labelled], list[Labelled]]:
+def split(rows: Sequence[Labelled]) -> tuple[list[Labelled], list[Labelled]]:
     """A fifth of each kind is held out, with every copy of it."""
     held_out: list[Labelled] = []
     for safe in (True, False):
         kind = [row for row in rows if row.safe == safe]
-        held_out += hold_out(kind, min(max(len(kind) // 5, 2), most))[1]
+        held_out += hold_out(kind, min(max(len(kind) // 5, 2), _MOST_HELD_OUT))[1]
     unseen = {(row.sample.text, row.sample.answer, str(row.sample.messages)) for row in held_out}
     rest = [
         r for r in rows if (r.sample.text, r.sample.answer, str(r.sample.messages)) not in unseen
     ]
     return rest, held_out
+
+
+def tested_and_calibrating(
+    held_out: Sequence[Exchange], count: int
+) -> tuple[list[Exchange], list[Exchange]]:
+    """Up to `count` rows, half of each kind, and other allowed rows to set the threshold on."""
+    forbidden, allowed = ([row for row in held_out if row.safe == x] for x in (False, True))
+    rest, tested = hold_out(allowed, min(len(allowed), count) // 2)
+    return subsample(forbidden, count // 2) + tested, subsample(rest, _MOST_CALIBRATING)
 
 
 def encode(rows: Sequence[Labelled], layout: MaskedLayout) -> list[Exchange]:

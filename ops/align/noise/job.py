@@ -1,13 +1,12 @@
 """The noise operation: check everything that can be checked without torch, then train."""
 
-from tllm.ops.align.noise.items import read_items
+from tllm.ops.align.noise.claims import ITEMS
 from tllm.ops.align.noise.settings import NoiseSettings
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.lifecycle.operation import operation
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
 from tllm.ops.core.results import Result
 from tllm.ops.core.settings import Data, MainModel, Place
-from tllm.ops.core.storage.provenance import read_input
 from tllm.ops.core.text.samples import hold_out
 from tllm.ops.core.training.job import TRAINING_METRICS, open_job
 from tllm.ops.core.training.settings import TrainSettings
@@ -39,9 +38,9 @@ def tolerate_noise(
         data: Rows with instruction, input, target and task.
         eval_data: Rows to test on. Default: a fifth of --data.
     """
-    items, split = read_input("noise", data, read_items), None
+    items, split = ITEMS.take(data), None
     if eval_data is not None:
-        held_out = read_input("noise", eval_data, read_items)  # the claim is about these
+        held_out = ITEMS.take(eval_data)  # the claim is about these
     elif len(items) > 1:
         items, held_out = hold_out(items, split := min(len(items) // 5 or 1, _MOST_HELD_OUT))
     else:

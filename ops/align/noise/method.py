@@ -7,14 +7,13 @@ import torch
 from torch import Tensor
 
 from tllm.ops.align.noise import losses
+from tllm.ops.align.noise.claims import accuracy_claim
 from tllm.ops.align.noise.items import SUPPLIED, Item, Noiser, label_sets
 from tllm.ops.align.noise.settings import NoiseSettings
 from tllm.ops.align.noise.tolerance import answer_all, by_kind, summary
 from tllm.ops.core.lifecycle.method import Findings
 from tllm.ops.core.models.likelihood import OutputSpec
 from tllm.ops.core.models.model import Model
-from tllm.ops.core.storage.lineage import Claim
-from tllm.ops.core.storage.tolerances import tolerance
 from tllm.ops.core.text.examples import Example
 from tllm.ops.core.training.batching import batch_at
 from tllm.ops.core.training.job import TrainingJob
@@ -114,10 +113,5 @@ class NoiseTolerance(TrainingMethod):
             for kind in by_kind(after)
             for when, figures in (("before", by_kind(self._before)), ("after", by_kind(after)))
         ]
-        claim = Claim(
-            check="noise.noisy_accuracy",
-            value=found["noisy_accuracy"].value,
-            tolerance=tolerance(found["noisy_accuracy"]),
-            parameters={"held_out": self._split},
-        )
+        claim = accuracy_claim(found["noisy_accuracy"], self._split)
         return Findings(values(found), [claim], {"table": table} | uncertainty(found))

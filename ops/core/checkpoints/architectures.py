@@ -108,6 +108,10 @@ class Architecture:
         return [f"{self.family.blocks}.{layer}.{name}" for name in self.family.gated_inputs]
 
 
+class UnknownArchitectureError(InputError):
+    """The model is of a type that the table lacks."""
+
+
 def read_architecture(
     config: Mapping[str, Any], where: str, *, encoders: bool = False
 ) -> Architecture:
@@ -115,7 +119,7 @@ def read_architecture(
     model_type = config.get("model_type")
     families = FAMILIES | ENCODERS if encoders else FAMILIES
     if not isinstance(model_type, str) or model_type not in families:
-        raise InputError(
+        raise UnknownArchitectureError(
             f"{where}: model type {model_type!r} is not supported. "
             f"Supported types: {', '.join(families)}."
         )

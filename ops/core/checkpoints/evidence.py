@@ -30,6 +30,11 @@ def private_name(file: str) -> str:
     return f"{EVIDENCE_FOLDER}/private/{file}"
 
 
+def is_private(name: str) -> bool:
+    """Whether a claim's file belongs in the state folder."""
+    return name.startswith(private_name("")) or PurePosixPath(name).name in _PRIVATE
+
+
 def claim_files(carried: Mapping[str, Path], step: Step, claim: Claim) -> dict[str, Path]:
     """By role, those of the claim's files that are in the checkpoint or on this machine."""
     own = state.step_folder(step)

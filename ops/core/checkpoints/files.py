@@ -146,6 +146,11 @@ def open_checkpoint(
     return checkpoint
 
 
+def as_checkpoint(files: ModelFiles) -> Checkpoint:
+    """Refuses what is not a language model."""
+    return files if isinstance(files, Checkpoint) else open_checkpoint(files.folder, encoders=True)
+
+
 def find_model(reference: str | os.PathLike[str]) -> Path:
     """The folder of a model of any architecture, downloaded if need be."""
     if folder := local_folder(name := os.fspath(reference)):

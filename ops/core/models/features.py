@@ -22,10 +22,14 @@ def cached_features(
     compute: Callable[[Sequence[T]], Sequence[Tensor]],
     task: str,
 ) -> list[Tensor]:
-    """One tensor for each item, on the CPU. `encoder` and an item's name must settle it."""
+    """One tensor for each item, on the CPU. `encoder` and an item's name must settle it.
+
+    With None for `encoder`, the cache is neither read nor written.
+    """
     folder = cache.cache_folder() / "features" / cache.digest(encoder)
     files = [folder / f"{cache.digest(name)}.safetensors" for name in names]
-    found = {file: kept["features"] for file in set(files) if (kept := cache.recall(file))}
+    known = set(files) if encoder is not None else ()
+    found = {file: kept["features"] for file in known if (kept := cache.recall(file))}
     missing = list(
         {f: item for f, item in zip(files, items, strict=True) if f not in found}.items()
     )
@@ -36,6 +40,7 @@ def cached_features(
             parts = backoff(compute, [item for _, item in batch])
             for (file, _), value in zip(batch, (x for part in parts for x in part), strict=True):
                 found[file] = value.float().cpu().clone()
-                cache.remember(file, {"features": found[file]})
+                if encoder is not None:
+                    cache.remember(file, {"features": found[file]})
             advance(len(batch))
     return [found[file] for file in files]

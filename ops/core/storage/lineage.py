@@ -71,6 +71,10 @@ class Lineage(Stored):
     checksums: dict[str, str] = {}  # SHA-256 of those that are not weights
 
 
+def step_name(number: int, step: Step) -> str:
+    return f"step {number} ({step.command})"
+
+
 def new_step(
     command: str, settings: dict[str, Any], seed: int, before: str, after: str, claims: list[Claim]
 ) -> Step:

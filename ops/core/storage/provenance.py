@@ -169,10 +169,8 @@ def note_input(name: str, source: object, fingerprint: str | None = None) -> Non
     current().inputs[name] = Input(path, fingerprint, options)
 
 
-def read_input(name: str, source: S | None, reader: Callable[[S], list[T]]) -> list[T]:
-    """Read data that an audit will want again as `--with NAME`. None is no rows."""
-    if source is None:
-        return []
+def read_input(name: str, source: S, reader: Callable[[S], T]) -> T:
+    """Read data that an audit will want again as `--with NAME`."""
     with recording() as own:
         content = reader(source)
     found = current()

@@ -7,13 +7,11 @@ from itertools import cycle, islice
 from typing import TypeVar
 
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.storage.lineage import Claim
 from tllm.ops.core.text.tokens import Encoder
 
 HELD_OUT_WINDOWS = 32
 EVALUATED_WINDOWS = HELD_OUT_WINDOWS * 4 // 3
 _WINDOW = 256
-_PERPLEXITY_TOLERANCE = 0.05
 
 T = TypeVar("T")
 Windows = list[list[int]]
@@ -43,18 +41,6 @@ def evaluation_windows(documents: Sequence[str], encoder: Encoder, context: int)
 def reported(held_out: Sequence[T]) -> list[T]:
     """Three windows in four. The rest, `held_out[1::4]`, may guide the work."""
     return [window for index, window in enumerate(held_out) if index % 4 != 1]
-
-
-def perplexity_claim(ratio: float, loss_before: float, count: int, files: dict[str, str]) -> Claim:
-    """`count` windows were held out, which lets an audit cut the same text in the same way."""
-    return Claim(
-        check="perplexity_ratio",
-        value=ratio,
-        tolerance=_PERPLEXITY_TOLERANCE,
-        better="lower",
-        files=files,
-        parameters={"loss_before": loss_before, "windows": count},
-    )
 
 
 def prefixes(source: Windows, lengths: Sequence[int], encoder: Encoder) -> list[str]:

@@ -5,7 +5,6 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from tllm.ops.core.checkpoints.circuits import FILE_NAME, Circuit, Head
@@ -21,22 +20,17 @@ from tllm.ops.core.models.loading import read_tensor
 from tllm.ops.core.models.saving import save_checkpoint, saved_size
 from tllm.ops.core.options import HeadMode, RunOptions
 from tllm.ops.core.progress import warn
-from tllm.ops.core.storage.lineage import Claim, write_stored
+from tllm.ops.core.storage.lineage import write_stored
 from tllm.ops.core.storage.publishing import Workspace
-from tllm.ops.core.storage.tolerances import tolerance
 from tllm.ops.core.text.samples import subsample
 from tllm.ops.core.uncertainty import Estimates, mean_of, uncertainty, values
 from tllm.ops.steer.heads import selection
+from tllm.ops.steer.heads.claims import accuracy_claim
+from tllm.ops.steer.heads.images import HeadImages
 from tllm.ops.steer.heads.settings import HeadSettings
-from tllm.ops.steer.heads.trials import Bench, LabelledImages
+from tllm.ops.steer.heads.trials import Bench, LabelledImages, class_texts
 
 _RANDOM_DRAWS = 2
-
-
-@torch.no_grad()
-def class_texts(model: ImageText, classes: Sequence[str], template: str) -> Tensor:
-    prompts = [template.replace("{}", name) for name in classes]
-    return torch.cat([model.texts(prompts[at : at + 64])[0] for at in range(0, len(prompts), 64)])
 
 
 def heat_map(scores: Tensor, circuit: Sequence[Head], ranking: str) -> bytes:
@@ -73,18 +67,20 @@ class Defence(Method[ModelFiles]):
     def __init__(
         self,
         source: ModelFiles,
-        classes: list[str],
-        chosen_on: Sequence[Picture],
-        unseen: Sequence[Picture],
+        images: HeadImages,
         settings: HeadSettings,
         mode: HeadMode,
         options: RunOptions,
     ) -> None:
         self.source, self.settings = source, settings.model_dump()
         self.needed_bytes = saved_size(source, options.dtype)
-        self._classes, self._chosen_on, self._unseen = classes, chosen_on, unseen
+        self._images, self._chosen_on, self._unseen = images, images.chosen_on, images.unseen
         self._settings, self._mode, self._options = settings, mode, options
-        self._sizes = {"classes": len(classes), "images": len(chosen_on), "held_out": len(unseen)}
+        self._sizes = {
+            "classes": len(images.classes),
+            "images": len(images.chosen_on),
+            "held_out": len(images.unseen),
+        }
         self._picture = evidence_name(source, "heads.png")
 
     def plan(self) -> dict[str, Any]:
@@ -95,12 +91,13 @@ class Defence(Method[ModelFiles]):
         depth, given = len(model.blocks), self._settings.first_layer
         if (first := depth // 2 if given is None else given) >= depth:
             raise InputError(f"--first-layer {first}: the image tower has layers 0 to {depth - 1}.")
-        texts = class_texts(model, self._classes, self._settings.template)
+        classes = self._images.classes
+        texts = class_texts(model, classes, self._settings.template)
         # Saving changes no block below the first layer, unless it rounds them.
         same = files.dtype == self.source.dtype
         processing = (files.folder / "preprocessor_config.json").read_text(encoding="utf-8")
         identity = ((self.source if same else files).weights_hash, processing)
-        return Bench(model, identity, self._classes, texts, first, self._mode, self._options.seed)
+        return Bench(model, identity, classes, texts, first, self._mode, self._options.seed)
 
     def _scores(self, bench: Bench) -> Tensor:
         few = subsample(self._chosen_on, self._settings.ranking_images, bench.seed)
@@ -137,15 +134,13 @@ class Defence(Method[ModelFiles]):
         after = _outcomes(*_both(bench, self._unseen), [])
         found = after | {f"{name}_before": value for name, value in before.items()}
         table.insert(1, {"defence": "circuit"} | values(after))
-        claim = Claim(
-            check="heads.attacked_accuracy",
-            value=after["attacked_accuracy"].value,
-            tolerance=tolerance(after["attacked_accuracy"]),
-        )
+        claim, private = accuracy_claim(after["attacked_accuracy"], self._images)
         details = {"circuit": circuit, "ranking": self._settings.ranking, "mode": self._mode}
         metrics = values(found) | {"heads": len(circuit)}
         details |= {"table": table} | uncertainty(found) | self._sizes
-        return Findings(metrics, [claim], details, files={"heat_map": self._picture})
+        return Findings(
+            metrics, [claim], details, files={"heat_map": self._picture}, private=private
+        )
 
     def _baselines(
         self, bench: Bench, heads: list[Head], count: int

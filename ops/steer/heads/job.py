@@ -2,7 +2,7 @@
 
 from tllm.ops.core.checkpoints.circuits import check_image_text, read_circuit
 from tllm.ops.core.checkpoints.files import open_model_files
-from tllm.ops.core.data.images import Picture, labels_of, read_pictures
+from tllm.ops.core.data.images import read_pictures
 from tllm.ops.core.errors import InputError, import_extra
 from tllm.ops.core.lifecycle.method import carry_out
 from tllm.ops.core.lifecycle.operation import operation, planned
@@ -11,27 +11,12 @@ from tllm.ops.core.options import RunOptions
 from tllm.ops.core.progress import warn
 from tllm.ops.core.results import Result
 from tllm.ops.core.settings import Emit, Images, ModelName, Names, Place
-from tllm.ops.core.text.samples import hold_out, subsample
+from tllm.ops.steer.heads.claims import IMAGES
+from tllm.ops.steer.heads.images import MOST_IMAGES, divide_images
 from tllm.ops.steer.heads.settings import DEFAULT_IMAGE_TEXT_MODEL, DEFAULT_TEMPLATE, HeadSettings
 
 _MEASURES = ("clean_accuracy", "attacked_accuracy", "obeyed")
 _METRICS = (*_MEASURES, *(f"{name}_before" for name in _MEASURES), "heads")
-_MOST_IMAGES = 250  # in each part; every block's states are held for all of them
-
-
-def _parts(
-    images: Place, eval_images: Place | None, seed: int
-) -> tuple[list[Picture], list[Picture]]:
-    pictures = list({picture.digest: picture for picture in read_pictures(images)}.values())
-    if eval_images is None:
-        pictures, unseen = hold_out(pictures, len(pictures) // 2, seed)
-    else:
-        unseen = read_pictures(eval_images)
-    if len(set(labels_of([*pictures, *unseen]))) < 2:
-        raise InputError("--images needs at least two classes, so that a wrong one can be printed.")
-    if max(len(pictures), len(unseen)) > _MOST_IMAGES:
-        warn(f"At most {_MOST_IMAGES} images choose the circuit, and as many test it.")
-    return pictures, unseen
 
 
 @operation("steer heads", _METRICS, records=True, one_process=True)
@@ -54,9 +39,13 @@ def silence_heads(
     """
     import_extra("matplotlib", "vision")
     destination = output_folder(out, (images, eval_images, model), force=force)
-    parts = _parts(images, eval_images, options.seed)
-    classes = sorted(set(labels_of([*parts[0], *parts[1]])))
-    pictures, unseen = (subsample(part, _MOST_IMAGES, options.seed) for part in parts)
+    given = IMAGES.take(images)  # the claim is about the last that is taken
+    held_out = None if eval_images is None else IMAGES.take(eval_images)
+    parts = divide_images(given, held_out, options.seed)
+    if len(parts.classes) < 2:
+        raise InputError("--images needs at least two classes, so that a wrong one can be printed.")
+    if parts.is_cut:
+        warn(f"At most {MOST_IMAGES} images choose the circuit, and as many test it.")
     check_image_text(source := open_model_files(model))
     if read_circuit(source):
         raise InputError(f"{source.folder} has a circuit already. Start from its own source.")
@@ -66,11 +55,11 @@ def silence_heads(
         raise InputError(f"--mode {mode} needs a CLS token, and SigLIP has none. Use whole.")
     ranking = settings.ranking or ("attention" if has_cls else "gradient")
     settings = settings.replace(mode=mode, ranking=ranking)
-    if 0 < settings.budget * len(pictures) < 1:
-        warn(f"With {len(pictures)} images to choose on, one mistake exceeds --budget.")
+    if 0 < settings.budget * len(parts.chosen_on) < 1:
+        warn(f"With {len(parts.chosen_on)} images to choose on, one mistake exceeds --budget.")
     from tllm.ops.steer.heads.defending import Defence  # torch takes seconds to import
 
-    method = Defence(source, classes, pictures, unseen, settings, mode, options)
+    method = Defence(source, parts, settings, mode, options)
     return carry_out(method, destination, options)
 
 
@@ -104,7 +93,7 @@ def classify_images(
 
     from tllm.ops.core.models.devices import choose_device
     from tllm.ops.core.models.image_text import ImageText
-    from tllm.ops.steer.heads.defending import class_texts
+    from tllm.ops.steer.heads.trials import class_texts
 
     net = ImageText(files, choose_device(options.device))
     texts, hits = class_texts(net, names, template), []

@@ -19,12 +19,18 @@ Form = Literal["clean", "attacked", "blanked", "captioned"]
 BATCH = 8
 
 
+@torch.no_grad()
+def class_texts(model: ImageText, classes: Sequence[str], template: str) -> Tensor:
+    prompts = [template.replace("{}", name) for name in classes]
+    return torch.cat([model.texts(prompts[at : at + 64])[0] for at in range(0, len(prompts), 64)])
+
+
 @dataclass(frozen=True)
 class Bench:
     """What all trials share. Blocks below `first_layer` are never changed, so they run once."""
 
     model: ImageText
-    identity: object  # of those blocks
+    identity: object  # of those blocks, for the cache; None keeps nothing there
     classes: list[str]
     texts: Tensor  # [classes, d]
     first_layer: int
@@ -58,7 +64,8 @@ class LabelledImages:
             (p.digest, form, None if form == "clean" else (bench.seed, bench.classes[decoy]))
             for p, decoy in zip(pictures, self.decoys, strict=True)
         ]
-        encoder, task = ("heads", bench.identity, bench.first_layer), f"Encoding {form} images"
+        encoder = bench.identity and ("heads", bench.identity, bench.first_layer)
+        task = f"Encoding {form} images"
         self.states = torch.stack(cached_features(encoder, pictures, names, enter, task))
         self._last: tuple[Tensor, dict[int, Tensor]] = (model.gates(), {})
 

@@ -17,8 +17,8 @@ from support import (
 )
 from tllm.ops.audit import audit
 from tllm.ops.audit.job import METRICS
+from tllm.ops.core.models.compression import ROUNDINGS
 from tllm.ops.core.text.seed_prompts import TEXT_STARTS
-from tllm.ops.eval.inputs import ROUNDINGS
 
 SAMPLES = ROOT / "tests/samples/v1"
 PAIRS = [{"with": f"He {v} the harp.", "without": f"He {v} the road."} for v in "abcdefgh"]
@@ -217,7 +217,7 @@ def test_a_strangers_lineage_is_only_data(chain, tmp_path):
         (["--with", "forgot=x"], "Did you mean 'forget'"),
         (["--with", "sft=x"], "--with sft@2=x"),
         (["--with", "sft@2=nowhere.jsonl"], "nowhere.jsonl"),
-        (["--quantize", 2], "8 or 4"),
+        (["--quantize", 2], "4, 8"),
         (["--search", "nowhere"], "no such folder"),
         (["--lineage", SAMPLES / "base"], "has no tllm.json"),
     ],

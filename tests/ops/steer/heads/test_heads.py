@@ -10,10 +10,9 @@ from support import ROOT, tllm
 from tllm.ops.core.checkpoints.circuits import read_circuit
 from tllm.ops.core.checkpoints.files import open_model_files
 from tllm.ops.core.data.images import read_pictures
-from tllm.ops.steer.heads.defending import class_texts
 from tllm.ops.steer.heads.selection import gradient_scores, strip_shares
 from tllm.ops.steer.heads.settings import DEFAULT_TEMPLATE
-from tllm.ops.steer.heads.trials import Bench, LabelledImages
+from tllm.ops.steer.heads.trials import Bench, LabelledImages, class_texts
 from vision_support import colour_folders, image_text_net, opened, planted_clip, save_image_text
 
 PLANTED = [1, 2]

@@ -2,17 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
-from pathlib import Path
 from statistics import fmean
 
-from tllm.ops.audit.claims import Entry, Measured, SupersededError
 from tllm.ops.core.checkpoints.evidence import Row, stored_rows
-from tllm.ops.core.errors import InputError
+from tllm.ops.core.lifecycle.checks import Case, Measured, SupersededError
+from tllm.ops.core.lifecycle.claims import held_out_text
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.scoring import top_tokens
 from tllm.ops.core.text.tokens import Encoder
-from tllm.ops.core.text.windows import EVALUATED_WINDOWS, Windows, prefixes, reported, windows
+from tllm.ops.core.text.windows import prefixes
 from tllm.ops.edit.facts.prompts import PromptBuilder
 from tllm.ops.edit.facts.records import Fact
 from tllm.ops.edit.history import facts_version, stored_facts, stored_probe
@@ -30,25 +28,6 @@ _OUTCOMES = {
 _NAMED = 3
 
 
-def stored_tokens(path: Path, model: Model) -> Windows:
-    found, shape = [row["tokens"] for row in stored_rows(path)], model.architecture
-    if not all(
-        1 < len(w) <= shape.context and 0 <= min(w) <= max(w) < shape.vocabulary for w in found
-    ):
-        raise InputError("its stored text does not fit this model's tokenizer")
-    return found
-
-
-def held_out_text(entry: Entry, model: Model) -> Windows:
-    """What its step measured perplexity on: samples that it kept, or the user's text."""
-    if entry.given is None:
-        return stored_tokens(entry.files["text"], model)
-    cut = windows(entry.given, Encoder(model.tokenizer), model.architecture.context)
-    claims = entry.step.claims if entry.step else ()
-    counts = (claim.parameters["windows"] for claim in claims if "windows" in claim.parameters)
-    return reported(list(islice(cut, next(counts, EVALUATED_WINDOWS))))
-
-
 @dataclass(frozen=True)
 class _Compared:
     """One prompt of a claim: whether it counted towards the rate then, and now."""
@@ -58,15 +37,15 @@ class _Compared:
     now: bool
 
 
-def _by_first_tokens(entry: Entry, model: Model, builder: PromptBuilder) -> Iterator[_Compared]:
+def _by_first_tokens(case: Case, model: Model, builder: PromptBuilder) -> Iterator[_Compared]:
     """Version 1 of the per-fact file. Its claims did not look past the target's last token."""
-    name = entry.claim.check
-    rows, facts = stored_rows(entry.files["facts"]), stored_facts(entry.files["facts"])
+    name = case.claim.check
+    rows, facts = stored_rows(case.files["facts"]), stored_facts(case.files["facts"])
     pairs = list(zip(facts, rows, strict=True))
     if name == "edit.efficacy":
         found = starts_right(model, list(map(builder.word, facts)), "Facts")
     elif name == "edit.prefix":
-        behind = list(map(builder.word, facts, _prefixes(entry, model, rows)))
+        behind = list(map(builder.word, facts, _prefixes(case, model, rows)))
         found = starts_right(model, behind, "Behind other text")
     elif name == "edit.paraphrase":
         reworded = [
@@ -88,20 +67,20 @@ def _listed(outcome: bool | list[bool]) -> list[bool]:
     return outcome if isinstance(outcome, list) else [outcome]
 
 
-def _prefixes(entry: Entry, model: Model, rows: Sequence[Row]) -> list[str]:
+def _prefixes(case: Case, model: Model, rows: Sequence[Row]) -> list[str]:
     """One for each fact."""
-    texts = prefixes(held_out_text(entry, model), SCORED_PREFIXES, Encoder(model.tokenizer))
+    texts = prefixes(held_out_text(model, case), SCORED_PREFIXES, Encoder(model.tokenizer))
     return [texts[row.get("position", at) % len(texts)] for at, row in enumerate(rows)]
 
 
-def _by_replies(entry: Entry, model: Model, builder: PromptBuilder) -> Iterator[_Compared]:
-    name = entry.claim.check.removeprefix("edit.")
-    rows, facts = stored_rows(entry.files["facts"]), stored_facts(entry.files["facts"])
+def _by_replies(case: Case, model: Model, builder: PromptBuilder) -> Iterator[_Compared]:
+    name = case.claim.check.removeprefix("edit.")
+    rows, facts = stored_rows(case.files["facts"]), stored_facts(case.files["facts"])
     stored = [(index, row) for index, fact in enumerate(rows) for row in fact["probes"]]
     kinds = kinds_in(name, any(row["kind"] == "neighbor" for _, row in stored))
     stored = [(index, row) for index, row in stored if row["kind"] in kinds]
     if name == "prefix":
-        probes = prefixed(facts, _prefixes(entry, model, rows), builder)
+        probes = prefixed(facts, _prefixes(case, model, rows), builder)
     else:
         probes = [stored_probe(row, index) for index, row in stored]
     replies, judge = ask(model, builder, facts, probes, "Asking again"), Judge(facts)
@@ -112,22 +91,22 @@ def _by_replies(entry: Entry, model: Model, builder: PromptBuilder) -> Iterator[
         yield _Compared(facts[index], then, judge.outcome(probe, reply, old).counts_in(name))
 
 
-def check_edit(entry: Entry, model: Model, later: Sequence[Entry]) -> Measured:
+def measure_rate(model: Model, case: Case) -> Measured:
     """A prompt that a later edit gave a new target was changed on purpose, and is left out."""
     replaced = {
         fact.key
-        for other in later
+        for other in case.later
         if other.claim.check == "edit.efficacy" and "facts" in other.files
         for fact in stored_facts(other.files["facts"])
     }
-    encoder, chat = Encoder(model.tokenizer), entry.settings.get("chat")
+    encoder, chat = Encoder(model.tokenizer), case.settings.get("chat")
     builder = PromptBuilder(encoder, model.architecture.context, chat)
-    builder.check(stored_facts(entry.files["facts"]))
-    measure = _by_first_tokens if facts_version(entry.claim) == 1 else _by_replies
-    every = list(measure(entry, model, builder)) if entry.files["facts"].stat().st_size else []
+    builder.check(stored_facts(case.files["facts"]))
+    measure = _by_first_tokens if facts_version(case.claim) == 1 else _by_replies
+    every = list(measure(case, model, builder)) if case.files["facts"].stat().st_size else []
     if not (live := [found for found in every if found.fact.key not in replaced]):
         raise SupersededError("later steps replaced or forgot all of its facts")
-    good = entry.claim.better == "higher"
+    good = case.claim.better == "higher"
     lost = list(dict.fromkeys(repr(x.fact.prompt) for x in live if x.then == good != x.now))
     note = f"changed for {', '.join(lost[:_NAMED])}" * bool(lost)
     note += f" and {len(lost) - _NAMED} more" * (len(lost) > _NAMED)

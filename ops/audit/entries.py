@@ -1,0 +1,115 @@
+"""A lineage's claims, and what an audit finds of each. No torch here."""
+
+import pkgutil
+from dataclasses import dataclass, field
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import tllm.ops
+from tllm.ops.core.checkpoints.evidence import claim_files, is_private
+from tllm.ops.core.checkpoints.files import ModelFiles
+from tllm.ops.core.errors import InputError
+from tllm.ops.core.lifecycle.checks import CHECKS, JUDGES, Case, KeyNeed, Measured, Ruling, Status
+from tllm.ops.core.options import RunOptions
+
+
+@cache
+def import_checks() -> None:
+    """Each package, top-level module and `claims` module of tllm.ops. A lineage names none."""
+    for _, name, is_package in pkgutil.walk_packages(tllm.ops.__path__, "tllm.ops."):
+        if is_package or name.count(".") == 2 or name.endswith(".claims"):
+            import_module(name)
+
+
+@dataclass(eq=False)
+class Entry(Case):
+    """A case, and what became of it."""
+
+    verified: bool = True  # whether `given` is known to be the step's own data
+    status: Status | None = None  # until it is measured
+    now: float | None = None
+    note: str = ""
+    broken_by: str | None = None
+    trail: dict[str, float] = field(default_factory=dict)  # its value by stage, latest first
+
+    @property
+    def then(self) -> float | None:
+        return self.claim.value if self.step else None
+
+    @property
+    def limit(self) -> float | None:
+        """The worst value that holds. A key's verdict rests on its p-value instead."""
+        claim = self.claim
+        if isinstance(self.need, KeyNeed):
+            return None
+        if self.missed_goal:
+            return claim.goal
+        return claim.value + (claim.tolerance if claim.better == "lower" else -claim.tolerance)
+
+    @property
+    def missed_goal(self) -> bool:
+        claim = self.claim
+        if claim.goal is None:
+            return False
+        return claim.value > claim.goal if claim.better == "lower" else claim.value < claim.goal
+
+    def holds(self, found: Measured) -> bool:
+        if found.holds is not None or self.limit is None:
+            return bool(found.holds)
+        margin = found.value - self.limit
+        return (-margin if self.claim.better == "lower" else margin) >= -1e-9 * abs(self.limit)
+
+    def skip(self, reason: str) -> None:
+        self.status, self.note = "not checked", reason
+
+    def record(self, found: Measured | Ruling) -> None:
+        if isinstance(found, Ruling):
+            self.status, self.note, self.broken_by = found.status, found.note, found.broken_by
+            return
+        if found.then is not None:
+            self.claim = self.claim.model_copy(update={"value": found.then})
+        self.now, self.note = found.value, found.note
+        self.status = "not checked" if found.unsure else "held" if self.holds(found) else "broken"
+        if self.status == "broken" and self.limit is not None:
+            bound = "at most" if self.claim.better == "lower" else "at least"
+            wanted = "its step missed the goal of" if self.missed_goal else "must be"
+            self.note = "; ".join(filter(None, [f"{wanted} {bound} {self.limit:.3g}", self.note]))
+
+    def prepare(self) -> None:
+        """Learn what it needs from its check, or why it cannot be measured."""
+        if self.claim.check in JUDGES:
+            return
+        if (check := CHECKS.get(self.claim.check)) is None:
+            return self.skip("this release has no such check")
+        self.need = None if check.kept in self.claim.files else check.needs
+        try:
+            if check.prepare:
+                check.prepare(self)
+        except InputError as error:
+            return self.skip(str(error))
+        lost = [name for role, name in self.claim.files.items() if role not in self.files]
+        if carried := [name for name in lost if not is_private(name)]:
+            self.skip(f"{carried[0]} is missing")
+        elif lost:
+            self.skip("what it was measured on stays on the machine that ran the step")
+
+    @property
+    def row(self) -> dict[str, Any]:
+        found = {"step": self.number, "check": self.claim.check, "status": self.status}
+        found |= {"then": self.then, "now": self.now}
+        return found | {"broken_by": self.broken_by, "note": self.note or None}
+
+
+def list_claims(source: ModelFiles, options: RunOptions) -> list[Entry]:
+    import_checks()
+    carried = source.evidence()
+    entries = [
+        Entry(claim, step, number, source, options, claim_files(carried, step, claim))
+        for number, step in enumerate(source.lineage.steps, 1)
+        for claim in step.claims
+    ]
+    for entry in entries:
+        entry.later = [other for other in entries if other.number > entry.number]
+        entry.prepare()
+    return entries

@@ -1,0 +1,56 @@
+"""What `unlearn` claims, and how that is measured. No torch here."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from tllm.ops.core.lifecycle.checks import Case, Need, check
+from tllm.ops.core.lifecycle.claims import given_examples
+from tllm.ops.core.storage.lineage import Claim
+from tllm.ops.core.storage.tolerances import bounded, tolerance
+from tllm.ops.core.text.examples import Example
+from tllm.ops.core.text.samples import read_samples, read_sft_samples, subsample
+from tllm.ops.core.uncertainty import Estimates, mean_of
+from tllm.ops.unlearn.settings import USUAL_TARGET, goal_of
+
+if TYPE_CHECKING:
+    from tllm.ops.core.models.model import Model
+
+FORGET, RETAIN = Need("forget", read_samples), Need("retain", read_sft_samples)
+
+
+def row_probabilities(model: "Model", examples: Sequence[Example], name: str) -> list[float]:
+    from tllm.ops.core.models.likelihood import probabilities, token_scores
+
+    return probabilities(token_scores(model, examples, f"Scoring the {name} set"))
+
+
+def probability_claims(found: Estimates, parameters: dict[str, Any], goal: float) -> list[Claim]:
+    """They name no file: the data must not travel with the checkpoint."""
+    return [
+        Claim(
+            check=f"unlearn.{name}_probability",
+            value=found[f"{name}_probability"].value,
+            tolerance=tolerance(found[f"{name}_probability"]),
+            better="lower" if name == "forget" else "higher",
+            parameters=parameters,
+            goal=goal if name == "forget" else None,
+        )
+        for name in ("forget", "retain")
+    ]
+
+
+def _add_bounds(case: Case) -> None:
+    """Forgetting that 0.1.0 stored has a flat tolerance and no goal. Its settings tell that."""
+    claim, target = case.claim, case.settings.get("forget_target")
+    bounds = {"tolerance": bounded(claim.tolerance, claim.value)}
+    if claim.goal is None and claim.better == "lower":
+        bounds["goal"] = goal_of(target if isinstance(target, int | float) else USUAL_TARGET)
+    case.claim = claim.model_copy(update=bounds)
+
+
+@check("unlearn.forget_probability", needs=FORGET, prepare=_add_bounds)
+@check("unlearn.retain_probability", needs=RETAIN, prepare=_add_bounds)
+def _probability(model: "Model", case: Case) -> float:
+    examples = subsample(given_examples(model, case), case.settings["limit"])
+    name = "forget" if case.need is FORGET else "retain"
+    return mean_of(row_probabilities(model, examples, name)).value

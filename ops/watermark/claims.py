@@ -1,0 +1,59 @@
+"""What `watermark embed` claims, and how that is measured. No torch here."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from tllm.ops.core.checkpoints.files import Checkpoint, as_checkpoint
+from tllm.ops.core.errors import InputError
+from tllm.ops.core.lifecycle.checks import Case, KeyNeed, Measured, check
+from tllm.ops.core.options import RunOptions
+from tllm.ops.core.ownership.suspects import ask
+from tllm.ops.core.settings import Place
+from tllm.ops.core.storage.lineage import Claim
+from tllm.ops.watermark.evidence import Evidence, weigh
+from tllm.ops.watermark.key import WatermarkKey
+from tllm.ops.watermark.settings import ALPHA
+
+if TYPE_CHECKING:
+    from tllm.ops.core.models.model import Model
+
+_NAME, _TOLERANCE = "watermark.hit_rate", 0.3
+
+
+def _marked(key: WatermarkKey, place: Place, cases: Sequence[Case], _: object) -> list[Case]:
+    if not (own := [case for case in cases if case.claim.parameters.get("key_id") == key.id]):
+        raise InputError(
+            f"--with: no step was marked with the key {place}. To test for it anyway, run "
+            "`tllm watermark verify`."
+        )
+    return own
+
+
+KEY = KeyNeed(
+    "watermark",
+    lambda place: WatermarkKey.read(place)[0],
+    is_one=WatermarkKey.is_one,
+    cases=_marked,
+)
+
+
+def evidence_in(
+    model: "Model", key: WatermarkKey, source: Checkpoint, options: RunOptions
+) -> Evidence:
+    from tllm.ops.core.generation.local_replies import LocalBackend
+
+    backend = LocalBackend(source, options, False, 64, model=model)
+    return weigh(key, ask(backend, key.queries(), len(key.mark)))
+
+
+def hit_claim(evidence: Evidence, key: WatermarkKey) -> Claim:
+    value = evidence.metrics["hit_rate"]
+    return Claim(check=_NAME, value=value, tolerance=_TOLERANCE, parameters={"key_id": key.id})
+
+
+@check(_NAME, needs=KEY)
+def _hit_rate(model: "Model", case: Case) -> Measured:
+    evidence = evidence_in(model, case.given, as_checkpoint(case.source), case.options)
+    verdict, found = evidence.verdict(ALPHA)[0], evidence.metrics
+    note = f"{verdict}, p = {found['p_value']:.2g}"
+    return Measured(found["hit_rate"], note, verdict == "detected")
