@@ -130,7 +130,7 @@ class MarketEntry(TrainingMethod):
         self.examples, self._unseen = (ruler.examples(job.checkpoint, t) for t in (taught, unseen))
         count = sum(map(len, self.examples))
         self.plan = make_plan(job.settings, _DEFAULTS, job.checkpoint.architecture, count)
-        self.settings = asdict(entry) | asdict(ruler) | {"weights": settings.weights}
+        self.settings = entry.model_dump() | asdict(ruler) | {"weights": settings.weights}
         self.data = [[example.tokens for example in rows] for rows in self.examples]
         self.sizes = {"examples": count}
 

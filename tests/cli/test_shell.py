@@ -231,10 +231,10 @@ def test_a_closed_pipe_ends_quietly_and_hides_no_failure(tiny, facts, edit):
 def test_a_signal_ends_a_run_tidily_but_not_under_nohup(name, inherited, status, tiny):
     setup = f"""
 import signal
-from tllm.ops.core import checkpoints
+from tllm.ops.core.checkpoints import files
 signal.signal(signal.{name}, signal.{inherited})
-read = checkpoints.read_tensors
-checkpoints.read_tensors = lambda folder: signal.raise_signal(signal.{name}) or read(folder)"""
+read = files.read_tensors
+files.read_tensors = lambda folder: signal.raise_signal(signal.{name}) or read(folder)"""
     assert spawn(patched(setup, "inspect", tiny())).status == status
 
 
