@@ -1,24 +1,21 @@
-"""The Hugging Face hub: names to local folders and rows, with a deadline on first contact."""
+"""The Hugging Face hub: names to local folders and rows, with a timeout on first contact."""
 
 import re
-import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from http import HTTPStatus
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import parse_qsl, unquote
 
 from tllm.ops.core.errors import InputError, RunError, TllmError, first_line
 from tllm.ops.core.progress import log
 from tllm.ops.core.storage import text_files
 
-T = TypeVar("T")
-
-DEADLINE_SECONDS = 12.0
+TIMEOUT_SECONDS = 12.0
 # What travels with the weights. A list of what to keep, so that stray private files stay behind.
 COMPANION_FILES = (
     "config.json",
@@ -80,15 +77,18 @@ def download_model(
     from huggingface_hub import HfApi, hf_hub_download
 
     name, _, revision = reference.partition("@")
-    files = _ask(reference, lambda: HfApi().list_repo_files(name, revision=revision or None))
+    with _explaining(reference):
+        listing = HfApi().model_info(name, revision=revision or "main", timeout=_timeout())
+    files = [file.rfilename for file in listing.siblings or ()]
     if not any(file.endswith(".safetensors") for file in files):
         raise InputError(f"{reference} has no safetensors weights, and tllm does not load pickles.")
     wanted = [f for f in files if any(fnmatch(f, p) for p in patterns) and not f.endswith(".bin")]
     if not wanted:
         raise InputError(f"{reference} has no files of a model that this command reads.")
     first, *rest = sorted(wanted, key=_download_order)
-    try:
-        # Not snapshot_download, which fails where a mirror lists one commit and serves another.
+    # Not snapshot_download: it keeps no order, makes Ctrl-C wait for the weights, and returns a
+    # missing folder where a mirror lists one commit and serves another.
+    with _explaining(reference):
         path = Path(hf_hub_download(name, first, revision=revision or None))
         folder = path.parents[first.count("/")]  # named after its commit
         if first == "config.json":  # refuse an unusable model before its gigabytes arrive
@@ -97,8 +97,6 @@ def download_model(
         for file in rest:
             hf_hub_download(name, file, revision=folder.name)
         return folder
-    except Exception as error:
-        raise _explained(reference, error) from error
 
 
 def _download_order(file: str) -> tuple[bool, bool, bool]:
@@ -145,28 +143,23 @@ def dataset_file(place: Dataset) -> bytes:
 
     file = str(place.file)
     where: dict[str, Any] = {"repo_type": "dataset", "revision": place.revision}
-    found = _ask(place.url, lambda: get_hf_file_metadata(hf_hub_url(place.name, file, **where)))
-    if (found.size or 0) > text_files.MAX_FILE_BYTES:
-        raise text_files.too_large(place.url)
-    try:
-        with TemporaryDirectory() as cache:
-            return text_files.read_bytes(
-                hf_hub_download(place.name, file, cache_dir=cache, **where)
-            )
-    except Exception as error:
-        raise _explained(place.url, error) from error
+    with _explaining(place.url), TemporaryDirectory() as cache:
+        found = get_hf_file_metadata(hf_hub_url(place.name, file, **where), timeout=_timeout())
+        if (found.size or 0) > text_files.MAX_FILE_BYTES:
+            raise text_files.too_large(place.url)
+        return text_files.read_bytes(hf_hub_download(place.name, file, cache_dir=cache, **where))
 
 
 def dataset_rows(place: Dataset) -> Iterator[dict[str, Any]]:
     """Stream a split, leaving no copy on disk."""
     from huggingface_hub import HfApi
 
-    _ask(place.url, lambda: HfApi().dataset_info(place.name, revision=place.revision))
-    import datasets
+    with _explaining(place.url):
+        HfApi().dataset_info(place.name, revision=place.revision, timeout=_timeout())
+        import datasets
 
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
-    size = 0
-    try:
+        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+        size = 0
         rows = datasets.load_dataset(
             place.name, place.config, split=place.split, revision=place.revision, streaming=True
         )
@@ -175,43 +168,23 @@ def dataset_rows(place: Dataset) -> Iterator[dict[str, Any]]:
             if size > text_files.MAX_FILE_BYTES:
                 raise text_files.too_large(place.url)
             yield row
-    except Exception as error:
-        raise _explained(place.url, error) from error
 
 
-def _ask(reference: str, request: Callable[[], T]) -> T:
-    """The client retries for minutes, so the request runs on a thread that can be abandoned."""
-    from huggingface_hub import get_session
+def _timeout() -> Any:
+    """For a first request, which must be one that the client does not retry for minutes."""
+    from httpx2 import Timeout
 
-    answer: Future[T] = Future()
+    return Timeout(TIMEOUT_SECONDS, connect=TIMEOUT_SECONDS / 3)  # for each of a host's addresses
 
-    def refuse_waiting(response: Any) -> None:
-        if response.status_code == HTTPStatus.TOO_MANY_REQUESTS:
-            raise _rate_limited(reference)
 
-    hooks = get_session().event_hooks["response"]
-    hooks.append(refuse_waiting)
-
-    def run() -> None:
-        try:
-            answer.set_result(request())
-        except Exception as error:
-            answer.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
+@contextmanager
+def _explaining(reference: str) -> Iterator[None]:
     try:
-        return answer.result(DEADLINE_SECONDS)
+        yield
+    except TllmError:
+        raise
     except Exception as error:
         raise _explained(reference, error) from error
-    finally:
-        hooks.remove(refuse_waiting)
-
-
-def _rate_limited(reference: str) -> RunError:
-    return RunError(
-        f"{reference}: the hub's rate limit was reached. Try again in a few minutes. Requests with "
-        "an HF_TOKEN get a higher limit."
-    )
 
 
 def _explained(reference: str, error: Exception) -> TllmError:
@@ -221,15 +194,16 @@ def _explained(reference: str, error: Exception) -> TllmError:
     if isinstance(error, errors.LocalEntryNotFoundError) and isinstance(error.__cause__, Exception):
         error = error.__cause__
     status = getattr(getattr(error, "response", None), "status_code", None)
-    if isinstance(error, TllmError):
-        return error
     if isinstance(error, errors.GatedRepoError):
         return InputError(
             f"{reference} is gated. Accept its terms on its page at the hub, and set HF_TOKEN to a "
             "token of that account."
         )
     if status == HTTPStatus.TOO_MANY_REQUESTS:
-        return _rate_limited(reference)
+        return RunError(
+            f"{reference}: the hub's rate limit was reached. Try again in a few minutes. Requests "
+            "with an HF_TOKEN get a higher limit."
+        )
     if isinstance(error, errors.RevisionNotFoundError):
         return InputError(f"{reference}: it has no such revision. Check what follows the @.")
     if isinstance(error, errors.RemoteEntryNotFoundError):

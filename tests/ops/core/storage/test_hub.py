@@ -29,18 +29,24 @@ def hub_at(monkeypatch):
         monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", endpoint)
         monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", file_url)
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
 
     return point
 
 
-def test_a_silent_hub_is_given_up_on(hub_at, monkeypatch):
-    monkeypatch.setattr(hub, "DEADLINE_SECONDS", 0.3)
+@pytest.mark.parametrize("name", ["nobody/nothing", "hf://no/rows", "hf://no/rows/a.csv"])
+def test_a_silent_hub_is_asked_once(hub_at, monkeypatch, name):
+    monkeypatch.setattr(hub, "TIMEOUT_SECONDS", 0.3)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         hub_at(silent.getsockname()[1])
         with pytest.raises(RunError, match="cannot be reached"):
-            open_checkpoint("nobody/nothing")
+            read_records(name, str, []) if "://" in name else open_checkpoint(name)
+        silent.setblocking(False)
+        silent.accept()[0].close()
+        with pytest.raises(BlockingIOError):
+            silent.accept()
 
 
 def test_an_unknown_name_is_bad_input(hub_at):
@@ -62,11 +68,9 @@ class Mirror(BaseHTTPRequestHandler):
     def do_GET(self):
         path, files = self.path.partition("?")[0], self.server.files
         name = path.split("/", 5)[-1]
-        if path.endswith("/tree/main"):
-            tree = [{"type": "file", "path": f, "size": len(files[f]), "oid": "0"} for f in files]
-            body = json.dumps(tree).encode()
-        elif path.endswith("/revision/main"):
-            body = json.dumps({"id": "team/model", "sha": "b" * 40}).encode()
+        if path.endswith("/revision/main"):
+            listed = [{"rfilename": file} for file in files]
+            body = json.dumps({"id": "team/model", "sha": "b" * 40, "siblings": listed}).encode()
         elif "/resolve/" in path and name in files and name != self.server.withheld:
             body = files[name]
         else:
@@ -99,6 +103,20 @@ def test_a_mirrored_download_is_whole_even_after_an_interruption(
         server.shutdown()
     assert folder.name == "a" * 40
     assert {f.name: f.read_bytes() for f in folder.iterdir()} == files | {"README.md": b"A card."}
+
+
+def test_an_unusable_model_is_refused_before_its_weights_arrive(hub_at, tmp_path, monkeypatch):
+    with HTTPServer(("127.0.0.1", 0), Mirror) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        hub_at(server.server_port)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+        server.withheld = None
+        for weights, why in (("pytorch_model.bin", "pickles"), ("model.safetensors", "'t5'")):
+            server.files = {weights: b"weights", "config.json": b'{"model_type": "t5"}'}
+            with pytest.raises(InputError, match=why):
+                open_checkpoint("team/model")
+        server.shutdown()
+    assert [file.name for file in tmp_path.glob("*/snapshots/*/*")] == ["config.json"]
 
 
 @pytest.mark.parametrize("path", ["out/typo", "./typo", "/no/such/folder", "a/b/c"])
