@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from tllm.ops.core.checkpoints.files import Checkpoint
 from tllm.ops.core.checkpoints.tensor_files import FLOAT_TYPES, StoredTensor, read_header
@@ -59,17 +62,18 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
 
 def stored_names(net: Any, tensors: Mapping[str, StoredTensor]) -> dict[str, list[str]]:
     """Each parameter's names on disk: none if it is missing, two if a tied copy is stored too."""
-    first_names: dict[int, str] = {}
-    found: dict[str, list[str]] = {}
-    for name, parameter in net.named_parameters(remove_duplicate=False):
-        spellings = (
-            name,
-            name.removeprefix(f"{net.base_model_prefix}."),
-            name.replace("lm_head.", "embed_out."),
-            name.replace("LayerNorm.weight", "LayerNorm.gamma").replace("Norm.bias", "Norm.beta"),
+    parameters = dict(net.named_parameters(remove_duplicate=False))
+    first_names = {id(parameter): name for name, parameter in net.named_parameters()}
+    found: dict[str, list[str]] = {name: [] for name in first_names.values()}
+    # As from_pretrained renames them. The reverse mapping knows no old names and no prefix.
+    renamings = [r for r in get_model_conversion_mapping(net) if isinstance(r, WeightRenaming)]
+    keys = defaultdict(list)
+    for key in tensors:
+        keys[rename_source_key(key, renamings, [], net.base_model_prefix, parameters)[0]].append(
+            key
         )
-        names = found.setdefault(first_names.setdefault(id(parameter), name), [])
-        names += [spelling for spelling in dict.fromkeys(spellings) if spelling in tensors]
+    for name, parameter in parameters.items():
+        found[first_names[id(parameter)]] += keys[name]
     return found
 
 
