@@ -33,10 +33,12 @@ class Handler(BaseHTTPRequestHandler):
         llama_cpp = {"usage": {"completion_tokens": 5}, "timings": {"predicted_n": 5}}
         self.reply(200, content | llama_cpp if server.n == "undercount" else content)
 
-    def reply(self, status, content):
+    def reply(self, status, content, headers=()):
         data = (content if isinstance(content, str) else json.dumps(content)).encode()
         self.send_response(status)
         self.send_header("Content-Length", str(len(data)))
+        for header in headers:
+            self.send_header(*header)
         self.end_headers()
         self.wfile.write(data)
 

@@ -1,22 +1,22 @@
-"""A client for an OpenAI-compatible server, such as vLLM or llama.cpp. No torch here."""
+"""A client for an OpenAI-compatible server, such as vLLM or llama.cpp. No torch here.
+
+Every --help reads these settings, so the client imports its libraries when it is used.
+"""
 
 import ipaddress
 import json
 import os
-import random
 import re
 import threading
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from multiprocessing.pool import ThreadPool
 from typing import Annotated, Any, Self
 from urllib.parse import urlsplit
 
-import httpx2
 from pydantic import Field, NonNegativeInt, PositiveFloat
 
-from tllm.ops.core.errors import InputError, RunError, first_line, suggestion
+from tllm.ops.core.errors import InputError, RunError, TllmError, first_line, suggestion
 from tllm.ops.core.generation.replies import ContextOverflow, Reply
 from tllm.ops.core.options import Sampling
 from tllm.ops.core.progress import log
@@ -95,6 +95,10 @@ class Endpoint:
     """Safe to share between threads. At most `concurrency` requests are open at once."""
 
     def __init__(self, settings: EndpointSettings, model: str | None, *, chat: bool = True) -> None:
+        from multiprocessing.pool import ThreadPool
+
+        import httpx2
+
         self._settings, self._chat = settings, chat
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
         if not re.fullmatch(r"[!-~]*", self._key):
@@ -212,28 +216,51 @@ class Endpoint:
         return names[0]
 
     def _request(self, path: str, body: Mapping[str, Any] | None) -> Any:
-        url, retries = self._settings.base + path, self._settings.retries
-        for attempt in range(retries + 1):
-            wait = _FIRST_WAIT * 2 ** min(attempt, 10) * random.uniform(1, 1.5)
-            try:
-                status, asked_wait, text = self._exchange(url, body)
-            except httpx2.TimeoutException:
-                failure = RunError(f"{url} did not answer in time. Check it, or raise --timeout.")
-            except httpx2.HTTPError as error:
-                cause = self._safe(first_line(error))
-                failure = RunError(f"{url} cannot be reached ({cause}). Is the server running?")
-            else:
-                if status == 200:
-                    return self._parse(url, text)
-                failure = self._failure(url, status, text)
-                if status not in _PASSING:
-                    break
-                wait = float(asked_wait) if asked_wait.isdecimal() else wait
-            if attempt < retries and self._closed.wait(min(wait, _LONGEST_WAIT)):
-                break
-        raise failure
+        import httpx2
+
+        url = self._settings.base + path
+        try:
+            status, _, text = self._retrying()(self._exchange, url, body)
+        except httpx2.TimeoutException:
+            raise RunError(f"{url} did not answer in time. Check it, or raise --timeout.") from None
+        except httpx2.HTTPError as error:
+            cause = self._safe(first_line(error))
+            raise RunError(f"{url} cannot be reached ({cause}). Is the server running?") from None
+        if status != 200:
+            raise self._failure(url, status, text)
+        try:
+            return json.loads(text)
+        except (ValueError, RecursionError):
+            raise RunError(f"{url} did not send JSON. Is it OpenAI-compatible?") from None
+
+    def _retrying(self) -> Any:
+        import httpx2
+        import tenacity
+
+        jitter = tenacity.wait_random_exponential(_FIRST_WAIT / 2, _LONGEST_WAIT)
+        back_off = tenacity.wait_exponential(_FIRST_WAIT, _LONGEST_WAIT) + jitter
+
+        def wait(state: Any) -> float:
+            asked = "" if state.outcome.failed else state.outcome.result()[1]
+            return min(float(asked) if asked.isdecimal() else back_off(state), _LONGEST_WAIT)
+
+        def sleep(seconds: float) -> None:
+            if self._closed.wait(seconds):
+                raise RunError("The endpoint was closed.")
+
+        return tenacity.Retrying(
+            sleep,
+            tenacity.stop_after_attempt(self._settings.retries + 1),
+            wait,
+            tenacity.retry_if_exception_type(httpx2.HTTPError)
+            | tenacity.retry_if_result(lambda r: r[0] in _PASSING and not _OVERFLOW.search(r[2])),
+            retry_error_callback=lambda state: state.outcome and state.outcome.result(),
+        )
 
     def _exchange(self, url: str, body: Mapping[str, Any] | None) -> tuple[int, str, str]:
+        """The status, the Retry-After header and the text."""
+        from httpx2 import ReadTimeout
+
         deadline, data = time.monotonic() + self._settings.timeout, bytearray()
         with self._client.stream("POST" if body else "GET", url, json=body) as response:
             for chunk in response.iter_bytes():
@@ -241,22 +268,16 @@ class Endpoint:
                 if len(data) > _MOST_BYTES:
                     raise RunError(f"{url} sent more than {_MOST_BYTES >> 20} MiB in one reply.")
                 if time.monotonic() > deadline:  # a trickle never trips the read timeout
-                    raise httpx2.ReadTimeout("too slow")
+                    raise ReadTimeout("too slow")
         wait = response.headers.get("Retry-After", "")
         return response.status_code, wait, data.decode(errors="replace")
 
-    def _parse(self, url: str, text: str) -> Any:
-        try:
-            return json.loads(text)
-        except (ValueError, RecursionError):
-            raise RunError(f"{url} did not send JSON. Is it OpenAI-compatible?") from None
-
-    def _failure(self, url: str, status: int, text: str) -> RunError:
+    def _failure(self, url: str, status: int, text: str) -> TllmError:
         said = f"{url} answered {status}: {' '.join(self._safe(text).split())[:300]}"
         if status in {401, 403}:
-            raise InputError(f"{said} Check ${KEY_VARIABLE}.")
+            return InputError(f"{said} Check ${KEY_VARIABLE}.")
         if status >= 400 and _OVERFLOW.search(text):
-            raise ContextOverflow(said)
+            return ContextOverflow(said)
         if 300 <= status < 400:
             return RunError(f"{url} redirects, and tllm does not follow. Give the final URL.")
         return _Refused(said) if status in {400, 404, 405, 422, 500, 501} else RunError(said)

@@ -296,6 +296,6 @@ def test_a_local_model_is_seeded_by_question_and_checked_for_room(tiny, tmp_path
 
 def test_a_key_is_not_sent_in_the_clear(monkeypatch):
     monkeypatch.setenv("TLLM_API_KEY", "secret")
-    monkeypatch.delattr(endpoint.httpx2, "Client")  # so that nothing could be sent
+    monkeypatch.delattr("httpx2.Client")  # so that nothing could be sent
     with pytest.raises(InputError, match="unencrypted"):
         endpoint.Endpoint(endpoint.EndpointSettings(url="HTTP://model.invalid/v1"), "m")
