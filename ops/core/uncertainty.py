@@ -31,15 +31,31 @@ def ratio_of(numerators: Sequence[float], denominators: Sequence[float]) -> Esti
     return Estimate(value, rest.n, error)
 
 
-def auc(members: Sequence[float], others: Sequence[float]) -> Estimate:
-    """The chance that a member outscores another row, with DeLong's standard error."""
-    from scipy import stats  # slow to import
+def auroc(scores: Any, positive: Any) -> Any:
+    """The chance that a positive row outscores another, with ties as half; NaN with one class.
 
-    count, ranks = len(members), stats.rankdata([*members, *others])
-    wins = mean_of((ranks[:count] - stats.rankdata(members)) / len(others))
-    losses = mean_of((ranks[count:] - stats.rankdata(others)) / count)
+    Arrays [..., rows] -> [...], so that a bootstrap takes one call.
+    """
+    import numpy as np
+    from scipy.stats import rankdata  # slow to import
+
+    positive = np.asarray(positive, bool)
+    hits, misses = positive.sum(-1), (~positive).sum(-1)
+    above = (rankdata(scores, axis=-1) * positive).sum(-1) - hits * (hits + 1) / 2
+    with np.errstate(invalid="ignore"):
+        return above / (hits * misses)
+
+
+def auc(members: Sequence[float], others: Sequence[float]) -> Estimate:
+    """The `auroc` of members against other rows, with DeLong's standard error."""
+    from scipy.stats import rankdata
+
+    count, ranks = len(members), rankdata([*members, *others])
+    wins = mean_of((ranks[:count] - rankdata(members)) / len(others))
+    losses = mean_of((ranks[count:] - rankdata(others)) / count)
     errors = [e for e in (wins.standard_error, losses.standard_error) if e is not None]
-    return Estimate(wins.value, len(ranks), math.hypot(*errors) if len(errors) == 2 else None)
+    value = float(auroc(ranks, [True] * count + [False] * len(others)))
+    return Estimate(value, len(ranks), math.hypot(*errors) if len(errors) == 2 else None)
 
 
 def values(estimates: Mapping[str, Estimate]) -> dict[str, float]:

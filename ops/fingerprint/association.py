@@ -5,24 +5,11 @@ from itertools import permutations
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.stats import rankdata
 
+from tllm.ops.core.uncertainty import auroc
 from tllm.ops.fingerprint.outcomes import Floats
 
 _FEWEST_MODELS, _PERMUTATIONS, _RESAMPLES = 5, 5040, 200
-
-
-def _aurocs(strength: Floats, success: NDArray[np.bool_]) -> Floats:
-    """Along the last axis, by Mann and Whitney, with ties as half."""
-    hits = success.sum(-1)
-    above = (rankdata(strength, axis=-1) * success).sum(-1) - hits * (hits + 1) / 2
-    with np.errstate(invalid="ignore"):
-        return np.asarray(above / (hits * (success.shape[-1] - hits)))
-
-
-def auroc(strength: Floats, success: NDArray[np.bool_]) -> float:
-    """How well strength on one model predicts success on another."""
-    return float(_aurocs(strength, success)) if len(success) else math.nan
 
 
 def interval(strength: Floats, success: NDArray[np.bool_], seed: int) -> list[float] | None:
@@ -30,9 +17,7 @@ def interval(strength: Floats, success: NDArray[np.bool_], seed: int) -> list[fl
     if math.isnan(auroc(strength, success)):
         return None
     cases = np.random.default_rng(seed).integers(len(success), size=(_RESAMPLES, len(success)))
-    return list(
-        map(float, np.nanquantile(_aurocs(strength[cases], success[cases]), [0.025, 0.975]))
-    )
+    return list(map(float, np.nanquantile(auroc(strength[cases], success[cases]), [0.025, 0.975])))
 
 
 def mantel(first: Floats, second: Floats, seed: int) -> tuple[float, float]:
@@ -40,6 +25,8 @@ def mantel(first: Floats, second: Floats, seed: int) -> tuple[float, float]:
 
     Pairs share models, so it is the models that are permuted. One with a gap is left out.
     """
+    from scipy.stats import rankdata
+
     while (gaps := np.isnan(second) & ~np.eye(len(second), dtype=bool)).any():
         kept = np.delete(np.arange(len(second)), gaps.sum(0).argmax())
         first, second = first[np.ix_(kept, kept)], second[np.ix_(kept, kept)]

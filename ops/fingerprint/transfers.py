@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tllm.ops.fingerprint.association import auroc, interval, mantel
+from tllm.ops.core.uncertainty import auroc
+from tllm.ops.fingerprint.association import interval, mantel
 from tllm.ops.fingerprint.outcomes import Floats, Outcomes
 
 _BANDS = (0, 0.25, 0.5, 0.75, 1)

@@ -27,8 +27,9 @@ def tail_p_value(groups: Sequence[Sequence[int]]) -> float:
 
 def mcnemar(only_with: int, only_without: int) -> float:
     """Exact and one-sided."""
-    total = only_with + only_without
-    return sum(math.comb(total, k) for k in range(only_with, total + 1)) / (1 << total)
+    from scipy.stats import binom
+
+    return float(binom.sf(only_with - 1, only_with + only_without, 0.5))
 
 
 def welch(first: Sequence[bool], second: Sequence[bool]) -> float | None:

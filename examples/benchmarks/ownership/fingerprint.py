@@ -7,8 +7,8 @@ import numpy as np
 import transformers
 
 from tables import markdown
+from tllm.ops.core.uncertainty import auroc
 from tllm.ops.fingerprint import FingerprintSettings, Suspect, create, verify
-from tllm.ops.fingerprint.association import auroc
 
 ARMS = {
     "liteguard": FingerprintSettings(),

@@ -12,7 +12,7 @@ from tllm.ops.align.noise.losses import divergence, surprise
 from tllm.ops.core.models.likelihood import OutputSpec, run_examples
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.progress import progress
-from tllm.ops.core.uncertainty import Estimates, auc, mean_of
+from tllm.ops.core.uncertainty import Estimates, auroc, mean_of
 
 CLEAN = "clean"
 
@@ -75,12 +75,10 @@ def _ranking_quality(answers: Sequence[Answer]) -> float | None:
     areas = []
     for task, label in sorted({(a.item.task, label) for a in answers for label in a.labels}):
         rows = [answer for answer in answers if answer.item.task == task]
-        shares: dict[bool, list[float]] = {True: [], False: []}
-        for row in rows:
-            share = row.labels.get(label, 0) / (sum(row.labels.values()) or 1)
-            shares[row.item.target == label].append(share)
-        if all(shares.values()):
-            areas.append(auc(shares[True], shares[False]).value)
+        shares = [row.labels.get(label, 0) / (sum(row.labels.values()) or 1) for row in rows]
+        right = [row.item.target == label for row in rows]
+        if any(right) and not all(right):
+            areas.append(auroc(shares, right))
     return fmean(areas) if areas else None
 
 

@@ -14,7 +14,8 @@ from support import stock, stock_answer, tllm, write_rows
 from tllm.ops.align import distillation
 from tllm.ops.core.models import similarity as core
 from tllm.ops.core.text.seed_prompts import TEXT_STARTS
-from tllm.ops.fingerprint.association import auroc, mantel
+from tllm.ops.core.uncertainty import auroc
+from tllm.ops.fingerprint.association import mantel
 from tllm.ops.fingerprint.matrices import shuffled
 
 
@@ -95,6 +96,10 @@ def test_auroc_is_mann_whitney_and_undefined_for_one_class(rows):
     else:
         u = stats.mannwhitneyu(strength[success], strength[~success]).statistic
         assert auroc(strength, success) == pytest.approx(u / success.sum() / (~success).sum())
+
+
+def test_auroc_of_no_rows_is_undefined():
+    assert np.isnan(auroc([], []))
 
 
 def test_null_matrices_are_rejected_at_the_nominal_rate():

@@ -50,7 +50,8 @@ def test_the_papers_statistics():
     for hits, plain, published in ((75, 0, 1.45e-31), (68, 1, 5.74e-26), (84, 15, 1.31e-29)):
         assert welch(arm(hits), arm(plain)) == pytest.approx(published, rel=0.01, abs=0)
     assert welch(arm(0), arm(0)) is None
-    assert [mcnemar(10, 0), mcnemar(8, 2), mcnemar(0, 0)] == [1 / 1024, 56 / 1024, 1]
+    tails = [mcnemar(10, 0), mcnemar(8, 2), mcnemar(0, 0), mcnemar(200, 0)]
+    assert tails == pytest.approx([1 / 1024, 56 / 1024, 1, 2**-200], rel=1e-12, abs=0)
     assert [is_hit(text, " list()") for text in ("list( )\n", " []\ny = list()")] == [True, False]
 
 
