@@ -11,7 +11,7 @@ from tllm.ops.core.checkpoints.files import Checkpoint
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.models.devices import choose_device
 from tllm.ops.core.models.loading import load_model, load_tokenizer
-from tllm.ops.core.models.matmul import speed_up
+from tllm.ops.core.models.pretrained import load_fast_net
 from tllm.ops.core.models.saving import changed_tensors
 from tllm.ops.core.options import RunOptions
 
@@ -46,20 +46,9 @@ class Reader:
 
 
 def load_stock(kind: Any, checkpoint: Checkpoint, options: RunOptions) -> Any:
-    net, report = kind.from_pretrained(
-        checkpoint.base_folder,
-        dtype=torch.float32,
-        use_safetensors=True,
-        use_kernels=False,
-        trust_remote_code=False,
-        output_loading_info=True,
-    )
-    spare = "pooler." if kind is AutoModel else "\0"  # a backbone's pooler is replaced anyway
-    if missing := sorted(key for key in report["missing_keys"] if not key.startswith(spare)):
-        raise InputError(f"{checkpoint.folder}: {missing[0]} is missing. Save the model again.")
-    if (device := choose_device(options.device)).type == "cpu":
-        speed_up(net)
-    return net.to(device).eval().requires_grad_(False)
+    spare = "pooler." if kind is AutoModel else None  # a backbone's pooler is replaced anyway
+    device = choose_device(options.device)
+    return load_fast_net(kind, checkpoint.base_folder, str(checkpoint.folder), device, spare)
 
 
 class Backbone:

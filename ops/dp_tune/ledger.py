@@ -15,7 +15,7 @@ from pydantic import Field, ValidationError
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.storage.lineage import Stored, check_version
 from tllm.ops.core.storage.private_data import LEDGER_SUFFIX
-from tllm.ops.core.storage.publishing import replace_file
+from tllm.ops.core.storage.publishing import replace_file, take_lock
 from tllm.ops.dp_tune.accounting import Charge, merged
 
 LEDGER_VERSION = 1
@@ -139,13 +139,8 @@ def read_ledger(path: Path, unit: str | None = None) -> Ledger:
 @contextmanager
 def locked(path: Path, name: object) -> Iterator[None]:
     """One run at a time, or two could each spend what is left. The lock file stays."""
-    from filelock import FileLock, Timeout
-
-    lock = FileLock(f"{path}.lock", timeout=0)
     try:
-        lock.acquire()
-    except Timeout:
-        raise InputError(f"Another run is drawing on {name}. Wait for it.") from None
+        lock = take_lock(Path(f"{path}.lock"), f"Another run is drawing on {name}. Wait for it.")
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Give --ledger a writable place.") from error
     try:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tllm.ops.core import ranks
-from tllm.ops.core.models.devices import Backoff
+from tllm.ops.core.models.devices import Backoff, run_batches
 from tllm.ops.core.models.forward import final_states, mlp_inputs, shifting, trace
 from tllm.ops.core.models.matmul import add_gram
 from tllm.ops.core.models.model import Model
@@ -65,16 +65,12 @@ def covariances(
 
 def inputs(model: Model, sequences: Sequence[Tokens], layers: Sequence[int]) -> ByLayer:
     """The MLPs' inputs [tokens, d] on a part of the text."""
-    chosen, found = sequences[:: 1 + sum(map(len, sequences)) // _INPUT_TOKENS], []
+    chosen = sequences[:: 1 + sum(map(len, sequences)) // _INPUT_TOKENS]
 
     def inputs_of(batch: Sequence[int]) -> ByLayer:
         return mlp_inputs(model, pack([chosen[i] for i in batch]), layers)
 
-    backoff = Backoff()
-    with progress("Ordinary states", len(chosen)) as advance:
-        for batch in batches(chosen, PACK_NODES):
-            found += backoff(inputs_of, batch)
-            advance(len(batch))
+    found = run_batches(inputs_of, batches(chosen, PACK_NODES), "Ordinary states")
     return {layer: torch.cat([part[layer] for part in found]) for layer in layers}
 
 

@@ -8,10 +8,9 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from tllm.ops.core.errors import InputError
 from tllm.ops.core.ownership.keys import Key
 from tllm.ops.core.storage.lineage import Stored
-from tllm.ops.core.storage.publishing import replace_file
+from tllm.ops.core.storage.publishing import replace_file, take_lock
 
 GROUPS, DECOYS, PROMPTS = 8, 7, 6  # the smallest p-value is (1 + DECOYS)^-GROUPS
 
@@ -65,15 +64,8 @@ def pending_secret(key: Path) -> str:
 @contextmanager
 def making(key: Path) -> Iterator[None]:
     """One run makes a key. A second would write its own over it, and orphan the first's model."""
-    from filelock import FileLock, Timeout
-
-    lock = FileLock(own := key.with_name(f".{key.name}.making"), timeout=0)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise InputError(
-            f"Another run is making {key}. Wait for it, and this model will get the same mark."
-        ) from None
+    busy = f"Another run is making {key}. Wait for it, and this model will get the same mark."
+    lock = take_lock(own := key.with_name(f".{key.name}.making"), busy)
     try:
         yield
     finally:

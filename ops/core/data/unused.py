@@ -37,10 +37,6 @@ def apart_from(*spare: str) -> Matters:
     return lambda name: name not in spare and could_matter(name)
 
 
-def never(name: str) -> bool:
-    return False
-
-
 def _listed(names: Iterable[str]) -> str:
     quoted = [repr(name) for name in names]
     more = f" and {len(quoted) - _NAMED} more" if len(quoted) > _NAMED else ""

@@ -2,13 +2,13 @@
 
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 import torch
 
 from tllm.ops.core.errors import InputError, RunError, first_line
-from tllm.ops.core.progress import warn
+from tllm.ops.core.progress import progress, warn
 from tllm.ops.core.ranks import local_rank
 
 T = TypeVar("T")
@@ -76,3 +76,15 @@ class Backoff:
             torch.cuda.empty_cache()
             warn(f"Memory ran out, so batches were cut to {self._size}.")
         return results
+
+
+def run_batches(
+    work: Callable[[Sequence[T]], R], batches: Iterable[Sequence[T]], task: str | None
+) -> list[R]:
+    """What the work gives for each batch, or for each part of one, under a progress bar."""
+    backoff, batches, results = Backoff(), list(batches), []
+    with progress(task, sum(map(len, batches))) as advance:
+        for batch in batches:
+            results += backoff(work, batch)
+            advance(len(batch))
+    return results

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from tllm.ops.core.models.devices import Backoff
+from tllm.ops.core.models.devices import run_batches
 from tllm.ops.core.models.forward import final_states, tracing
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.packing import PACK_NODES, batches, pack
-from tllm.ops.core.progress import progress
 from tllm.ops.core.text.examples import Example
 
 Score = Callable[[Tensor, Tensor], Tensor]  # logits [tokens, vocabulary], labels -> [tokens, ...]
@@ -67,11 +66,7 @@ def token_scores(
         for index, part in zip(batch, parts, strict=True):
             found[index] = part
 
-    backoff = Backoff()
-    with progress(task, len(examples)) as advance:
-        for batch in batches([example.tokens for example in examples], PACK_NODES):
-            backoff(read, batch)
-            advance(len(batch))
+    run_batches(read, batches([example.tokens for example in examples], PACK_NODES), task)
     return found
 
 

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 
 import torch
 
-from tllm.ops.core.models.devices import Backoff
+from tllm.ops.core.models.devices import run_batches
 from tllm.ops.core.models.forward import final_states
 from tllm.ops.core.models.likelihood import loss_per_token, token_scores
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.packing import PACK_NODES, Tokens, batches, pack
-from tllm.ops.core.progress import progress
 from tllm.ops.core.text.examples import running_text
 
 
@@ -28,11 +27,7 @@ def top_tokens(
         for i, top in zip(batch, tops.split([counts[i] for i in batch]), strict=True):
             found[i] = top.tolist()
 
-    backoff = Backoff()
-    with progress(task, len(sequences)) as advance:
-        for batch in batches(sequences, PACK_NODES):
-            backoff(predict, batch)
-            advance(len(batch))
+    run_batches(predict, batches(sequences, PACK_NODES), task)
     return found
 
 

@@ -9,13 +9,12 @@ from torch.nn.functional import normalize
 
 from tllm.ops.core.checkpoints.files import Checkpoint
 from tllm.ops.core.errors import refuse_all
-from tllm.ops.core.models.devices import Backoff
+from tllm.ops.core.models.devices import run_batches
 from tllm.ops.core.models.forward import trace
 from tllm.ops.core.models.loading import load_model, load_tokenizer
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.packing import PACK_NODES, batches, pack
 from tllm.ops.core.options import RunOptions
-from tllm.ops.core.progress import progress
 from tllm.ops.core.storage import cache
 from tllm.ops.core.text.prompts import Prompt, encode_prompt
 from tllm.ops.core.text.tokens import Encoder
@@ -55,17 +54,14 @@ def probe_tokens(checkpoint: Checkpoint, prompts: Sequence[Prompt], chat: bool) 
 
 def last_states(model: Model, prompts: Sequence[list[int]], layers: Sequence[int]) -> Tensor:
     """The blocks' outputs at each prompt's last token: [layers, prompts, d]."""
-    found, backoff = torch.empty(len(layers), len(prompts), model.architecture.width), Backoff()
+    found = torch.empty(len(layers), len(prompts), model.architecture.width)
 
     def read(batch: Sequence[int]) -> None:
         tree = pack([prompts[index] for index in batch])
         states, ends = trace(model, tree, layers).states, [path[-1] for path in tree.paths]
         found[:, list(batch)] = torch.stack([states[n][ends].float().cpu() for n in layers])
 
-    with progress("Reading prompts", len(prompts)) as advance:
-        for batch in batches(prompts, PACK_NODES):
-            backoff(read, batch)
-            advance(len(batch))
+    run_batches(read, batches(prompts, PACK_NODES), "Reading prompts")
     return found
 
 

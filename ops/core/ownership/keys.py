@@ -16,6 +16,7 @@ from safetensors.numpy import save
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.progress import warn
 from tllm.ops.core.storage.lineage import Stored, check_version
+from tllm.ops.core.storage.publishing import check_writable
 
 Arrays = Mapping[str, NDArray[Any]]
 _ENTRY = "tllm-key"
@@ -89,7 +90,5 @@ def key_place(place: str | os.PathLike[str], published: Iterable[Path] = ()) -> 
         (path.parent / "config.json").exists() and any(path.parent.glob("*model*.safetensors"))
     ):
         raise InputError(f"--key {path} is inside a checkpoint. Keep the key somewhere else.")
-    parent = next(folder for folder in path.parents if folder.exists())
-    if not parent.is_dir() or not os.access(parent, os.W_OK):
-        raise InputError(f"--key {path}: {parent} is not a folder that you can write to.")
+    check_writable("--key", path)
     return path

@@ -30,7 +30,7 @@ class Stored(BaseModel):
     model_config = ConfigDict(frozen=True, extra="allow")
 
 
-S = TypeVar("S", bound=Stored)
+M = TypeVar("M", bound=BaseModel)
 
 
 class Claim(Stored):
@@ -113,16 +113,19 @@ def check_version(content: dict[str, Any], path: Path, known: int) -> None:
         raise InputError(f"{path}: format {found} is newer than this tllm reads. Upgrade tllm.")
 
 
-def read_stored(path: Path, kind: type[S], version: int) -> S:
+def read_stored(path: Path, kind: type[M], version: int) -> M:
     """A versioned JSON file, checked against its schema."""
-    content = read_json(path)
+    return validated(read_json(path), path, kind, version, "Restore the file.")
+
+
+def validated(content: dict[str, Any], path: Path, kind: type[M], version: int, remedy: str) -> M:
     check_version(content, path, version)
     try:
         return kind.model_validate(content)
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"]))
-        raise InputError(f"{path}: {place}: {first['msg']}. Restore the file.") from error
+        raise InputError(f"{path}: {place}: {first['msg']}. {remedy}") from error
 
 
 def write_stored(path: Path, content: Stored) -> None:

@@ -6,10 +6,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tllm.ops.core.errors import InputError, RunError
 from tllm.ops.core.progress import warn
 from tllm.ops.core.storage.lineage import FILE_NAME, users_files
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
 
 
 def rejected_place(out: Path) -> Path:
@@ -24,15 +28,31 @@ def _immovable(out: Path) -> InputError:
     )
 
 
+def check_writable(flag: str, path: Path) -> None:
+    parent = next(folder for folder in path.parents if folder.exists())
+    if not parent.is_dir() or not os.access(parent, os.W_OK):
+        raise InputError(f"{flag} {path}: {parent} is not a folder that you can write to.")
+
+
+def take_lock(path: Path, busy: str) -> "BaseFileLock":
+    """For the caller to release. If another run holds it, `busy` is the refusal."""
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(path, timeout=0)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise InputError(busy) from None
+    return lock
+
+
 def _check_place(out: Path, inputs: Iterable[Path]) -> None:
     if os.path.ismount(out):
         raise _immovable(out)
     for path in map(Path.resolve, inputs):
         if path.is_relative_to(out):
             raise InputError(f"{out} would replace the input {path}. Choose another --out.")
-    parent = next(folder for folder in out.parents if folder.exists())
-    if not parent.is_dir() or not os.access(parent, os.W_OK):
-        raise InputError(f"--out {out}: {parent} is not a folder that you can write to.")
+    check_writable("--out", out)
 
 
 def check_destination(out: Path, force: bool, inputs: Iterable[Path]) -> None:
@@ -168,15 +188,10 @@ def sync(path: Path) -> None:
 @contextmanager
 def workspace(out: Path, *, force: bool, needed_bytes: int = 0) -> Iterator[Workspace]:
     """Lock the destination, clear what a killed run left, and tidy up afterwards."""
-    from filelock import FileLock, Timeout
-
     space = Workspace(out, force)
     space.root.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(space.root / "lock", timeout=0)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise InputError(f"Another tllm is writing {out}. Wait, or choose another --out.") from None
+    busy = f"Another tllm is writing {out}. Wait, or choose another --out."
+    lock = take_lock(space.root / "lock", busy)
     try:
         previous = space.root / "previous"
         if previous.exists() and not out.exists():  # killed between the two renames

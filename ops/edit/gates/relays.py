@@ -5,11 +5,10 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from tllm.ops.core.models.devices import Backoff
+from tllm.ops.core.models.devices import run_batches
 from tllm.ops.core.models.forward import mlp_inputs, shifting
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.packing import PACK_NODES, Tokens, batches, pack
-from tllm.ops.core.progress import progress
 from tllm.ops.edit.gates.replies import Dialogue
 from tllm.ops.edit.gates.router import STEEPNESS
 from tllm.ops.edit.gates.separating import indicator, separate
@@ -55,11 +54,7 @@ def _read(
         rest = sorted({*range(0, len(tree.tokens), stride), *shut} - set(facts))
         return inputs[:, list(facts)], torch.tensor(list(facts.values())).long(), inputs[:, rest]
 
-    backoff, found = Backoff(), []
-    with progress("Wiring", len(sequences)) as advance:
-        for batch in groups:
-            found += backoff(read, batch)
-            advance(len(batch))
+    found = run_batches(read, groups, "Wiring")
     on, facts, off = zip(*found, strict=True)
     return torch.cat(on, 1), torch.cat(facts), torch.cat(off, 1)
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from tllm.ops.core.models.devices import Backoff
+from tllm.ops.core.models.devices import run_batches
 from tllm.ops.core.models.forward import mlp_inputs, shifting, trace
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.packing import Tokens, batches, pack
@@ -63,11 +63,7 @@ def read_features(model: Model, sequences: Sequence[Tokens], layer: int) -> Rout
         )
         others.append(both[:, nodes[:: 1 + len(nodes) * len(groups) // _OTHER_TOKENS]])
 
-    backoff = Backoff()
-    with progress("Reading questions", len(sequences)) as advance:
-        for batch in groups:
-            backoff(read, batch)
-            advance(len(batch))
+    run_batches(read, groups, "Reading questions")
     return RouterFeatures(ends, torch.cat(others, 1))
 
 

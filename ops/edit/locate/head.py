@@ -7,12 +7,11 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from tllm.ops.core.models.devices import Backoff
+from tllm.ops.core.models.devices import run_batches
 from tllm.ops.core.models.forward import final_states, tracing
 from tllm.ops.core.models.matmul import linear
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.packing import PACK_NODES, Tokens, batches, pack
-from tllm.ops.core.progress import progress
 
 WHOLE_VOCABULARY_ROWS = 256  # at a time
 
@@ -62,11 +61,7 @@ class Head:
                 sums[0].flatten(0, -2)[nodes].float().cpu() - self._norm(output).float().cpu()
             )
 
-        backoff = Backoff()
-        with progress(task, len(sequences)) as advance:
-            for batch in batches(sequences, PACK_NODES):
-                backoff(record, batch)
-                advance(len(batch))
+        run_batches(record, batches(sequences, PACK_NODES), task)
         return HeadFeatures(keys, values, rest)
 
     def logits(

@@ -5,14 +5,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import ConfigDict, Field, ValidationError
+from pydantic import ConfigDict, Field
 
 from tllm.ops.core.checkpoints.files import Checkpoint
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.progress import warn
 from tllm.ops.core.settings import Place
 from tllm.ops.core.storage.cache import cache_folder, digest
-from tllm.ops.core.storage.lineage import Stored, check_version
+from tllm.ops.core.storage.lineage import Stored, validated
 from tllm.ops.core.storage.publishing import replace_file
 from tllm.ops.core.storage.text_files import decode, read_bytes
 
@@ -65,13 +65,7 @@ def _parse(path: Path) -> Calibration:
         raise InputError(f"{path}: not valid JSON ({error}). Calibrate again.") from error
     if not isinstance(content, dict) or content.get("kind") != KIND:
         raise InputError(f"{path} is not a calibration. Make one with `tllm mpc-infer calibrate`.")
-    check_version(content, path, FORMAT_VERSION)
-    try:
-        return Calibration.model_validate(content)
-    except ValidationError as error:
-        first = error.errors()[0]
-        place = ".".join(map(str, first["loc"]))
-        raise InputError(f"{path}: {place}: {first['msg']}. Calibrate again.") from error
+    return validated(content, path, Calibration, FORMAT_VERSION, "Calibrate again.")
 
 
 def is_calibration(path: Path) -> bool:

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tllm.ops.core.errors import InputError
 from tllm.ops.core.progress import log, warn
+from tllm.ops.core.storage.publishing import take_lock
 from tllm.ops.steer.reason.rows import Row
 
 
@@ -51,14 +51,9 @@ def _private(path: str, flags: int) -> int:
 @contextmanager
 def finished_answers(path: Path, *, resume: bool) -> Iterator[Finished]:
     """The file outlives a run that does not reach the end of the block."""
-    from filelock import FileLock, Timeout
-
     path.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(f"{path}.lock", timeout=0)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise InputError("Another tllm is doing this run. Wait, or choose another --out.") from None
+    busy = "Another tllm is doing this run. Wait, or choose another --out."
+    lock = take_lock(Path(f"{path}.lock"), busy)
     try:
         yield (kept := Finished(path, resume=resume))
         kept.discard()
