@@ -30,10 +30,16 @@ CLIPS = {"0.001": 1e-3, "0.5": 0.5, "1": 1.0, "automatic": None}
 class Bench:
     def __init__(self, data: Path) -> None:
         train, test = (read_units(data / f"banking77/{part}.jsonl") for part in ("train", "test"))
-        flags = {"options": RunOptions(), "force": False, "resume": False, "encoders": True}
-        settings = PrivacySettings(epsilon=1).training
+        settings, options = PrivacySettings(epsilon=1).training, RunOptions()
         self.job = open_job(
-            "dp-tune", (), DEFAULT_ENCODER, "unused", (), settings=settings, **flags
+            DEFAULT_ENCODER,
+            "unused",
+            (),
+            settings,
+            options,
+            force=False,
+            resume=False,
+            encoders=True,
         )
         self.private_model = Classifier(self.job, label_list(train))
         self.private_model.load(train)

@@ -58,9 +58,8 @@ def adam_step(
 
 
 def main(data: Path, scratch: Path) -> None:
-    flags = {"options": RunOptions(device="cpu"), "force": False, "resume": False}
-    settings = PrivacySettings(epsilon=1).training
-    job = open_job(MODEL, scratch / "out", (), settings, **flags)
+    settings, options = PrivacySettings(epsilon=1).training, RunOptions(device="cpu")
+    job = open_job(MODEL, scratch / "out", (), settings, options, force=False, resume=False)
     plan, text = training_plan(job, 1, RECORDS), wikitext(data)[:20_000]
     ids = torch.tensor(formatter(job).encoder.ids(text)[: RECORDS * TOKENS]).view(RECORDS, TOKENS)
     examples: list[Example] = list(map(running_text, ids.tolist()))
