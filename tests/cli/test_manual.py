@@ -15,7 +15,7 @@ from tllm.cli.app import app
 
 GENERATOR = runpy.run_path(str(ROOT / "docs/reference.py"))
 COMMANDS = dict(GENERATOR["commands"]())
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(r"^```\w*\n(.*?)^```", re.S | re.M)
 
 
