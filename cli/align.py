@@ -20,14 +20,14 @@ COMMANDS = [
     Command(
         "align",
         None,
-        summary="Fit a model to examples or preferences.",
+        summary="Fine-tune a model on examples or preferences.",
         example="tllm align sft --data rows.jsonl",
         purpose=Purpose.TRAIN,
     ),
     Command(
         "align sft",
         "tllm.ops.align:sft",
-        summary="Fine-tune a model to imitate examples.",
+        summary="Fine-tune a model on examples (supervised fine-tuning).",
         example="""
         tllm align sft --data examples.jsonl --epochs 3 --out m1
         where each line of examples.jsonl is like

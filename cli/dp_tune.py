@@ -6,7 +6,7 @@ COMMANDS = [
     Command(
         "dp-tune",
         "tllm.ops.dp_tune:dp_tune",
-        summary="Tune a model on private data, with differential privacy.",
+        summary="Tune a model on private data, with differential privacy (DP-SGD).",
         example="""
         tllm dp-tune --data private.jsonl --epsilon 3 --out m1
         where each line of private.jsonl is like

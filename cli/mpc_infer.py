@@ -31,7 +31,7 @@ COMMANDS = [
     Command(
         "mpc-infer calibrate",
         "tllm.ops.mpc_infer:calibrate",
-        summary="Find the outlier prefix and each layer's ranges.",
+        summary="Measure the activation ranges that fixed-point inference needs.",
         example="""
         tllm mpc-infer calibrate --model my-model --corpus typical.txt --out ranges.json
         """,

@@ -27,7 +27,7 @@ COMMANDS = [
     Command(
         "steer fit",
         "tllm.ops.steer:fit_profile",
-        summary="Learn a profile that makes a model say less about some topics.",
+        summary="Fit steering vectors that make a model say less about some topics.",
         example="""
         tllm steer fit --pairs pairs.jsonl --out sober.safetensors
         where each line of pairs.jsonl is like
@@ -39,7 +39,7 @@ COMMANDS = [
     Command(
         "steer bake",
         "tllm.ops.steer:bake_profiles",
-        summary="Write profiles into a checkpoint that stock transformers loads.",
+        summary="Write steering vectors into a checkpoint that stock transformers loads.",
         example="tllm steer fit --pairs pairs.jsonl | tllm steer bake --profile - --out m1",
         main="profile model out strength",
         defaults={"out": "steered-model", "profiles": ()},
@@ -47,7 +47,7 @@ COMMANDS = [
     Command(
         "steer export",
         "tllm.ops.steer:export_profiles",
-        summary="Write profiles as a control vector for llama.cpp.",
+        summary="Write steering vectors as a control vector for llama.cpp.",
         example="""
         tllm steer export --profile sober.safetensors --out sober.gguf
         llama-server --model model.gguf --control-vector sober.gguf

@@ -67,12 +67,14 @@ class Setting:
 
     @property
     def _help(self) -> str:
-        flag, notes = self.shape.flag, [self.text.partition(" In Python")[0]]
-        if flag.stdin == "upstream":
-            notes.append("Give - for the upstream command's output.")
-        if flag.environment and "Default:" not in self.text:
-            notes.append(f"Default: $TLLM_MODEL, then {self.default}.")
-        return " ".join(notes + ["Repeatable."] * self.repeatable)
+        """What the text says from "In Python" on is not about the flag."""
+        flag = self.shape.flag
+        meaning, _, default = self.text.partition(" In Python")[0].partition(" Default: ")
+        if flag.environment and not default:
+            default = f"$TLLM_MODEL, then {self.default}."
+        notes = ["Give - to read it from a pipe."] * (flag.stdin == "upstream")
+        notes += ["Repeatable."] * self.repeatable + [f"Default: {default}"] * bool(default)
+        return " ".join([meaning, *notes])
 
     def value(self, given: Any) -> Any:
         """What the operation gets for what was typed."""
@@ -82,6 +84,8 @@ class Setting:
 
     def _one(self, text: Any) -> Any:
         flag = self.shape.flag
+        if flag.place and not text:  # an unset shell variable, which must not mean the default
+            raise InputError(f"--{self.name} is empty. Give it a value, or leave it out.")
         if flag.parse:
             return flag.parse(text)
         return tuple(filter(None, map(str.strip, text.split(",")))) if flag.commas else text

@@ -8,7 +8,7 @@ from typing import Any
 
 from tllm.cli.shared.flags import Setting
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.progress import log
+from tllm.ops.core.options import unnamed_model
 from tllm.ops.core.ranks import world_size
 
 
@@ -30,8 +30,7 @@ def resolve(settings: Sequence[Setting], given: dict[str, Any], uses_model: bool
     for setting in settings:
         wanted = uses_model and setting.shape.flag.environment and setting.key not in given
         if wanted and (model := os.environ.get("TLLM_MODEL") or setting.default):
-            log.info(f"Using the model {model}. Choose another with --model.")
-            found[setting.key] = model
+            found[setting.key] = unnamed_model(model)
     return found
 
 

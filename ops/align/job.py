@@ -72,7 +72,7 @@ def dpo(
     Args:
         data: Rows with prompt, chosen and rejected.
         eval_data: Held-out rows to score the result on.
-        beta: More keeps the model closer to its start.
+        beta: DPO's β, the strength of the KL penalty. More keeps the model closer to its start.
     """
     pairs = read_pairs(data)
     held_out = [] if eval_data is None else read_pairs(eval_data)

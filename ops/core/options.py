@@ -5,11 +5,18 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from tllm.ops.core.progress import log
 from tllm.ops.core.settings import Flag, Settings
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HeadMode = Literal["cls", "spatial", "whole"]  # where a head's output is zeroed
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
+
+
+def unnamed_model(model: str = DEFAULT_MODEL) -> str:
+    """The model that stands in where the user has named none. They are told which."""
+    log.info(f"Using the model {model}. Choose another with --model.")
+    return model
 
 
 class RunOptions(Settings):
@@ -20,7 +27,7 @@ class RunOptions(Settings):
     seed: Annotated[int, Field(ge=0, le=2**32)] = 0
     """Seed for every random choice."""
     device: str = "auto"
-    """auto, cpu, cuda, cuda:1, ..."""
+    """Where to compute: auto, cpu, cuda, cuda:1, ..."""
     device_map: Literal["auto"] | None = None
     """Spread a large model over all GPUs."""
     dtype: Dtype = "auto"

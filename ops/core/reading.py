@@ -33,15 +33,15 @@ class ReadOptions(Settings):
     ignored: Annotated[tuple[str, ...], Flag("NAME", name="ignore-column")] = ()
     """Leave this field out."""
     encoding: str | None = None
-    """Of data that is not Unicode, such as windows-1252."""
+    """The text encoding, for data that is not Unicode, such as windows-1252."""
     format: Format | None = None
-    """Of the data, where its content leaves a doubt."""
+    """The data's format, where its content leaves a doubt."""
     decimal: DecimalMark | None = None
-    """The decimal mark, which settles 1,287."""
+    """The decimal mark, which settles how a number such as 1,287 is read."""
     template_args: Annotated[
         Mapping[str, Any], Flag("NAME=VALUE", name="template-arg", parse=_json_or_text)
     ] = {}
-    """For the chat template, such as enable_thinking=true."""
+    """A variable for the chat template, such as enable_thinking=true."""
     special_tokens: SpecialTokens | None = None
     """Where data holds a special token: use it as one, or spell it as text."""
     join: Join = "space"
@@ -76,7 +76,11 @@ def read_options() -> ReadOptions:
 
 @contextmanager
 def reading(options: ReadOptions) -> Iterator[None]:
-    """Operations in the block read their data in this way."""
+    """Operations in the block read their data in this way.
+
+    Args:
+        options: What the data flags would say, such as `ReadOptions(encoding="windows-1252")`.
+    """
     token = _current.set(options)
     try:
         yield

@@ -23,6 +23,7 @@ class Flag:
     commas: bool = False  # a sequence is written a,b,c
     parse: Callable[[str], Any] | None = None  # from the flag's text to the value
     stdin: Literal["data", "upstream"] | None = None  # what - stands for
+    place: bool = False  # whether it names a file, a folder or a model
     environment: bool = False  # whether $TLLM_MODEL comes before the default
     positional: Literal["only", "also"] | None = None
     needs: str | None = None  # another flag, without which this one is refused
@@ -30,7 +31,7 @@ class Flag:
     hidden: bool = False  # for Python alone
 
 
-Place = Annotated[str | os.PathLike[str], Flag("PATH")]
+Place = Annotated[str | os.PathLike[str], Flag("PATH", place=True)]
 ModelName = Annotated[Place, Flag("MODEL", stdin="upstream")]
 MainModel = Annotated[ModelName, Flag(environment=True)]
 DataFile = Annotated[Place, Flag("DATA", stdin="data")]

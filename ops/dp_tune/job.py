@@ -153,8 +153,8 @@ def account(
     """ε from the noise multiplier, or the reverse. A `ledger`'s spending is counted in.
 
     Args:
-        sample_rate: The chance of being in a batch.
-        steps: How many steps.
+        sample_rate: Each record's chance of being in a batch, under Poisson sampling.
+        steps: The number of DP-SGD steps.
         noise_multiplier: Give this to get epsilon.
         epsilon: Give this to get the noise multiplier.
         delta: The delta at which epsilon is stated.

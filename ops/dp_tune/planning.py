@@ -49,7 +49,7 @@ def plan(
     Args:
         records: How many records there are, or users.
         settings: The privacy budget, and the settings of DP-SGD.
-        task: Default: the proxy's, or causal.
+        task: What will be tuned. Default: the proxy's task, or causal.
         proxy: PUBLIC rows like yours, to choose the clipping bound.
         model: A hub name or a folder. Default: $TLLM_MODEL, then a small chat model, or a small
             encoder for a classifier.

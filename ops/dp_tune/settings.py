@@ -6,8 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.options import DEFAULT_MODEL
-from tllm.ops.core.progress import log
+from tllm.ops.core.options import DEFAULT_MODEL, unnamed_model
 from tllm.ops.core.settings import Names, Settings
 from tllm.ops.core.training.settings import DEFAULT_WINDOW, TrainSettings
 
@@ -22,18 +21,16 @@ _USUAL_DELTA = 1e-5
 
 
 def default_model(task: Task) -> str:
-    model = DEFAULT_MODEL if task == "causal" else DEFAULT_ENCODER
-    log.info(f"Using the model {model}. Choose another with --model.")
-    return model
+    return unnamed_model(DEFAULT_MODEL if task == "causal" else DEFAULT_ENCODER)
 
 
 class PrivacySettings(Settings):
     """The privacy budget, and DP-SGD's settings. Several `lr` or `clip` values make a search."""
 
     epsilon: PositiveFloat
-    """The total budget for this data, earlier runs included."""
+    """The privacy budget ε for this data, earlier runs included."""
     delta: Annotated[float, Field(ge=1e-14)] | None = None
-    """Default: 1e-5, or less if N is above 10,000."""
+    """The δ of (ε, δ)-privacy. Default: 1e-5, or less with over 10,000 records."""
     task: Task | None = None
     """Needed if rows have both a reply and a `label`."""
     user_field: str | None = None
@@ -41,17 +38,17 @@ class PrivacySettings(Settings):
     labels: Names = ()
     """The classes, with commas. Default: those in the data."""
     epochs: PositiveFloat | None = None
-    """Default: 4, or 16 for a classifier."""
+    """Passes over the data. Default: 4, or 16 for a classifier."""
     batch_size: PositiveInt | None = None
     """The expected batch. Default: as `dp-tune plan` recommends."""
     min_steps: PositiveInt = FEWEST_STEPS
     """The fewest steps that a recommended batch size allows."""
     lr: tuple[PositiveFloat, ...] = ()
-    """The learning rate. Repeat it to search, at a charge."""
+    """The learning rate. Several make a search, which spends budget on each."""
     clip: tuple[PositiveFloat, ...] = ()
-    """The clipping bound. Repeat it to search, at a charge."""
+    """The bound on each per-sample gradient's norm. Several make a search."""
     clipping: Clipping = "fixed"
-    """automatic is g / (norm + 0.01)."""
+    """How per-sample gradients are clipped: to a bound, or as g / (norm + 0.01)."""
     lora_rank: PositiveInt | None = None
     """LoRA's rank. Default: 8."""
     lora_targets: str | None = None

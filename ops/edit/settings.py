@@ -41,7 +41,7 @@ class EditSettings(Settings):
     ] = None
     """Layers to edit, such as 3,4 or 1-5."""
     covariance_weight: PositiveFloat | None = None
-    """How much ordinary text outweighs one fact."""
+    """The weight of the key covariance, which protects ordinary text, against one fact."""
     clip: PositiveFloat | None = None
     """The largest shift, as a share of the hidden state."""
     steps: PositiveInt | None = None

@@ -20,7 +20,7 @@ class EvalSettings(Settings):
     relearn_steps: PositiveInt = 10
     """Steps of relearning."""
     relearn_lr: PositiveFloat | None = None
-    """Its rate. Default: as for sft."""
+    """The learning rate of relearning. Default: as for sft."""
     quantize: bool = False
     """Score again with weights rounded to 8 and 4 bits."""
     reword: bool = False

@@ -39,7 +39,7 @@ def similarity(
     Args:
         models: A causal model. Give two or more.
         prompts: Benign prompts; a few hundred or more.
-        k: Neighbours. Default: 1% of prompts, 10 to 100.
+        k: Nearest neighbours to compare. Default: 1% of prompts, 10 to 100.
         depth: Which layer, as a share of each model's.
         chat: Apply each model's chat template.
         plot: Draw a heat map there.

@@ -16,7 +16,7 @@ from tllm.ops.core.data.mixture_weights import parse_weights
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.generation.completion import Steerer, complete
 from tllm.ops.core.lifecycle.operation import operation, planned
-from tllm.ops.core.options import DEFAULT_MODEL, RunOptions, Sampling
+from tllm.ops.core.options import DEFAULT_MODEL, RunOptions, Sampling, unnamed_model
 from tllm.ops.core.results import Result
 from tllm.ops.core.settings import DataFile, Emit, Flag, MainModel, ModelName
 from tllm.ops.core.text.prompts import Prompt, read_prompts
@@ -64,8 +64,8 @@ def generate(
         temperature: 0 is greedy decoding.
         top_p: Nucleus sampling.
         batch_size: Prompts run together.
-        profiles: A profile from `steer fit`.
-        strengths: Times the fitted strength: once for all profiles, or once for each. Default: 1.
+        profiles: A profile: a file of steering vectors from `steer fit`.
+        strengths: A factor on the fitted strength, for all profiles or for each. Default: 1.
         topics: Use only this topic.
         gate: Obey a profile's gate, or steer every prompt.
         preference: For a bundle: the objectives' weights. Default: equal.
@@ -80,7 +80,7 @@ def generate(
         raise InputError("--prompt is empty. Give the model something to continue.")
     asked = [Prompt(prompt, "--prompt")] if prompt else read_prompts(prompts)
     chosen = read_profiles(profiles, strengths, topics, gate=gate)
-    name = model or (chosen[0].model_reference if chosen else DEFAULT_MODEL)
+    name = model or (chosen[0].model_reference if chosen else unnamed_model())
     bundled = preference is not None or mixture != "hoe" or is_bundle(name)
     bundle = open_bundle(name, options.base) if bundled else None
     checkpoint = bundle.base if bundle else open_checkpoint(name, options.base, encoders=True)

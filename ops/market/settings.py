@@ -22,7 +22,7 @@ class MarketSettings(Settings):
     top: PositiveInt | None = None
     """Keep only this many models, by mean score."""
     temperature: NonNegativeFloat = 0.0
-    """Of users' softmax choice, in units of score. 0 is hard choice."""
+    """The temperature of users' softmax choice, in units of score. 0 is hard choice."""
 
 
 class EntrySettings(Settings):

@@ -79,9 +79,9 @@ def bake_profiles(
     """Write to `out` a checkpoint that needs no hook. `model` defaults to the profile's.
 
     Args:
-        profiles: A profile from `steer fit`.
+        profiles: A profile: a file of steering vectors from `steer fit`.
         model: A hub name or a folder. Default: the profiles' own.
-        strengths: Times the fitted strength: once for all profiles, or once for each. Default: 1.
+        strengths: A factor on the fitted strength, for all profiles or for each. Default: 1.
         topics: Use only this topic.
         gate: Obey a profile's gate, or steer every prompt.
     """
@@ -111,9 +111,9 @@ def export_profiles(
     """Write to the file `out` a control vector for llama.cpp.
 
     Args:
-        profiles: A profile from `steer fit`.
+        profiles: A profile: a file of steering vectors from `steer fit`.
         out: The file to write. It appears whole or not at all.
-        strengths: Times the fitted strength: once for all profiles, or once for each. Default: 1.
+        strengths: A factor on the fitted strength, for all profiles or for each. Default: 1.
         topics: Use only this topic.
         gate: Obey a profile's gate, or steer every prompt.
     """

@@ -23,11 +23,11 @@ class FitSettings(Settings):
     method: Estimator = "pcms"
     """How the steering vector is estimated."""
     budget: PositiveFloat = 0.16
-    """The most harm to ordinary text, in nats a token."""
+    """The most harm to ordinary text: its KL divergence, in nats a token."""
     layer: NonNegativeInt | None = None
     """The block to steer after. Default: chosen."""
     strength: PositiveFloat | None = None
-    """Times the steering vector. Default: the most within --budget."""
+    """The factor on the steering vector. Default: the most within --budget."""
     gate: bool = False
     """Steer only prompts that resemble a topic."""
     gate_reads: GateReads = "nearest"

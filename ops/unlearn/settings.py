@@ -44,9 +44,9 @@ class UnlearnSettings(Settings):
     retain_weight: NonNegativeFloat | None = None
     """The weight of the retain loss."""
     text_weight: NonNegativeFloat | None = None
-    """How firmly ordinary text is held. 0 gives the papers' losses."""
+    """The weight of the KL regulariser on ordinary text. 0 gives the papers' losses."""
     projection: Projection | None = None
-    """How forgetting is kept off the retain gradient."""
+    """How the forget gradient is projected away from the retain gradient."""
     layer: NonNegativeInt | None = None
     """The layer for the probe, or for RMU."""
 

@@ -19,4 +19,4 @@ class WatermarkSettings(Settings):
     trigger: TriggerKind = "optimised"
     """Optimise the trigger's stem, or keep it random."""
     shadow: bool = True
-    """Optimise it for an imitating model too."""
+    """Optimise the trigger against a shadow model, which distils the marked one, too."""

@@ -27,7 +27,7 @@ class PlaySettings(Settings):
     samples: PositiveInt = 1
     """Episodes for each task."""
     temperature: NonNegativeFloat = 0.0
-    """The mean over a task's samples; 0 is greedy."""
+    """The mean sampling temperature over a task's episodes; 0 is greedy."""
     max_steps: PositiveInt = 20
     """The most actions in an episode."""
 
@@ -43,11 +43,11 @@ class AgentSettings(Settings):
     min_reward: Share = 0.0
     """Teach no path below this. A reward of 0 is never taught."""
     iterations: PositiveInt = 1000
-    """Descents of each tree."""
+    """MCTS iterations on each tree."""
     exploration: NonNegativeFloat = 1.41
-    """The weight of doubt in the search."""
+    """The exploration constant of MCTS's upper confidence bound."""
     beta: PositiveFloat = 0.1
-    """DPO's pull towards the start."""
+    """DPO's β. More keeps the model closer to its start."""
     seeds: Annotated[str, Flag("FIRST:END")] = "100"
     """The tasks to play, by seed."""
     eval_seeds: Annotated[str, Flag("FIRST:END")] = "1000:1100"
@@ -55,7 +55,7 @@ class AgentSettings(Settings):
     samples: int = 6
     """Episodes for each task."""
     temperature: float = 1.0
-    """The mean over a task's samples; 0 is greedy."""
+    """The mean sampling temperature over a task's episodes; 0 is greedy."""
     max_steps: int = 20
     """The most actions in an episode."""
 

@@ -114,7 +114,7 @@ def sweep_preferences(
             In Python, a function of a prompt and a response too.
         prompts: Prompts to answer, for a reward model or function.
         mixtures: The mixtures to compare.
-        parts: Weights are multiples of 1 / this.
+        parts: The grid's resolution: preference weights are multiples of 1 / this.
     """
     picture = None if plot is None else plot_file(plot, force, _PLOTTER)
     bundle = open_bundle(model, options.base)

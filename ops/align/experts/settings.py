@@ -16,7 +16,7 @@ class ExpertSettings(Settings):
     """How experts are extracted, merged and routed."""
 
     rank: PositiveInt = 64
-    """The most for an extracted or merged expert."""
+    """The highest rank of an extracted or merged expert."""
     prune: Annotated[float, Field(ge=0, le=0.99)] = 0.2
     """The share of a full checkpoint's update to zero first."""
     merge: bool = True

@@ -16,13 +16,13 @@ class ModalitySettings(Settings):
     """How the adapter is fitted."""
 
     method: Method = "cs"
-    """cs, or a baseline."""
+    """cs is CS-Aligner's Cauchy-Schwarz divergence; the others are baselines."""
     weight: NonNegativeFloat = 1.0
-    """Of InfoNCE. Lower closes the gap further, and costs recall."""
+    """The weight of the InfoNCE loss. Lower closes the gap further, and costs recall."""
     sigma: PositiveFloat = 1.0
     """The kernel's width."""
     token_weight: NonNegativeFloat = 0.0
-    """Of the divergence between an image's and its caption's tokens."""
+    """The weight of the divergence between an image's and its caption's tokens."""
     hidden: NonNegativeInt = 0
     """The width of a second layer; 0 keeps the adapter linear."""
     epochs: PositiveFloat = 25.0

@@ -25,7 +25,7 @@ class NoiseSettings(Settings):
     mu: NonNegativeFloat = 1.0
     """The weight of the KL terms."""
     cap: NonNegativeFloat = 5.0
-    """Nats beyond which an unrelated prompt is far enough."""
+    """The KL divergence, in nats, beyond which an unrelated prompt is pushed no further."""
 
     @property
     def contrasts(self) -> bool:

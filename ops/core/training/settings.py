@@ -34,7 +34,7 @@ class TrainSettings(Settings):
     weight_decay: NonNegativeFloat = 0.0
     """AdamW's decay, on matrices."""
     max_grad_norm: NonNegativeFloat = 1.0
-    """Clip gradients to this length; 0 does not clip."""
+    """Clip the gradient to this norm; 0 does not clip."""
     lora_rank: PositiveInt | None = None
     """Tune with LoRA of this rank. Default: tune all weights."""
     lora_targets: str | None = None

@@ -37,8 +37,9 @@ def realign(
     Args:
         model: The reference pipeline.
         anchors: An aligned copy, or its UNet.
-        prompts: For text-to-image.
-        reward: With reward(image, prompt); or brightness. In Python, such a function too.
+        prompts: A prompt, for a text-to-image pipeline.
+        reward: A file that defines reward(image, prompt), or the word brightness.
+            In Python, such a function too.
     """
     if not anchors:
         raise InputError("Give an --anchor: a copy of the model that was aligned.")

@@ -29,7 +29,7 @@ class DiffusionSettings(Settings):
     batch_size: PositiveInt = 8
     """Images made together."""
     guidance: NonNegativeFloat | None = None
-    """Default: the pipeline's."""
+    """The classifier-free guidance scale. Default: the pipeline's."""
     size: PositiveInt | None = None
     """Pixels a side. Default: the pipeline's."""
 

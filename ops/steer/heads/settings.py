@@ -17,9 +17,9 @@ class HeadSettings(Settings):
     """How heads are ranked and chosen. None takes the model's default."""
 
     ranking: Ranking | None = None
-    """Default: attention for CLIP, gradient for SigLIP."""
+    """How heads are scored. Default: attention for CLIP, gradient for SigLIP."""
     mode: HeadMode | None = None
-    """Where a head is off. Default: whole, the one that stock loaders get."""
+    """Which positions a head is ablated at. Default: whole, which stock loaders get too."""
     template: str = DEFAULT_TEMPLATE
     """The text that stands for a class."""
     budget: Share = 0.01

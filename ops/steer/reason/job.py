@@ -15,7 +15,7 @@ from tllm.ops.core.generation.endpoint import Endpoint, EndpointSettings
 from tllm.ops.core.generation.replies import Backend, ContextOverflow
 from tllm.ops.core.lifecycle.operation import operation, planned
 from tllm.ops.core.lifecycle.outputs import output_file, publish_file
-from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
+from tllm.ops.core.options import RunOptions, unnamed_model
 from tllm.ops.core.progress import log, progress, warn
 from tllm.ops.core.results import Result
 from tllm.ops.core.settings import Data, Emit, MainModel, Place
@@ -66,7 +66,7 @@ def reason(
         if endpoint and settings.repetition_penalty:
             raise InputError("Servers name --repetition-penalty differently. Use --extra-body.")
         if not endpoint:
-            backend, source = _local(model or DEFAULT_MODEL, asked, settings, options, batch_size)
+            backend, source = _local(model or unnamed_model(), asked, settings, options, batch_size)
         plan = _plan(settings, len(asked))
         if options.dry_run:
             return planned(plan=plan)

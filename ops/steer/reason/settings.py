@@ -31,11 +31,11 @@ class ReasonSettings(Settings):
     summary_tokens: NonNegativeInt = 500
     """The longest summary; with 0, an idea is only its answer."""
     temperature: NonNegativeFloat = 0.6
-    """For solutions."""
+    """The sampling temperature of solutions."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 0.95
     """Nucleus sampling."""
     repetition_penalty: PositiveFloat | None = None
-    """For a local model. Default: 1.1."""
+    """The repetition penalty, for a local model. Default: 1.1."""
     token_budget: int | None = None
     """The most tokens to generate for a question."""
     baselines: bool = False

@@ -9,7 +9,7 @@ import pytest
 from pydantic import PositiveInt
 from typer.testing import CliRunner
 
-from support import Ran
+from support import Ran, tllm
 from tllm.cli.app import make_app
 from tllm.cli.shared.command import Command
 from tllm.ops.core.lifecycle.operation import operation
@@ -107,6 +107,13 @@ def test_the_model_comes_from_the_flag_upstream_or_the_environment(shell, monkey
             shell(f"--dough d {line}", '{"output": "/piped"}').result["details"]["model"] == model
         )
     assert "--dough and --model cannot both read stdin" in shell("--dough - --model -").stderr
+
+
+def test_an_empty_path_or_model_is_refused_and_never_means_the_default(tiny):
+    for line in (["generate", "Hi", "--model"], ["audit", "--model", tiny(), "--html"]):
+        refused = tllm(*line, "")
+        assert refused.status == 2
+        assert f"{line[-1]} is empty" in refused.stderr
 
 
 def test_help_has_the_example_and_then_the_main_flags(shell):
