@@ -78,7 +78,7 @@ def generate(
         )
     if prompt is not None and not prompt.strip():
         raise InputError("--prompt is empty. Give the model something to continue.")
-    asked = [Prompt(prompt, "--prompt")] if prompt else read_prompts(prompts)
+    asked = [Prompt(str(prompt), "--prompt")] if prompts is None else read_prompts(prompts)
     chosen = read_profiles(profiles, strengths, topics, gate=gate)
     name = model or (chosen[0].model_reference if chosen else unnamed_model())
     bundled = preference is not None or mixture != "hoe" or is_bundle(name)
