@@ -55,6 +55,19 @@ def test_dpo_starts_at_ln_2_and_reports_the_stock_margin(tiny, tmp_path):
     assert result.metrics["accuracy"] == 1
 
 
+def test_dpo_descends_its_loss_away_from_the_start_too(tiny, tmp_path):
+    """At a margin of zero, many wrong losses have the right value and gradient."""
+
+    def trained(steps):
+        training = TrainSettings(steps=steps, lr=1e-3, schedule="constant", warmup=0)
+        return dpo(PAIRS, tmp_path / str(steps), model=tiny(), beta=0.3, training=training)
+
+    second = json.loads(Path(trained(2).details["log"]).read_text().splitlines()[1])
+    after_one = trained(1).metrics["loss"]  # which the test above holds to the stock model
+    assert second["loss"] == pytest.approx(after_one, abs=1e-4)
+    assert after_one < 0.9 * math.log(2)
+
+
 def test_pairs_may_be_text_or_messages():
     ask = {"role": "user", "content": "Far?"}
     yes, no = ({"role": "assistant", "content": text} for text in ("Yes", "No"))

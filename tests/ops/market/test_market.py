@@ -1,6 +1,8 @@
 import json
+from dataclasses import replace
 from fractions import Fraction
 from itertools import product
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,11 +10,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from support import examples_of, stock, stock_log_probs, tllm, write_rows
+from support import FORGET, examples_of, load, stock, stock_log_probs, tllm, write_rows
+from tllm.ops.core.training.settings import TrainPlan
+from tllm.ops.core.training.trainable import TrainableModel
 from tllm.ops.market import MarketSettings, simulate_market, solving
-from tllm.ops.market.entering import Stakes
+from tllm.ops.market.entering import Entering, Stakes
 from tllm.ops.market.game import Game
+from tllm.ops.market.measuring import Ruler
 from tllm.ops.market.reporting import figures, platforms
+from tllm.ops.market.settings import EntrySettings
 from tllm.ops.market.solving import solve
 
 A = [(0.9, 0.3), (0.4, 0.8)]
@@ -158,6 +164,22 @@ def test_the_entry_slopes_are_autograds():
     (objective := torch.tensor(weights) @ (adoption * logs.exp()) / unit).backward()
     assert Stakes(weights, best).objective(scores) == pytest.approx(objective.item())
     assert Stakes(weights, best).slopes(scores) == pytest.approx(logs.grad.numpy())
+
+
+def test_an_entrant_descends_its_task_loss_less_the_entry_objective(tiny):
+    """With one row of each type, a batch of two is the whole mixture."""
+    examples, net = examples_of(tiny(), FORGET[:2]), stock(tiny())
+    method = SimpleNamespace(
+        examples=[[e] for e in examples], entry=EntrySettings(pull=3), ruler=Ruler("token", 9)
+    )
+    plan, best = replace(TrainPlan.constant(1, 1e-3), batch_size=2), torch.tensor([0.001, 0.003])
+    trainable, stakes = TrainableModel(load(tiny()), plan, 0), Stakes(np.full(2, 0.5), best.numpy())
+    gradient, _ = Entering(trainable, method, stakes, plan, 0).gradient(0)
+    logs = torch.stack([stock_log_probs(net, example).mean() for example in examples])
+    scores, unit = logs.exp(), best.mean()
+    objective = (torch.sigmoid(4 * (scores - best) / unit) * scores).mean() / unit
+    wanted = torch.autograd.grad(-logs.mean() - 3 * objective, list(net.parameters()))
+    torch.testing.assert_close(list(gradient), list(wanted), atol=1e-4, rtol=1e-3)
 
 
 def test_measured_scores_are_stock_transformers(tiny, taught, data):

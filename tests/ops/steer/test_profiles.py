@@ -73,6 +73,11 @@ def test_swapping_sides_flips_the_sign_and_one_pair_is_ilcs(count, seed, method)
     assert_close(estimate("random", a, b).norm(), (a - b).mean(0).norm(), check_dtype=False)
 
 
+def test_pca_projects_the_mean_gap_on_the_uncentred_first_axis():
+    gaps, base = torch.tensor([[3.0, 0], [3, 0], [0, 2]]), torch.arange(6.0).view(3, 2)
+    assert_close(estimate("pca", base + gaps, base), torch.tensor([2.0, 0]))
+
+
 def test_pairing_cancels_the_topic_gap_that_ums_keeps():
     torch.manual_seed(0)
     facet, gap, count, trials = torch.tensor([3.0, 4, 0, 0]), torch.tensor([0.0, 0, 2, 0]), 50, 600
@@ -169,7 +174,7 @@ def test_no_strength_a_shut_gate_and_a_removed_hook_change_nothing(tiny, profile
         with steered(model, Steering(model, [idle])(IDS.tolist())):
             assert torch.equal(model.net(IDS).logits, plain)
     with steered(model, Steering(model, [direction])(IDS.tolist())):
-        assert not torch.allclose(model.net(IDS).logits, plain)
+        assert_close(model.net(IDS).logits, hooked(tiny(), [direction])(IDS).logits)
     assert torch.equal(model.net(IDS).logits, plain)
 
 

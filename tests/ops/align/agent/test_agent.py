@@ -63,11 +63,30 @@ def test_pairs_prefer_more_reward(episodes):
     assert all(a.reward > b.reward for a, b in branch_pairs(build_tree(episodes)))
 
 
+def test_pairs_are_the_best_ways_on_from_siblings_ranked_by_mean_reward():
+    rewards = {"ax": 1, "ay": 0.5, "b": 0.25, "c": 0.75}  # a and c tie at 0.75
+    pairs = branch_pairs(build_tree([episode(*item) for item in rewards.items()]))
+    found = [tuple("".join(step.action for step in side.steps) for side in pair) for pair in pairs]
+    assert sorted(found) == [("ax", "ay"), ("ax", "b"), ("c", "b")]
+
+
 def test_search_finds_the_success_behind_a_poor_mean():
     tree = build_tree([episode("ax", 1), episode("ay", 0), episode("az", 0), episode("b", 0.6)])
     assert max(tree.children.values(), key=lambda node: node.mean).best.reward == 0.6
     assert search(tree, 1000, 1.41).reward == 1
     assert search(build_tree([episode("a", 1), episode("ab", 0)]), 100, 1.41) == episode("a", 1)
+
+
+@pytest.mark.parametrize("exploration", [0.5, 1.41])
+def test_search_visits_as_ucb1_does(exploration):
+    rewards, visits = [0.9, 0.5, 0.2], [1, 1, 1]
+    tree = build_tree(list(map(episode, "abc", rewards)))
+    search(tree, 200, exploration)
+    for done in range(3, 200):
+        bonuses = (exploration * math.sqrt(math.log(done) / n) for n in visits)
+        bounds = [reward + bonus for reward, bonus in zip(rewards, bonuses, strict=True)]
+        visits[bounds.index(max(bounds))] += 1
+    assert [child.visits for child in tree.children.values()] == visits
 
 
 @pytest.mark.parametrize("chat", [False, True])

@@ -5,12 +5,13 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torch.nn.functional import scaled_dot_product_attention
 from torch.testing import assert_close
 from transformers import AutoModelForImageTextToText, AutoTokenizer
 
 from support import ROOT, command, spawn, tllm, write_rows
 from tllm.ops.align.attributes import evidence
-from tllm.ops.align.attributes.books import MOMENTUM, TEMPERATURE, Books
+from tllm.ops.align.attributes.books import MOMENTUM, Books
 from tllm.ops.align.attributes.readout import fit_readout
 from tllm.ops.align.attributes.rows import FILE_NAME, AttributeManifest, read_rows
 from tllm.ops.align.attributes.teaching import open_tagger
@@ -43,24 +44,26 @@ def teach(setting, out, *flags):
     return ran.result
 
 
-def test_the_adapter_starts_as_the_identity_and_ignores_the_order_of_rows():
-    books, visual = Books(torch.randn(3, 8)), torch.randn(5, 8)
-    pages = torch.randn(3, 3, 8)
+def test_the_adapter_starts_as_the_identity_and_adds_a_tenth_of_cross_attention():
+    torch.manual_seed(0)
+    books, visual, pages = Books(torch.randn(3, 8)), torch.randn(5, 8), torch.randn(3, 3, 8)
     assert torch.equal(books.attend(visual, pages), visual)
     torch.nn.init.normal_(books.output.weight)
-    assert_close(books.attend(visual, pages), books.attend(visual, pages.flip(0, 1)))
-    assert not torch.allclose(books.attend(visual, pages), visual)
+    rows = pages.view(9, 8)
+    read = scaled_dot_product_attention(books.query(visual), books.key(rows), books.value(rows))
+    assert_close(books.attend(visual, pages), visual + 0.1 * books.output(read))
 
 
-def test_the_matching_loss_has_its_closed_forms():
-    books, states, rows = Books(torch.zeros(4, 8)), torch.randn(1, 8), torch.randn(4, 1, 8)
-    label = torch.tensor([2])
-    assert books.mismatch(states, torch.ones(4, 3, 8), label).item() == pytest.approx(
-        math.log(4), abs=1e-5
-    )
-    cosines = torch.cosine_similarity(books.match(rows[:, 0]), books.match(states))
-    wanted = -(cosines / TEMPERATURE).log_softmax(0)[2]
-    assert_close(books.mismatch(states, rows.expand(4, 3, 8), label), wanted)
+def test_the_matching_loss_is_the_log_share_of_the_attributes_own_book():
+    torch.manual_seed(0)
+    books, states, pages = Books(torch.zeros(4, 8)), torch.randn(2, 8), torch.randn(4, 3, 8)
+    labels, wanted = torch.tensor([2, 0]), 0
+    for state, label in zip(states, labels, strict=True):
+        cosines = torch.cosine_similarity(books.match(pages), books.match(state), dim=2)
+        wanted -= ((cosines[label] / 0.07).exp().sum() / (cosines / 0.07).exp().sum()).log()
+    assert_close(books.mismatch(states, pages, labels), wanted)
+    alike = books.mismatch(states, torch.ones(4, 3, 8), labels)
+    assert alike.item() == pytest.approx(2 * math.log(4), abs=1e-5)
 
 
 def test_a_prototype_is_a_moving_average():
@@ -116,6 +119,19 @@ def test_an_untrained_tagger_scores_keywords_as_the_stock_model_does(setting):
     logs = torch.cat([logits, logits @ added.T], 1).log_softmax(1)
     wanted = sum(logs[at - 1, ids[at]] for at in range(len(prompt), len(ids)))
     assert_close(tagger.keyword_logits(seen)[1, 1], wanted, atol=1e-3, rtol=0)
+
+
+def test_the_matching_loss_is_added_once_a_row_at_the_state_that_predicts_the_attribute(setting):
+    described = read_stored(SAMPLES / "attributes" / FILE_NAME, AttributeManifest, 1)
+    rows, losses = read_rows(setting[1])[::7], {}
+    tagger, seen = open_tagger(open_model_files(setting[0]), described, rows, RunOptions())
+    for method in ("acc", "atttok"):
+        tagger.description = described.model_copy(update={"method": method})
+        losses[method] = sum(tagger.losses(seen)).item()
+    pages = tagger.books.pages(tagger.books.keywords)  # where the tokens start
+    numbers = torch.tensor(list(map(tagger.number, seen)))
+    wanted = tagger.books.mismatch(tagger.states(seen), pages, numbers).item() / len(rows)
+    assert losses["atttok"] - losses["acc"] == pytest.approx(wanted, abs=1e-4)
 
 
 def test_a_bundle_predicts_the_same_in_a_new_process(setting, tmp_path):

@@ -1,6 +1,7 @@
 import json
 import shutil
 from itertools import product
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -24,14 +25,22 @@ from support import (
     write_rows,
 )
 from tllm.ops.align.experts import ExpertSettings, bundle_experts
-from tllm.ops.align.experts.bundle import open_bundle
+from tllm.ops.align.experts.bundle import Blend, open_bundle
 from tllm.ops.align.experts.extraction import compress, pcb
 from tllm.ops.align.experts.mixing import load_mixer
-from tllm.ops.align.experts.preferences import between, grid, hypervolume, normalised, route
-from tllm.ops.align.experts.routers import reweighted
+from tllm.ops.align.experts.preferences import (
+    between,
+    grid,
+    hypervolume,
+    normalised,
+    route,
+    tchebycheff,
+)
+from tllm.ops.align.experts.routers import RouterTraining, reweighted
 from tllm.ops.align.experts.scoring import blended_sums
 from tllm.ops.core.models.loading import load_model
 from tllm.ops.core.options import RunOptions
+from tllm.ops.core.text.examples import Example
 
 TOKENS = torch.tensor([[5, 80, 200, 41, 7, 99]])
 SAMPLE = ROOT / "tests/samples/v1/experts"
@@ -137,6 +146,11 @@ def test_the_objectives_weights_reach_their_fixed_point():
     assert weights.tolist() == pytest.approx([0.71095, 0.28905], abs=1e-5)
 
 
+def test_the_tchebycheff_score_is_the_worst_weighted_shortfall():
+    assert tchebycheff((0.8, 0.2, 0), (0.9, 0.5, -9)) == pytest.approx(-0.2 * 0.5)
+    assert tchebycheff((0.8, 0.2, 0), (1.1, 1.5, -9)) == pytest.approx(0.8 * 0.1)
+
+
 def test_a_one_hot_preference_is_that_adapter(pair):
     base, experts, bundle = pair
     for point, folder in zip(grid(2, 1), experts.values(), strict=True):
@@ -216,6 +230,27 @@ def test_routers_learn_from_a_function_and_a_reward_model(pair, tmp_path):
     )
     mixer = mixer_of(result.output)
     assert all(router[mixer.layers[0]][:, :-1].any() for router in mixer.routers)
+
+
+def test_a_router_makes_the_better_judged_answer_likelier():
+    mixer, answers = mixer_of(SAMPLE), [Example([5, *x], [1, 2]) for x in ([80, 200], [41, 7])]
+    rewards = SimpleNamespace(
+        texts={},
+        judges={0: None, 1: None},
+        prompts=[None] * 2,
+        # The first judge prefers the first answer, and the second is indifferent.
+        answers=lambda *_: (answers, {0: [3.0, 1.0], 1: [5.0, 5.0]}),
+    )
+    scale = SimpleNamespace(zeros=[0, 0], spans=[1, 1])
+
+    @torch.no_grad()
+    def lead():
+        ensemble = mixer.ensemble(((1.0, Blend(routers=((0, 1.0),))),))
+        return torch.sub(*blended_sums(mixer.model, answers, ensemble))
+
+    before = lead()
+    RouterTraining(mixer, rewards, scale, ExpertSettings(steps=2), 0).train(0)
+    assert lead() > before + 0.03
 
 
 def test_experts_that_do_not_belong_together_are_refused_by_name(pair, tiny, tmp_path):

@@ -1,6 +1,5 @@
-import math
 from random import Random
-from statistics import fmean
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ from transformers import AutoModelForMaskedLM
 
 from support import make_encoder, stock, tllm, write_rows
 from tllm.ops.align.masked.decoding import Decoder, Filling
-from tllm.ops.align.masked.denoising import corrupt, mask_logits
+from tllm.ops.align.masked.denoising import corrupt, mask_logits, masked_gradient, masked_runner
 from tllm.ops.align.masked.layout import Canvas, MaskedLayout, find_layout
 from tllm.ops.align.masked.rows import Exchange
 from tllm.ops.align.masked.safety import conformal_threshold
@@ -20,6 +19,8 @@ from tllm.ops.core.checkpoints.files import open_checkpoint
 from tllm.ops.core.models.loading import load_model
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.text.examples import Example
+from tllm.ops.core.training.settings import TrainPlan
+from tllm.ops.core.training.trainable import TrainableModel
 
 MASK, END = 400, 1
 LAYOUT = MaskedLayout(None, MASK, END, False, False, False, 160)
@@ -76,11 +77,22 @@ def test_only_targets_become_the_end_token(seed, safe):
     assert min(masked.scored, default=3) >= 3
 
 
-def test_uniform_logits_have_an_expected_loss_of_log_v():
-    chance = Random(0)
-    draws = (corrupt(Exchange(CANVAS, True), 4, LAYOUT, "a2d", chance) for _ in range(20_000))
-    loss = fmean(row.weight * len(row.scored) * math.log(408) for row in draws)
-    assert loss == pytest.approx(math.log(408), rel=0.05)
+@pytest.mark.parametrize("draw", [0.3, 0.7])
+def test_the_loss_is_the_masks_surprise_over_the_rate_and_the_length(tmp_path, draw):
+    model, _ = opened(make_encoder(tmp_path, "bert"))
+    trainable = TrainableModel(model, TrainPlan.constant(1, 1e-3), 0, runner=masked_runner(LAYOUT))
+
+    def row(safe):
+        """The first draw sets the rate. Then one falls below it, three above, and one below."""
+        draws = SimpleNamespace(random=iter([draw, draw - 0.01, *[draw + 0.01] * 3, 0]).__next__)
+        return corrupt(Exchange(CANVAS, safe), 5, LAYOUT, "a2d", draws)
+
+    tokens = torch.tensor([[9, 8, 7, MASK, 21, 22, 23, MASK]])
+    logs = AutoModelForMaskedLM.from_pretrained(tmp_path)(tokens).logits[0].log_softmax(1)
+    allowed, forbidden = -logs[3, 20] - logs[7, END], -logs[3, END] - logs[7, END]
+    wanted = (allowed + forbidden) / 2 / ((0.999 * draw + 0.001) * 5)
+    loss, _ = masked_gradient(trainable, [row(True), row(False)])
+    assert loss == pytest.approx(wanted.item(), rel=1e-5)
 
 
 @pytest.mark.parametrize("order", ORDERS)

@@ -1,4 +1,5 @@
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,11 +9,13 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 from scipy.linalg import orthogonal_procrustes
 from scipy.spatial.distance import cdist
+from scipy.special import log_softmax
 
 from support import ROOT, tllm, write_rows
-from tllm.ops.align.modalities import formulas
+from tllm.ops.align.modalities import adapters, formulas
 from tllm.ops.align.modalities.adapters import PairedItems, procrustes
 from tllm.ops.align.modalities.formulas import cs_divergence
+from tllm.ops.align.modalities.settings import ModalitySettings
 from vision_support import colour_folders, image_text_net, save_image_text
 
 SAMPLE = ROOT / "tests/samples/v1/modalities"
@@ -49,6 +52,22 @@ def test_blocks_match_the_dense_formula_and_its_gradient(monkeypatch):
 def test_gaussians_approach_their_closed_form():
     x, y = 0.5 * torch.randn(2, 3000, 2, generator=torch.Generator().manual_seed(0))
     assert cs_divergence(x, y + 1, 1).item() == pytest.approx(2 / 1.5, rel=0.05)
+
+
+def test_training_descends_the_divergences_plus_infonce_both_ways(monkeypatch):
+    logged = []
+    monkeypatch.setattr(adapters, "Descent", lambda _, losses: logged.append(sum(losses(0))))
+    monkeypatch.setattr(adapters, "Loop", lambda *_: SimpleNamespace(run=list))
+    images, texts = ([cloud(first + n, 3).float() for n in range(5)] for first in (0, 10))
+    sample = PairedItems(images, texts, range(5))
+    settings = ModalitySettings(weight=0.3, token_weight=0.7)
+    adapters.trained(adapters.untrained(sample, 0, True, 0), sample, "cs", settings, 0)
+    x, y = sample.stacked()
+    logits = (x @ y.T / 0.07).numpy()
+    contrast = -np.mean([log_softmax(logits, axis).diagonal() for axis in (0, 1)])
+    tokens = np.mean([cs_divergence(a[1:], b[1:], 1) for a, b in zip(images, texts, strict=True)])
+    wanted = cs_divergence(x, y, 1).item() + 0.3 * contrast + 0.7 * tokens
+    assert logged[0].item() == pytest.approx(wanted, rel=1e-5)
 
 
 def test_procrustes_matches_scipy():

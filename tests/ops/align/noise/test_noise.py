@@ -1,10 +1,12 @@
 import math
+from dataclasses import replace
 from random import Random
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.distributions import Categorical, kl_divergence
 from torch.testing import assert_close
 
 from support import formatter, load, stock, stock_log_probs, tllm, write_rows
@@ -76,11 +78,50 @@ def test_mu_0_is_noisy_sft_and_sft_is_the_stock_loss(tiny):
     assert loss == pytest.approx(wanted.item(), abs=1e-5)
 
 
-@pytest.mark.parametrize("loss", ["published", "released", "consistency"])
-def test_the_other_losses_give_a_gradient(tiny, loss):
-    value, gradient, _ = first_step(tiny(), loss=loss)
-    assert math.isfinite(value)
-    assert gradient[0].any()
+def stock_loss(net, noiser, rows, name):
+    """The loss of a batch of two rows, each of which is the other's unrelated one."""
+
+    def predicted(item, instruction, labels):
+        example = noiser.example(replace(item, instruction=instruction), closed=True)
+        tokens = example.tokens[: example.scored[0]] + labels[:-1]
+        return Categorical(logits=net(torch.tensor([tokens])).logits[0, -len(labels) :])
+
+    targets = [noiser.example(row, closed=True).labels for row in rows]
+    clean, noisy, other, fit = [], [], [], []
+    for row, unrelated, labels in zip(rows, rows[::-1], targets, strict=True):
+        clean.append(predicted(row, row.instruction, labels))
+        noisy.append(predicted(row, row.noisy[0], labels))
+        other.append(predicted(unrelated, unrelated.instruction, labels))
+        fit.append(-sum(x[-1].log_prob(torch.tensor(labels)) for x in (clean, noisy)))
+    fit = torch.cat(fit)
+    near, far = (
+        torch.stack([kl_divergence(*pair).sum() for pair in zip(noisy, side, strict=True)])
+        for side in (clean, other)
+    )
+    if name == "published":
+        return (near - far).mean()
+    if name == "released":
+        shared = min(map(len, targets))
+        gap = 0
+        for own in (0, 1):
+            ends = (Categorical(logits=x.logits[:shared]) for x in (clean[1 - own], noisy[own]))
+            gap += kl_divergence(clean[own], noisy[own]).mean() - kl_divergence(*ends).mean()
+        contrast = 1000 * gap.clamp(max=0).exp()
+        return fit.mean() + contrast * min(1, (fit.mean() / contrast).item())
+    pushed = far.clamp(max=noiser.settings.cap).sum() if name == "bounded" else 0
+    return (fit.sum() + noiser.settings.mu * (near.sum() - pushed)) / len(fit)
+
+
+@pytest.mark.parametrize("name", ["bounded", "published", "released", "consistency"])
+def test_each_loss_and_its_gradient_follow_the_equation_on_the_stock_model(tiny, name):
+    rows = read_items([ROWS[0] | {"noisy": "Gvie teh size"}, ROWS[1] | {"noisy": "Deos it rnig"}])
+    noiser = Noiser(formatter(tiny()), NoiseSettings(loss=name, mu=0.7, cap=50), {})
+    trainable, net = TrainableModel(load(tiny()), TrainPlan.constant(1, 1e-3), 0), stock(tiny())
+    gradient, row = Denoising(trainable, rows, noiser, 2, 0).gradient(0)
+    wanted = stock_loss(net, noiser, rows, name)
+    assert row["loss"] == pytest.approx(wanted.item(), abs=1e-4)
+    slopes = torch.autograd.grad(wanted, list(net.parameters()))
+    assert_close(list(gradient), list(slopes), atol=1e-4, rtol=1e-3)
 
 
 def test_a_long_row_loses_input_and_never_its_target(tiny):

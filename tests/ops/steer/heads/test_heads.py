@@ -1,5 +1,6 @@
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,8 +11,8 @@ from support import ROOT, tllm
 from tllm.ops.core.checkpoints.circuits import read_circuit
 from tllm.ops.core.checkpoints.files import open_model_files
 from tllm.ops.core.data.images import read_pictures
-from tllm.ops.steer.heads.selection import gradient_scores, strip_shares
-from tllm.ops.steer.heads.settings import DEFAULT_TEMPLATE
+from tllm.ops.steer.heads.selection import gradient_scores, select, strip_shares
+from tllm.ops.steer.heads.settings import DEFAULT_TEMPLATE, HeadSettings
 from tllm.ops.steer.heads.trials import Bench, LabelledImages, class_texts
 from vision_support import colour_folders, image_text_net, opened, planted_clip, save_image_text
 
@@ -33,9 +34,29 @@ def planted(tmp_path_factory):
     return planted_clip(tmp_path_factory.mktemp("clip"))
 
 
-def test_uniform_attention_scores_the_strips_share():
-    assert strip_shares(torch.ones(1, 197, 197), True, True).item() == pytest.approx(28 / 196)
-    assert strip_shares(torch.ones(1, 196, 196), False, False).item() == pytest.approx(28 / 196)
+def test_a_head_scores_its_share_of_attention_on_the_two_bottom_rows():
+    attention = torch.ones(2, 197, 197)
+    attention[:, 0, 0] = 50  # the class token's attention to itself does not count
+    attention[0, 0, -28:] = attention[1, 1:, -14:] = 3
+    uniform, from_cls, from_patches = 28 / 196, 84 / 252, 56 / 224
+    assert strip_shares(attention, True, True).tolist() == pytest.approx([from_cls, uniform])
+    assert strip_shares(attention, True, False).tolist() == pytest.approx([uniform, from_patches])
+    patches = strip_shares(attention[:, 1:, 1:], False, False)
+    assert patches.tolist() == pytest.approx([uniform, from_patches])
+
+
+def test_selection_skips_useless_heads_and_those_that_break_the_budget():
+    def images(start, effects):
+        return SimpleNamespace(
+            accuracy=lambda circuit, keep=False: start + sum(effects[n] for _, n in circuit),
+            guesses=lambda circuit, keep: None,
+        )
+
+    clean = images(0.9, [-0.006, 0, -0.006, -0.003, 0])
+    attacked = images(0.2, [0.1, 0, 0.3, 0.1, -0.1])
+    heads = [(0, n) for n in range(5)]
+    assert select(heads, clean, attacked, HeadSettings(budget=0.01)) == [(0, 0), (0, 3)]
+    assert select(heads, clean, attacked, HeadSettings(budget=0.01, patience=2)) == [(0, 0)]
 
 
 @pytest.mark.parametrize("kind", ["clip", "siglip"])
@@ -56,8 +77,10 @@ def test_cls_ablation_spares_that_layers_patches(tmp_path):
     with model.gated(model.gates([(0, 1)]), "cls"):
         changed = model.advance(states, 0, 1)
     plain = model.advance(states, 0, 1)
+    weight = model.blocks[0].self_attn.out_proj.weight.data
+    weight.view(16, model.heads, -1)[:, 1] = 0
     assert torch.equal(changed[:, 1:], plain[:, 1:])
-    assert not torch.allclose(changed[:, 0], plain[:, 0])
+    assert_close(changed[:, 0], model.advance(states, 0, 1)[:, 0])
 
 
 def test_gradient_scores_and_reused_states_match_slow_references(siglip, pictures):
