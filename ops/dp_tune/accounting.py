@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
-from tllm.ops.core.errors import InputError, import_extra
+from tllm.ops.core.errors import InputError
 
 # Grids for the privacy loss. Both round against us, so each gives an upper bound on ε.
 FINE, COARSE = 1e-4, 2e-3
 LEAST_NOISE, _MOST_NOISE = 0.3, 1e4
 _NUDGE = 1.001
+_TOLERANCE = 5e-4  # in the logarithm of the noise
 
 
 @dataclass(frozen=True)
@@ -26,19 +27,16 @@ class Charge:
 
 @lru_cache(maxsize=32)
 def _distribution(charge: Charge, grid: float) -> Any:
-    library = import_extra("dp_accounting.pld.privacy_loss_distribution", "dp")
+    from tllm.ops.dp_tune.gaussian import step_distribution  # numpy is slow to import
+
     whole = charge.sample_rate == 1  # then the steps are one Gaussian, exactly
     noise = charge.noise_multiplier / (math.sqrt(charge.steps) if whole else 1)
-    step = library.from_gaussian_mechanism(
-        noise, sampling_prob=charge.sample_rate, value_discretization_interval=grid
-    )
+    step = step_distribution(charge.sample_rate, noise, grid)
     return step if whole else step.self_compose(charge.steps)
 
 
-def spent(charges: Sequence[Charge], delta: float, grid: float = FINE) -> float:
-    """The ε of all the charges together."""
-    if not (charges := [charge for charge in charges if charge.steps]):
-        return 0.0
+@lru_cache(maxsize=1024)
+def _epsilon(charges: tuple[Charge, ...], delta: float, grid: float) -> float:
     # Tiny noise spreads the loss so widely that a fine grid would fill the memory.
     spread = max(c.steps * c.sample_rate / c.noise_multiplier**2 for c in charges)
     grid *= 10 ** max(0, math.ceil(math.log10(spread / 200)))
@@ -46,6 +44,12 @@ def spent(charges: Sequence[Charge], delta: float, grid: float = FINE) -> float:
     for charge in charges[1:]:
         total = total.compose(_distribution(charge, grid))
     return float(total.get_epsilon_for_delta(delta))
+
+
+def spent(charges: Sequence[Charge], delta: float, grid: float = FINE) -> float:
+    """The ε of all the charges together."""
+    taken = tuple(charge for charge in charges if charge.steps)
+    return _epsilon(taken, delta, grid) if taken else 0.0
 
 
 def calibrate(
@@ -71,7 +75,7 @@ def calibrate(
         while True:
             other = min(max(start + (stride if too_quiet else -stride), lowest), highest)
             if (excess(other, grid) > 0) != too_quiet:
-                return float(brentq(excess, start, other, args=(grid,), xtol=5e-4))
+                return float(brentq(excess, start, other, args=(grid,), xtol=_TOLERANCE))
             if other in {lowest, highest}:
                 return other
             start, stride = other, min(2 * stride, 0.5)
@@ -81,7 +85,10 @@ def calibrate(
     guess = max(1.0, 4 * sample_rate * math.sqrt(steps) / epsilon)
     found = solve(math.log(min(guess, _MOST_NOISE)), 0.25, rough)
     if exact:
-        found = solve(found, 0.005, FINE)
+        # The fine grid is slow, so it is searched only if it would move the answer.
+        gain = excess(found, rough) - excess(found, FINE)
+        if abs(gain) > excess(found - _TOLERANCE, rough) - excess(found, rough):
+            found = solve(found, 0.005, FINE)
         while found < math.log(_MOST_NOISE) and excess(found, FINE) > 0:
             found += math.log(_NUDGE)
     if found >= math.log(_MOST_NOISE):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from dp_accounting.pld.privacy_loss_distribution import from_gaussian_mechanism
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import optimize, stats
@@ -16,6 +17,7 @@ from tllm.ops.dp_tune import PrivacySettings, account
 from tllm.ops.dp_tune.accounting import Charge, affordable, calibrate, spent
 from tllm.ops.dp_tune.batch_size import Candidate, recommend
 from tllm.ops.dp_tune.clip_bound import best_bound
+from tllm.ops.dp_tune.gaussian import step_distribution
 from tllm.ops.dp_tune.ledger import LedgerEntry, locked, read_ledger
 
 STEP = LedgerEntry(run="r", sample_rate=0.1, noise_multiplier=4, private=True)
@@ -53,6 +55,17 @@ def test_reference_epsilons(rate, steps, noise, delta, epsilon):
 def test_full_batches_compose_as_gaussians_do(first, second, steps):
     exact = gaussian_epsilon(math.hypot(math.sqrt(steps) / first, 1 / second))
     assert exact <= spent([Charge(1, first, steps), Charge(1, second, 1)], 1e-5) <= exact + 1e-3
+
+
+@pytest.mark.parametrize(("rate", "noise"), [(1, 2.0), (0.9, 0.5), (0.2, 1.0), (1e-4, 30.0)])
+def test_a_step_has_the_librarys_distribution(rate, noise):
+    flags = {"sampling_prob": rate, "value_discretization_interval": 2e-3}
+    ours, wanted = step_distribution(rate, noise, 2e-3), from_gaussian_mechanism(noise, **flags)
+    for side in ("_pmf_remove", "_pmf_add"):  # either could hide behind the other
+        first, second = (getattr(x, side).self_compose(7) for x in (ours, wanted))
+        for delta in (1e-2, 1e-5, 1e-9):
+            found = first.get_epsilon_for_delta(delta)
+            assert found == pytest.approx(second.get_epsilon_for_delta(delta), abs=1e-5)
 
 
 def test_calibration_just_meets_the_budget_after_earlier_spending():

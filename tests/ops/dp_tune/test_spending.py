@@ -39,7 +39,7 @@ def tune(tiny, rows, tmp_path):
 
 def composed(*runs):
     """From the library's own accountant, and each run's own steps."""
-    accountant = PLDAccountant()
+    accountant = PLDAccountant(value_discretization_interval=2e-3)
     for found in (ran.result["metrics"] for ran in runs):
         noise = GaussianDpEvent(found["noise_multiplier"])
         accountant.compose(PoissonSampledDpEvent(found["sample_rate"], noise), found["steps"])
