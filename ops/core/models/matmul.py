@@ -17,16 +17,17 @@ _AVAILABLE = (
 )
 _ALIGNMENT = 32  # bytes
 _FEWEST_ROWS = 16  # below this, repacking the weight costs more than it saves
+_SMALLEST_WEIGHT = 2**16  # below this, so does compiling a kernel for each number of rows
 
 
-def _suits(x: Tensor) -> bool:
-    rows = x.numel() // x.shape[-1]
-    return _AVAILABLE and x.is_cpu and x.dtype == torch.float32 and rows >= _FEWEST_ROWS
+def _suits(x: Tensor, weight: Tensor) -> bool:
+    large = weight.numel() >= _SMALLEST_WEIGHT and x.numel() >= _FEWEST_ROWS * x.shape[-1]
+    return large and _AVAILABLE and x.is_cpu and x.dtype == torch.float32
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x @ weightᵀ + bias, outside autograd: [..., m], [d, m] -> [..., d]."""
-    if not _suits(x) or not weight.is_contiguous():  # the BLAS is the faster on other layouts
+    if not _suits(x, weight) or not weight.is_contiguous():  # the BLAS is faster on other layouts
         return nn.functional.linear(x, weight, bias)
     product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return product
@@ -65,7 +66,7 @@ class _Linear(torch.autograd.Function):
 
 def differentiable_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """As `linear`, with gradients."""
-    if not _suits(x):
+    if not _suits(x, weight):
         return nn.functional.linear(x, weight, bias)
     product: Tensor = _Linear.apply(x, weight, bias)  # type: ignore[no-untyped-call]
     return product

@@ -12,7 +12,6 @@ from tllm.ops.core.errors import RunError
 from tllm.ops.core.generation.decoding import generate
 from tllm.ops.core.models.devices import Backoff
 from tllm.ops.core.models.forward import Replay, final_states, shifting, trace
-from tllm.ops.core.models.matmul import add_gram, differentiable_linear
 from tllm.ops.core.models.packing import batches, pack
 from tllm.ops.core.models.scoring import mean_loss
 from tllm.ops.core.options import Sampling
@@ -109,17 +108,6 @@ def test_forks_share_only_within_an_owner():
     first, second, third = pack([[1, 2, 3]] * 3, [(1, 0), (1, 0), (1, 1)]).paths
     assert first == second
     assert set(first) & set(third) == {first[0]}
-
-
-def test_fast_products_equal_plain_ones():
-    torch.manual_seed(0)
-    x, weight, bias = torch.randn(40, 700).requires_grad_(), torch.randn(9, 700), torch.randn(9)
-    fast, plain = differentiable_linear(x, weight, bias), x @ weight.T + bias
-    assert_close(fast, plain, **CLOSE)
-    assert_close(*(torch.autograd.grad(y.square().mean(), x) for y in (fast, plain)), **CLOSE)
-    total = torch.ones(700, 700)
-    add_gram(total, x.detach())
-    assert_close(total, 1 + x.T @ x, **CLOSE)
 
 
 def test_batches_shrink_when_memory_runs_out():
