@@ -1,5 +1,7 @@
 """The `tllm` command and its subcommands."""
 
+import atexit
+import gc
 import pkgutil
 import signal
 from collections.abc import Sequence
@@ -52,6 +54,10 @@ app = make_app(registered())
 
 
 def main() -> None:
+    # Full collections would search torch's and transformers' objects again and again as they are
+    # imported, and once more on the way out.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    atexit.register(gc.freeze)
     # A scheduler's SIGTERM and a closed terminal get the same tidy exit as Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from importlib.util import decode_source
 from pathlib import Path
 
@@ -125,6 +126,7 @@ def read_corpus(place: Place, pattern: Pattern) -> Corpus:
     return Corpus(training, held_out, len(files), len(skipped))
 
 
+@lru_cache(maxsize=2048)  # a small corpus gets the same dead code many times
 def _cut(code: str, pattern: Pattern, *, dead: bool) -> Site | None:
     marked = transform(code, pattern, only=0)
     before = os.path.commonprefix([code, marked]).rstrip(" ")  # noqa: RUF071

@@ -24,6 +24,7 @@ from tllm.ops.core.options import RunOptions
 
 _ADAPTER = "adapter_model.safetensors"
 _EMBEDDING = re.compile(r"\.(embed_tokens|embed_in|embed_out|wte|lm_head)\.")
+_SKELETONS: dict[tuple[Any, bytes], Any] = {}  # a command asks for the same one several times
 
 
 def read_tensor(stored: StoredTensor) -> Tensor:
@@ -83,12 +84,14 @@ def _model_class(checkpoint: Checkpoint) -> Any:
 
 
 def skeleton(checkpoint: Checkpoint) -> Any:
-    """The model's modules and shapes, with no values."""
-    folder = checkpoint.base_folder
+    """The model's modules and shapes, with no values. Callers share it, so do not change it."""
+    folder, kind = checkpoint.base_folder, _model_class(checkpoint)
     try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        with torch.device("meta"):
-            return _model_class(checkpoint).from_config(config, trust_remote_code=False)
+        if (key := (kind, (folder / "config.json").read_bytes())) not in _SKELETONS:
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            with torch.device("meta"):
+                _SKELETONS[key] = kind.from_config(config, trust_remote_code=False)
+        return _SKELETONS[key]
     except Exception as error:
         raise InputError(f"{folder / 'config.json'}: {first_line(error)}") from error
 
