@@ -15,7 +15,7 @@ OTHERS := $(SMALL) $(CHAT)
 	example-mpc-infer example-watermark example-fingerprint example-similarity \
 	example-experts example-noise example-agent example-masked example-heads \
 	example-diffusion example-modalities example-attributes example-market example-preferences \
-	example-pipeline reference test lint install
+	example-pipeline reference test test-pretrained lint install
 
 demo: example-edit
 
@@ -146,7 +146,11 @@ reference: $(INSTALLED)
 	$(BIN)/python docs/reference.py > docs/reference.md
 
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist worksteal -m 'not pretrained'
+
+# One process, so that each model computes on every core.
+test-pretrained: $(INSTALLED)
+	$(BIN)/pytest -q -m pretrained
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
