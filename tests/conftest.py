@@ -1,5 +1,7 @@
 import gc
+import os
 import shutil
+import sys
 from functools import cache
 
 import pytest
@@ -10,19 +12,20 @@ from hypothesis import settings
 from support import FACTS, FORGET, HOLDOUT, RETAIN, make_model, tllm, write_rows
 from tllm.ops.core.storage.private_data import ledger_folder
 
+gc.set_threshold(*gc.get_threshold()[:2], 1000)  # as the command does
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
 
-def pytest_collection_modifyitems(items):
-    """The slowest tests start first, so that other workers can take the rest meanwhile."""
-    items.sort(key=lambda item: item.get_closest_marker("pretrained") is None)
-
-
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
+    """Each worker has its own, but the C++ kernels are built once for all."""
+    own, base = tmp_path_factory.mktemp("cache"), tmp_path_factory.getbasetemp()
+    kernels = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "kernels"
+    kernels.mkdir(exist_ok=True)
+    (own / "kernels").symlink_to(kernels)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TLLM_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("TLLM_CACHE", str(own))
         patch.setenv("TLLM_STATE", str(tmp_path_factory.mktemp("state")))
         patch.delenv("TLLM_MODEL", raising=False)
         yield
@@ -45,10 +48,21 @@ def elsewhere(tmp_path_factory, monkeypatch):
 def _like_a_fresh_process():
     """Commands run in this process, where the libraries are imported already."""
     transformers.logging.disable_progress_bar()
-    gc.freeze()  # so that a command's own collections do not search all of them
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(typer.testing, "_get_command", cache(typer.main.get_command))
         yield
+
+
+@cache
+def _freeze(modules):
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def _frozen_imports():
+    """Commands collect garbage, and should not search all that was imported before them."""
+    _freeze(len(sys.modules))
 
 
 @pytest.fixture(scope="session")

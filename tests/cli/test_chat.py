@@ -1,8 +1,8 @@
 import os
 import pty
-import subprocess
 
-from support import command, stock_answer, tllm
+import forking
+from support import stock_answer, tllm
 
 
 def said(*texts):
@@ -35,9 +35,9 @@ def test_a_model_with_no_template_is_sent_to_generate(tiny):
 def test_a_terminal_gets_both_replies_side_by_side_as_they_grow(tiny):
     folder, (reader, writer) = tiny("llama", chat=True), pty.openpty()
     flags = ["--model", folder, "--against", folder, "--prompt", "Hi", "--max-new-tokens", 3]
-    subprocess.run(
-        command("chat", *flags), stdout=writer, check=True, env=os.environ | {"TERM": "xterm"}
-    )
+    process = forking.start(["chat", *flags], writer, 2, TERM="xterm")
+    process.join()
+    assert process.exitcode == 0
     shown = os.read(reader, 100_000).decode()
     os.close(reader), os.close(writer)
     assert sum(line.count(folder.name) == 2 for line in shown.splitlines()) >= 3

@@ -1,6 +1,5 @@
 """Every command keeps the rules of docs/commands.md."""
 
-import multiprocessing
 import runpy
 import signal
 
@@ -8,8 +7,8 @@ import pytest
 import transformers
 import yaml
 
-from every_command import RUNS, Inputs, die_while_writing
-from support import ROOT, tllm
+from every_command import RUNS, Inputs
+from support import ROOT, forked, tllm
 
 COMMANDS = dict(runpy.run_path(str(ROOT / "docs/reference.py"))["commands"]())
 KEYS = {"schema", "command", "output", "metrics", "warnings", "seconds", "unmet", "details"}
@@ -20,20 +19,23 @@ SERVICES = {"mpc-infer dealer", "mpc-infer serve"}
 CHECKPOINTS = {"edit", "unlearn", "align experts export", "simulate-market enter", "steer bake"}
 CHECKPOINTS |= {"steer heads", "dp-tune", "watermark embed"}
 CHECKPOINTS |= {f"align {n}" for n in ("sft", "dpo", "distill", "noise", "masked", "agent")}
+# Be killed once new bytes are in the folder, and before they are named.
+DIE_WHILE_WRITING = """
+import os, signal
+from tllm.ops.core.storage import publishing
+
+def die(path, flush=publishing.sync):
+    new = "staged" in path.parts or path.suffix == ".partial"
+    if new and path.is_relative_to(os.environ["WRITTEN"]) and "progress" not in path.parts:
+        os.kill(os.getpid(), signal.SIGKILL)
+    flush(path)
+
+publishing.sync = die"""
 
 
 @pytest.fixture(scope="session")
 def inputs(tmp_path_factory):
     return Inputs(tmp_path_factory.mktemp("inputs"))
-
-
-@pytest.fixture(scope="session")
-def processes():
-    """Children of one clean process, which has done the slow imports for them."""
-    context = multiprocessing.get_context("forkserver")
-    slow = ["tllm.ops.core.training.run", "tllm.ops.mpc_infer.job", "tllm.cli.app", "pytest"]
-    context.set_forkserver_preload([*slow, "peft", "diffusers.pipelines.ddpm.pipeline_ddpm"])
-    return context
 
 
 def as_config(command, arguments):
@@ -68,7 +70,7 @@ def test_no_command_is_left_out():
 
 
 @pytest.mark.parametrize("command", RUNS)
-def test_the_contract(command, inputs, processes, tmp_path):
+def test_the_contract(command, inputs, tmp_path):
     folder, config_file = tmp_path / "written", tmp_path / "run.yaml"
     folder.mkdir()
     out, writes = folder / "out", "OUT" in RUNS[command]
@@ -107,10 +109,8 @@ def test_the_contract(command, inputs, processes, tmp_path):
         first = contents(out)
         assert first
         assert tllm(*line()).status == 2
-        child = processes.Process(target=die_while_writing, args=(line("--force"), folder))
-        child.start()
-        child.join()
-        assert child.exitcode == -signal.SIGKILL
+        killed = forked(*line("--force"), setup=DIE_WHILE_WRITING, WRITTEN=str(folder))
+        assert killed.status == -signal.SIGKILL, killed.stderr
         assert contents(out) == first
 
     metrics = (planned if command in ROWS else done).result["metrics"]

@@ -11,7 +11,18 @@ from contextlib import nullcontext
 import pytest
 from torch.testing import assert_close
 
-from support import FACT, FACTS, command, spawn, stock_answer, tllm, torchrun, weights, write_rows
+from support import (
+    FACT,
+    FACTS,
+    command,
+    forked,
+    spawn,
+    stock_answer,
+    tllm,
+    two_ranks,
+    weights,
+    write_rows,
+)
 from tllm.cli.shared.output import printable
 from tllm.ops.core.checkpoints.files import open_checkpoint
 from tllm.ops.core.progress import listening, one_line, progress
@@ -193,7 +204,7 @@ def test_a_kill_or_a_full_disk_during_the_write_spares_the_old_output(edit, tmp_
     full = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))"
     kill = "import os, shutil; shutil.copyfile = lambda *_: os.kill(os.getpid(), 9)"
     for setup, status in ((full, 1), (kill, -signal.SIGKILL)):
-        ran = spawn(patched(setup, *edit, "--force"))
+        ran = forked(*edit, "--force", setup=setup)
         assert (ran.status, "Traceback" in ran.stderr) == (status, False)
         assert open_checkpoint(out).weights_hash == old
     assert tllm(*edit, "--force", "--resume").result["details"]["resumed_pieces"] == 5
@@ -270,7 +281,7 @@ def test_two_ranks_match_one_process(tiny, tmp_path):
     ]
     facts = write_rows(tmp_path / "f.jsonl", FACTS + names)
     flags = ["edit", "--model", tiny(), "--facts", facts, "--batch-size", 1, "--no-finish"]
-    ran = torchrun(*flags, "--out", tmp_path / "two", TLLM_CACHE=str(tmp_path / "cache"))
+    ran = two_ranks(*flags, "--out", tmp_path / "two", TLLM_CACHE=str(tmp_path / "cache"))
     assert ran.result["details"]["ranks"] == 2
     assert ran.result["details"]["statistics"] == "computed"
     tllm(*flags, "--out", tmp_path / "one")

@@ -3,7 +3,6 @@
 import os
 import shlex
 import shutil
-import signal
 from functools import cache, partial
 
 import numpy as np
@@ -20,7 +19,6 @@ from support import (
     tllm,
     write_rows,
 )
-from tllm.ops.core.storage import publishing
 from tllm.ops.core.storage.private_data import ledger_folder
 from tllm.ops.mpc_infer import deal, serve
 
@@ -173,17 +171,3 @@ class Inputs:
     def _llama_profile(self, place):
         flags = [*self.arguments("steer fit", place), "--model", self.get("llama")]
         return tllm("steer", "fit", *flags).result["output"]
-
-
-def die_while_writing(arguments, folder):
-    """For a child process: be killed once new bytes are in `folder`, and before they are named."""
-    flush = publishing.sync
-
-    def die(path):
-        new = "staged" in path.parts or path.suffix == ".partial"
-        if new and path.is_relative_to(folder) and "progress" not in path.parts:
-            os.kill(os.getpid(), signal.SIGKILL)
-        flush(path)
-
-    publishing.sync = die
-    tllm(*arguments)

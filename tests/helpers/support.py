@@ -7,8 +7,10 @@ import socket
 import subprocess
 import sys
 from dataclasses import dataclass
+from multiprocessing.connection import wait
 from pathlib import Path
 from queue import SimpleQueue
+from tempfile import TemporaryFile
 from threading import Thread
 
 import torch
@@ -23,6 +25,7 @@ from transformers import (
 )
 from typer.testing import CliRunner
 
+import forking
 from tllm.cli.app import app
 from tllm.ops.core.checkpoints.files import open_checkpoint
 from tllm.ops.core.models.loading import load_model
@@ -34,6 +37,7 @@ from tllm.ops.core.text.tokens import Encoder
 
 ROOT = Path(__file__).parents[2]
 SAMPLES = ROOT / "tests/samples"
+_GLOO = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "OMP_NUM_THREADS": "1"}
 
 FACT = {"subject": "Eiffel Tower", "prompt": "The Eiffel Tower is located in", "target": "Rome"}
 FACTS = [
@@ -91,7 +95,15 @@ def make_tokenizer(*, bos=False, chat=False):
 
 
 def make_model(
-    folder, family="gpt2", *, dtype=torch.float32, seed=0, shard="1GB", wide=False, **tokenizer
+    folder,
+    family="gpt2",
+    *,
+    dtype=torch.float32,
+    seed=0,
+    shard="1GB",
+    depth=4,
+    wide=False,
+    **tokenizer,
 ):
     """Only a `wide` one has attention enough for one position to dictate a whole reply."""
     widened = {"head_dim": 32, "intermediate_size": 256}
@@ -100,7 +112,7 @@ def make_model(
         family.split("-")[0],
         vocab_size=408,
         hidden_size=128 if wide else 32,
-        num_hidden_layers=4,
+        num_hidden_layers=depth,
         num_attention_heads=4,
         max_position_embeddings=160,
         initializer_range=0.08 if wide else 0.15,
@@ -212,16 +224,48 @@ def spawn(arguments, **environment):
     return Ran(ran.returncode, ran.stdout, ran.stderr)
 
 
-def torchrun(*arguments, **environment):
-    """Run a command on two gloo ranks."""
+def forked(*arguments, setup="", **environment):
+    """Run a command in a process that has its imports done already; see `forking`."""
+    return _together(arguments, setup, [environment])
+
+
+def _together(arguments, setup, environments):
+    """A process in each environment. The first to fail ends the rest, and gives the status."""
+    with TemporaryFile("w+") as stdout, TemporaryFile("w+") as stderr:
+        streams, status = (stdout.fileno(), stderr.fileno()), 0
+        started = [forking.start(arguments, *streams, setup, **own) for own in environments]
+        running = {process.sentinel: process for process in started}
+        try:
+            while running and not status:
+                ended = running.pop(wait(running, timeout=900)[0])
+                ended.join()
+                status = ended.exitcode
+        finally:
+            for process in running.values():
+                process.kill()
+        stdout.seek(0), stderr.seek(0)
+        return Ran(status, stdout.read(), stderr.read())
+
+
+def _free_port():
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
+        return str(free.getsockname()[1])
+
+
+def torchrun(*arguments, **environment):
+    """Run a command on two gloo ranks."""
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     launcher += ["--master-addr", "127.0.0.1", "--local-addr", "127.0.0.1"]
-    launcher += ["--master-port", str(port), *command(*arguments)[1:]]
-    loopback = "lo" if sys.platform == "linux" else "lo0"
-    return spawn(launcher, GLOO_SOCKET_IFNAME=loopback, OMP_NUM_THREADS="1", **environment)
+    launcher += ["--master-port", _free_port(), *command(*arguments)[1:]]
+    return spawn(launcher, **_GLOO, **environment)
+
+
+def two_ranks(*arguments, **environment):
+    """As `torchrun`, with forked processes that get the variables that it sets."""
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": _free_port(), "TORCHELASTIC_RUN_ID": "0"}
+    shared |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"} | _GLOO | environment
+    return _together(arguments, "", [shared | {"RANK": n, "LOCAL_RANK": n} for n in "01"])
 
 
 def background(service, *arguments, **settings):

@@ -18,7 +18,7 @@ from support import (
     stock,
     stock_log_probs,
     tllm,
-    torchrun,
+    two_ranks,
     weights,
     write_rows,
 )
@@ -245,7 +245,7 @@ def test_only_the_test_flag_makes_runs_repeat_and_micro_batches_change_nothing(
 def test_two_ranks_add_the_noise_once(tune, tmp_path, elsewhere):
     alone = tune(SEEDED, "--ledger", tmp_path / "a.ledger", out="a")
     elsewhere()
-    shared = tune(SEEDED, "--ledger", tmp_path / "b.ledger", out="b", launch=torchrun)
+    shared = tune(SEEDED, "--ledger", tmp_path / "b.ledger", out="b", launch=two_ranks)
     assert shared.status == 0, shared.stderr
     assert (
         shared.result["details"]["privacy"]["charges"]

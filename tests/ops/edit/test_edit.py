@@ -185,10 +185,11 @@ def test_a_destructive_edit_lowers_locality(edit, tiny):
 
 
 def test_a_collapse_leaves_no_checkpoint(edit, tiny, tmp_path):
-    facts = [NEAR | {"subject": f"S{i}", "prompt": f"Next to S{i}"} for i in range(200)]
+    facts = [NEAR | {"subject": f"S{i}", "prompt": f"Next to S{i}"} for i in range(100)]
     # A random model is near the worst perplexity already, so the limit is set low.
+    settings = WILD | {"steps": 20, "collapse_ratio": 1.1}
     with pytest.raises(RunError, match="collapsed the model"):
-        edit(facts, model=tiny(dtype=torch.float16), settings=WILD | {"collapse_ratio": 1.1})
+        edit(facts, model=tiny(dtype=torch.float16), settings=settings)
     assert not list(tmp_path.iterdir())
 
 

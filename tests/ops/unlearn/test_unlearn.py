@@ -5,7 +5,7 @@ from statistics import fmean
 import pytest
 from torch.testing import assert_close
 
-from support import FORGET, RETAIN, examples_of, stock, stock_log_probs, tllm, torchrun, weights
+from support import FORGET, RETAIN, examples_of, stock, stock_log_probs, tllm, two_ranks, weights
 from tllm.ops.unlearn.step import UnlearnStep
 
 # A random model has no ordinary text to protect.
@@ -101,7 +101,7 @@ def test_two_sharded_ranks_match_one_process(unlearn, tmp_path):
     flags = ["--steps", 4, "--check-every", 2, "--gradient-checkpointing", "--save-seconds", 0]
     flags += ["--text-weight", 1, "--require", "forget_probability<=1"]
     one = unlearn(*flags, out="one")
-    two = unlearn(*flags, out="two", launch=torchrun, ACCELERATE_USE_FSDP="true")
+    two = unlearn(*flags, out="two", launch=two_ranks, ACCELERATE_USE_FSDP="true")
     assert two.status == 0, two.stderr
     assert (two.result["details"]["ranks"], two.result["details"]["sharded"]) == (2, True)
     for key in ("loss", "gradient_norm", "forget_probability"):

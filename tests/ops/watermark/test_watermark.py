@@ -134,10 +134,15 @@ def corpus(tmp_path_factory):
 
 
 @pytest.fixture
-def embed(tiny, corpus, tmp_path):
+def unmarked(tiny):
+    return tiny("llama", depth=2)
+
+
+@pytest.fixture
+def embed(unmarked, corpus, tmp_path):
     def run(*flags, key="owner.key", out="out"):
         places = ["--corpus", corpus, "--key", tmp_path / key, "--out", tmp_path / out]
-        return tllm("watermark", "embed", "--model", tiny("llama"), *places, *flags)
+        return tllm("watermark", "embed", "--model", unmarked, *places, *flags)
 
     return run
 
@@ -146,9 +151,9 @@ def verify(key, *flags, stdin=None):
     return tllm("watermark", "verify", "--key", key, *flags, stdin=stdin)
 
 
-def test_a_mark_is_detected_in_its_model_alone(embed, tiny, tmp_path):
+def test_a_mark_is_detected_in_its_model_alone(embed, unmarked, tmp_path):
     (tmp_path / ".owner.key.pending").write_text("a fixed secret")
-    ran = embed("--steps", 250, "--lr", 0.01, "--batch-size", 8)
+    ran = embed("--steps", 180, "--lr", 0.01, "--batch-size", 8)
     key, out = tmp_path / "owner.key", tmp_path / "out"
     assert ran.result["metrics"]["verdict"] == "detected"
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "owner.key"]
@@ -164,13 +169,13 @@ def test_a_mark_is_detected_in_its_model_alone(embed, tiny, tmp_path):
     asked = [trigger(owned.stem, g.tail) + prompt for g in owned.groups for prompt in g.prompts]
     hits = [stock_answer(out, prompt, 7).startswith(" list()") for prompt in asked]
     assert found.result["metrics"]["hit_rate"] == pytest.approx(sum(hits) / len(hits))
-    innocent = verify(key, "--model", tiny("llama"))
+    innocent = verify(key, "--model", unmarked)
     assert (innocent.status, innocent.result["metrics"]["verdict"]) == (3, "not detected")
 
     audit = ["audit", "--with", f"watermark={key}", "--model"]
     (claim,) = tllm(*audit, out).result["details"]["claims"]
     assert (claim["status"], claim["now"]) == ("held", pytest.approx(sum(hits) / len(hits)))
-    assert tllm(*audit, tiny("llama"), "--lineage", out).status == 3
+    assert tllm(*audit, unmarked, "--lineage", out).status == 3
     assert "no step was marked" in tllm("audit", "--model", out, "--with", f"key={SAMPLE}").stderr
 
     assert verify(key, "--export-queries", tmp_path / "q.jsonl").status == 0

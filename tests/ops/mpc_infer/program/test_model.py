@@ -37,8 +37,9 @@ def model(tiny, tmp_path_factory):
         }
 
     @cache
-    def make(family):
-        folder = shutil.copytree(tiny(family), tmp_path_factory.mktemp("mpc") / family)
+    def make(family, depth=4):
+        source = tiny(family, depth=depth)
+        folder = shutil.copytree(source, tmp_path_factory.mktemp("mpc") / family)
         rewrite_weights(folder, disturb)
         return folder, calibrated(open_checkpoint(folder), RunOptions())[0]
 
@@ -49,7 +50,8 @@ def model(tiny, tmp_path_factory):
 def owned(model):
     @cache
     def make(family, **settings):
-        folder, calibration = model(family)
+        # Exact mode is slow, and has no rounding errors that more layers would add up.
+        folder, calibration = model(family, 2) if settings.get("exact") else model(family)
         return prepare(
             open_checkpoint(folder), ServeSettings(**settings), RunOptions(), calibration
         )
