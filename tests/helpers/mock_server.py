@@ -58,5 +58,7 @@ def mock_server(answer, n="honour", fault=lambda _: None, delay=0, models=("tiny
         server.handle_error = lambda *_: None
         server.url = f"http://127.0.0.1:{server.server_port}/v1"
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        yield server
-        server.shutdown()
+        try:
+            yield server
+        finally:  # left running, its thread would spin on the closed socket and slow every test
+            server.shutdown()
