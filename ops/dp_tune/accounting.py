@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
-from tllm.ops.core.errors import InputError
+from tllm.ops.core.errors import InputError, import_extra
 
 # Grids for the privacy loss. Both round against us, so each gives an upper bound on ε.
 FINE, COARSE = 1e-4, 2e-3
@@ -25,10 +25,41 @@ class Charge:
     steps: int
 
 
+def _deltas(loss: Any, low: int, high: int, grid: float, removes: bool) -> Any:
+    """δ at each ε of the grid: the library's `get_delta_for_epsilon`, without its Python loop."""
+    import numpy as np  # slow to import, and --help needs none of it
+
+    epsilons = np.arange(low, high + 1) * grid
+    rate, sign = loss.sampling_prob, 1 if removes else -1
+    # The loss that the Gaussian alone has where the sampled one has ε; -inf beyond its range.
+    with np.errstate(divide="ignore"):
+        rest = np.minimum(np.log1p(-rate) - sign * epsilons, 0)
+        unsampled = sign * epsilons + np.log(-np.expm1(rest)) - math.log(rate)
+    cut = -sign * (0.5 + unsampled * loss.standard_deviation**2)
+    deltas = loss.mu_upper_cdf(cut) - np.exp(epsilons + loss.mu_lower_log_cdf(cut))
+    return np.clip(deltas, 0, 1)
+
+
+def step_distribution(rate: float, noise: float, grid: float) -> Any:
+    """One step, as the library's `from_gaussian_mechanism`: pessimistic connect-the-dots."""
+    distributions, mechanisms, masses = (
+        import_extra(f"dp_accounting.pld.{name}", "dp")
+        for name in ("privacy_loss_distribution", "privacy_loss_mechanism", "pld_pmf")
+    )
+
+    def side(removes: bool) -> Any:
+        kind = mechanisms.AdjacencyType["REMOVE" if removes else "ADD"]
+        loss = mechanisms.GaussianPrivacyLoss(noise, sampling_prob=rate, adjacency_type=kind)
+        bounds = loss.connect_dots_bounds()
+        low, high = math.floor(bounds.epsilon_lower / grid), math.ceil(bounds.epsilon_upper / grid)
+        deltas = _deltas(loss, low, high, grid, removes)
+        return masses.create_pmf_pessimistic_connect_dots_fixed_gap(grid, low, high, deltas)
+
+    return distributions.PrivacyLossDistribution(side(True), side(False) if rate < 1 else None)
+
+
 @lru_cache(maxsize=32)
 def _distribution(charge: Charge, grid: float) -> Any:
-    from tllm.ops.dp_tune.gaussian import step_distribution  # numpy is slow to import
-
     whole = charge.sample_rate == 1  # then the steps are one Gaussian, exactly
     noise = charge.noise_multiplier / (math.sqrt(charge.steps) if whole else 1)
     step = step_distribution(charge.sample_rate, noise, grid)

@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.testing import assert_close
 from transformers import AutoModelForImageTextToText, AutoTokenizer
 
-from support import ROOT, command, spawn, tllm, write_rows
+from support import ROOT, forked, tllm, write_rows
 from tllm.ops.align.attributes import evidence
 from tllm.ops.align.attributes.books import MOMENTUM, Books
 from tllm.ops.align.attributes.readout import fit_readout
@@ -140,7 +140,7 @@ def test_a_bundle_predicts_the_same_in_a_new_process(setting, tmp_path):
     flags = ["align", "attributes", "predict", "--model", tmp_path / "out", "--images", setting[1]]
     rows = tllm(*flags).rows
     assert {row["attribute"]: row["answer"] for row in rows} == ANSWERS
-    for here, there in zip(rows, spawn(command(*flags)).rows, strict=True):
+    for here, there in zip(rows, forked(*flags).rows, strict=True):
         assert np.log(list(there["probabilities"].values())) == pytest.approx(
             np.log(list(here["probabilities"].values())), abs=1e-4
         )
