@@ -49,6 +49,7 @@ def _like_a_fresh_process():
     """Commands run in this process, where the libraries are imported already."""
     transformers.logging.disable_progress_bar()
     with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")  # tiny weights load sooner without threads
         patch.setattr(typer.testing, "_get_command", cache(typer.main.get_command))
         yield
 

@@ -20,7 +20,7 @@ _SLOW = [
     "pytest",  # a child imports its parent's main module
 ]
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload([*_SLOW, "diffusers.pipelines.ddpm.pipeline_ddpm"])
+_CONTEXT.set_forkserver_preload(_SLOW)
 
 
 class _Descriptor:

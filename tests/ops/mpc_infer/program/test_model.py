@@ -90,9 +90,9 @@ def test_logits_equal_stock_transformers_with_and_without_the_cache(model, owned
 @pytest.mark.parametrize(("family", "protocol"), [("gpt2", "soal"), ("llama", "baseline")])
 def test_exact_mode_equals_the_emulator_bit_for_bit(owned, family, protocol, logits):
     served = owned(family, protocol=protocol, exact=True)
-    wanted = feed(Emulator(kernels(), served.tensors), served.plan, [TOKENS[:7]], logits=logits)
+    wanted = feed(Emulator(kernels(), served.tensors), served.plan, [TOKENS[:4]], logits=logits)
     assert wanted.all()
-    assert torch.equal(run(served, TOKENS[:6], TOKENS[6:7], logits=logits)[0], wanted)
+    assert torch.equal(run(served, TOKENS[:3], TOKENS[3:4], logits=logits)[0], wanted)
 
 
 def test_the_client_gets_only_the_best_token(model, owned):

@@ -1,9 +1,9 @@
 """The roles over TCP, from the command line, with peers that misbehave."""
 
 import json
+import os
 import shutil
 import socket
-import subprocess
 import time
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import permutations
@@ -17,7 +17,8 @@ from cryptography.hazmat.primitives.serialization import Encoding, load_pem_priv
 from three_roles import kernels
 from transformers import AutoTokenizer
 
-from support import ROOT, background, command, rewrite_weights, stock, tllm
+import forking
+from support import ROOT, background, rewrite_weights, stock, tllm
 from tllm.ops.mpc_infer import Network, ServeSettings, deal, serve
 from tllm.ops.mpc_infer.network.connections import Connector, PeerError
 from tllm.ops.mpc_infer.network.wire import HEADER, Channel
@@ -273,10 +274,12 @@ def test_three_processes_with_mutual_tls(tiny, keys):
     def start(role, *flags):
         flags = (*flags, "--listen", "127.0.0.1:0", "--identity", keys / role / f"{role}.pem")
         name = "serve" if role == "server" else role
-        process = subprocess.Popen(command("mpc-infer", name, *flags), stdout=subprocess.PIPE)
-        stack.enter_context(process)
+        reader, writer = os.pipe()
+        process = forking.start(["mpc-infer", name, *flags], writer, 2)
+        os.close(writer)
         stack.callback(process.kill)
-        return process, json.loads(process.stdout.readline())["listening"]
+        stdout = stack.enter_context(os.fdopen(reader))
+        return (process, stdout), json.loads(stdout.readline())["listening"]
 
     with ExitStack() as stack:
         dealing, dealer = start("dealer", "--sessions", 2)
@@ -295,9 +298,10 @@ def test_three_processes_with_mutual_tls(tiny, keys):
         for name in ("client", "second"):
             ran = query(peers, "--identity", keys / name / "client.pem")
             assert ran.result["metrics"]["text"] == wanted
-        for process, counts in ((serving, (4, 2)), (dealing, (2, 0))):
-            assert tuple(json.loads(process.stdout.read())["metrics"].values()) == counts
-            assert process.wait() == 0
+        for (process, stdout), counts in ((serving, (4, 2)), (dealing, (2, 0))):
+            assert tuple(json.loads(stdout.read())["metrics"].values()) == counts
+            process.join()
+            assert process.exitcode == 0
 
 
 @pytest.mark.pretrained
