@@ -10,6 +10,7 @@ import support
 import tllm.cli
 import tllm.ops
 from tllm.cli.app import make_app, registered
+from tllm.ops.audit.entries import import_checks
 from tllm.ops.core.lifecycle.checks import CHECKS
 
 
@@ -48,6 +49,7 @@ def test_the_documented_method_is_a_whole_command(shell, tiny, data, tmp_path):
 
     # An audit in a new process has not imported the method, and must find its check.
     del CHECKS["prune.sparsity"], sys.modules["tllm.ops.prune"]
+    import_checks.cache_clear()
     assert shell("audit", "--model", pruned).result["metrics"]["held"] == 1
     flags = ["--data", data / "both.jsonl", "--steps", 1, "--out", tuned]
     assert shell("align", "sft", "--model", pruned, *flags).status == 0

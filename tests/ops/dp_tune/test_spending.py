@@ -151,7 +151,7 @@ def test_two_copies_cannot_be_spent_at_once(tune, tmp_path, monkeypatch):
         inner.append(tune(3, data=copy, out="n"))
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(runner, "run", meanwhile)
+    monkeypatch.setattr(runner.PrivateTuning, "run", meanwhile)
     tune(3)
     assert refused(inner[0], "Another run")
 

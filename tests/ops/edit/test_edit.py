@@ -205,7 +205,7 @@ def test_a_long_job_that_collapses_keeps_its_work(edit, monkeypatch):
 
 
 def test_finishing_stops_at_its_allowance_and_a_higher_limit_lifts_it(edit, monkeypatch):
-    monkeypatch.setattr(editor, "_FINISHING_RATIO", 1.001)
+    monkeypatch.setattr(editor, "_REFINEMENT_RATIO", 1.001)
     facts = [
         {"subject": f"S{i}", "prompt": f"S{i} is in", "target": ("Rome", "Paris", "green")[i % 3]}
         for i in range(30)

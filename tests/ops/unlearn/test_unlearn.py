@@ -115,7 +115,7 @@ def test_two_sharded_ranks_match_one_process(unlearn, tmp_path):
         (["--method", "rmu", "--layer", 4], "the layers are 0 to 3"),
         (["--method", "npo", "--layer", 1], "--layer is for"),
         (["--method", "graddiff", "--beta", 1], "--beta has no part"),
-        (["--retain-floor", 90], "at most 1"),
+        (["--retain-floor", 90], "less than or equal to 1"),
         (["--reference", "no/such/folder"], "no such folder"),
     ],
 )

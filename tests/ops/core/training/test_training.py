@@ -172,7 +172,7 @@ def test_a_schedulers_rank_variables_do_not_start_a_group(sft, monkeypatch):
         (["--lr", 1e-30, "--steps", 1], 1, "changed no weight"),
         (["--lora-targets", "q_proj,down_prj"], 2, "Did you mean 'down_proj'"),
         (["--epochs", 1, "--steps", 1], 2, "Give one"),
-        (["--lr", "nan"], 2, "--lr must be a number above 0"),
+        (["--lr", "nan"], 2, "--lr must be a finite number"),
         (["--chat"], 2, "chat template"),
     ],
 )
