@@ -145,6 +145,8 @@ example-pipeline: $(INSTALLED)
 reference: $(INSTALLED)
 	$(BIN)/python docs/reference.py > docs/reference.md
 
+# The tests start many processes, and each would compile tllm again.
+test: export PYTHONDONTWRITEBYTECODE =
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist worksteal -m 'not pretrained'
 

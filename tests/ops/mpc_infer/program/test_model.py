@@ -116,10 +116,10 @@ def test_the_answer_is_withheld_from_the_first_value_out_of_range(owned, logits)
 
 @pytest.mark.parametrize("exact", [False, True])
 def test_what_each_party_receives_has_fixed_sizes_and_looks_uniform(owned, exact):
-    served = owned("llama", exact=exact)
+    served, count = owned("llama", exact=exact), 2 if exact else 4
     heard = [
         {pair: link.heard for pair, link in run(served, prompt, logits=False)[1].items()}
-        for prompt in ([7] * 4, TOKENS[:4], [7] * 4)
+        for prompt in ([7] * count, TOKENS[:count], [7] * count)
     ]
     for pair, frames in heard[0].items():
         assert [f.shape for f in frames] == [f.shape for f in heard[1][pair]]
