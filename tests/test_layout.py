@@ -78,7 +78,7 @@ def test_imports_between_rooms_run_one_way(family):
 
 def test_no_folder_is_a_drawer():
     sizes = Counter(path.parent for path in FILES.values() if not path.name.startswith("__"))
-    assert {folder: size for folder, size in sizes.items() if size > 22} == {}
+    assert {folder: size for folder, size in sizes.items() if size > 20} == {}
 
 
 def test_one_name_means_one_class():

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from tllm.ops.dp_tune.allowance import Allowance
+from tllm.ops.dp_tune.budget.allowance import Allowance
+from tllm.ops.dp_tune.budget.ledger import Ledger
 from tllm.ops.dp_tune.data import Unit
-from tllm.ops.dp_tune.ledger import Ledger
 from tllm.ops.dp_tune.settings import PrivacySettings, Task
 
 

@@ -17,9 +17,11 @@ from tllm.ops.core.results import Result
 from tllm.ops.core.settings import Data, MainModel, Place
 from tllm.ops.core.storage.provenance import recording
 from tllm.ops.core.training.job import TRAINING_METRICS, open_job
-from tllm.ops.dp_tune import accounting
-from tllm.ops.dp_tune.accounting import Charge
-from tllm.ops.dp_tune.allowance import allow
+from tllm.ops.dp_tune.budget import accounting
+from tllm.ops.dp_tune.budget.accounting import Charge
+from tllm.ops.dp_tune.budget.allowance import allow
+from tllm.ops.dp_tune.budget.ledger import default_place
+from tllm.ops.dp_tune.budget.spending import opened_ledger, read_spending
 from tllm.ops.dp_tune.data import (
     Unit,
     check_common,
@@ -30,9 +32,7 @@ from tllm.ops.dp_tune.data import (
     task_of,
 )
 from tllm.ops.dp_tune.inputs import PrivateInputs
-from tllm.ops.dp_tune.ledger import default_place
 from tllm.ops.dp_tune.settings import PrivacySettings, default_model
-from tllm.ops.dp_tune.spending import opened_ledger, read_spending
 
 METRICS = ("epsilon", "delta", "noise_multiplier", "sample_rate", "eval_loss", "eval_accuracy")
 ACCOUNT_METRICS = ("epsilon", "delta", "noise_multiplier", "sample_rate", "steps")

@@ -16,16 +16,16 @@ from tllm.ops.core.results import Result
 from tllm.ops.core.settings import Data, Flag, MainModel, Place, Plot
 from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.dp_tune import plot as plots
-from tllm.ops.dp_tune.accounting import spent
-from tllm.ops.dp_tune.allowance import check_unspent
-from tllm.ops.dp_tune.batch_size import Budget, candidates, recommend, sizes
+from tllm.ops.dp_tune.budget.accounting import spent
+from tllm.ops.dp_tune.budget.allowance import check_unspent
+from tllm.ops.dp_tune.budget.batch_size import Budget, candidates, recommend, sizes
+from tllm.ops.dp_tune.budget.ledger import default_place
+from tllm.ops.dp_tune.budget.spending import read_spending
 from tllm.ops.dp_tune.data import Unit, check_unguarded, read_units, task_of
-from tllm.ops.dp_tune.ledger import default_place
 from tllm.ops.dp_tune.settings import EPOCHS, PrivacySettings, Task, default_model
-from tllm.ops.dp_tune.spending import read_spending
 
 if TYPE_CHECKING:
-    from tllm.ops.dp_tune.clip_bound import ProxyStudy
+    from tllm.ops.dp_tune.sgd.clip_bound import ProxyStudy
 
 _PLANNED = ("epsilon", "delta", "epochs", "min_steps", "lora_rank", "lora_targets")
 METRICS = ("batch_size", "steps", "sample_rate", "noise_multiplier", "epsilon", "delta", "clip")
@@ -117,6 +117,6 @@ def _study(
         options=options,
         out=Destination(Path(), force=False, resume=False),
     )
-    from tllm.ops.dp_tune.tasks import study_proxy, training_plan  # torch is slow to import
+    from tllm.ops.dp_tune.sgd.tasks import study_proxy, training_plan  # torch is slow to import
 
     return study_proxy(job, training_plan(job, steps, size), proxy, noise)

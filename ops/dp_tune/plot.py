@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 from tllm.ops.core.lifecycle.plots import plot_file, png
 from tllm.ops.core.settings import Place
 from tllm.ops.core.storage.publishing import OutputFile
-from tllm.ops.dp_tune.batch_size import NEAR, Candidate
+from tllm.ops.dp_tune.budget.batch_size import NEAR, Candidate
 
 if TYPE_CHECKING:
-    from tllm.ops.dp_tune.clip_bound import ProxyStudy
+    from tllm.ops.dp_tune.sgd.clip_bound import ProxyStudy
 
 _WRITER = "tllm dp-tune plan"
 _NAMED_CLASSES = 25

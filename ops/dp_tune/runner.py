@@ -30,17 +30,17 @@ from tllm.ops.core.training.parameters import linear_layers
 from tllm.ops.core.training.run import needed_bytes
 from tllm.ops.core.training.settings import TrainPlan
 from tllm.ops.core.uncertainty import mean_of, uncertainty
-from tllm.ops.dp_tune.accounting import spent
-from tllm.ops.dp_tune.allowance import spent_budget
-from tllm.ops.dp_tune.causal import all_examples, private_formatter
+from tllm.ops.dp_tune.budget.accounting import spent
+from tllm.ops.dp_tune.budget.allowance import spent_budget
+from tllm.ops.dp_tune.budget.statement import statement
 from tllm.ops.dp_tune.claims import epsilon_claims
-from tllm.ops.dp_tune.classifier import correct
 from tllm.ops.dp_tune.inputs import PrivateInputs
-from tllm.ops.dp_tune.mechanism import DPSGDStep, Mechanism
-from tllm.ops.dp_tune.per_sample_model import PerSampleGradModel
 from tllm.ops.dp_tune.settings import CLIP
-from tllm.ops.dp_tune.statement import statement
-from tllm.ops.dp_tune.tasks import make_private_model, study_proxy, training_plan
+from tllm.ops.dp_tune.sgd.causal import all_examples, private_formatter
+from tllm.ops.dp_tune.sgd.classifier import correct
+from tllm.ops.dp_tune.sgd.mechanism import DPSGDStep, Mechanism
+from tllm.ops.dp_tune.sgd.per_sample_model import PerSampleGradModel
+from tllm.ops.dp_tune.sgd.tasks import make_private_model, study_proxy, training_plan
 
 
 @dataclass(frozen=True)

@@ -16,12 +16,12 @@ from tllm.ops.core.secure_random import SecureRandom
 from tllm.ops.core.training.job import open_job
 from tllm.ops.core.training.loop import Loop
 from tllm.ops.dp_tune import PrivacySettings
-from tllm.ops.dp_tune.batch_size import Budget
-from tllm.ops.dp_tune.classifier import Classifier
+from tllm.ops.dp_tune.budget.batch_size import Budget
 from tllm.ops.dp_tune.data import label_list, read_units
-from tllm.ops.dp_tune.mechanism import DPSGDStep, Mechanism
 from tllm.ops.dp_tune.settings import DEFAULT_ENCODER, EPOCHS
-from tllm.ops.dp_tune.tasks import training_plan
+from tllm.ops.dp_tune.sgd.classifier import Classifier
+from tllm.ops.dp_tune.sgd.mechanism import DPSGDStep, Mechanism
+from tllm.ops.dp_tune.sgd.tasks import training_plan
 
 BATCHES, RATES, SEEDS = (128, 512, 2048, 8003), (0.5, 1, 2), 2
 CLIPS = {"0.001": 1e-3, "0.5": 0.5, "1": 1.0, "automatic": None}

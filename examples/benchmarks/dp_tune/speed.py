@@ -29,10 +29,10 @@ from tllm.ops.core.training.run import formatter, load_for_training
 from tllm.ops.core.training.steps import cross_entropy
 from tllm.ops.core.training.trainable import TrainableModel
 from tllm.ops.dp_tune import PrivacySettings
-from tllm.ops.dp_tune.causal import Causal
-from tllm.ops.dp_tune.ledger import LedgerEntry, read_ledger
-from tllm.ops.dp_tune.mechanism import DPSGDStep, Mechanism
-from tllm.ops.dp_tune.tasks import training_plan
+from tllm.ops.dp_tune.budget.ledger import LedgerEntry, read_ledger
+from tllm.ops.dp_tune.sgd.causal import Causal
+from tllm.ops.dp_tune.sgd.mechanism import DPSGDStep, Mechanism
+from tllm.ops.dp_tune.sgd.tasks import training_plan
 
 MODEL, RECORDS, TOKENS, TURNS = "openai-community/gpt2", 16, 64, 5
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from tllm.ops.core import ranks
 from tllm.ops.core.secure_random import SecureRandom
 from tllm.ops.core.training.steps import LogRow
-from tllm.ops.dp_tune.per_sample_model import Factors, PerSampleGradModel
+from tllm.ops.dp_tune.sgd.per_sample_model import Factors, PerSampleGradModel
 
 _AUTOMATIC_FLOOR = 0.01
 _SAFETY = 1 + 1e-5  # rounding must not carry a clipped norm past 1

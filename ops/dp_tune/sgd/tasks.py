@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.core.training.settings import TrainPlan
-from tllm.ops.dp_tune.causal import Causal
-from tllm.ops.dp_tune.classifier import Classifier
-from tllm.ops.dp_tune.clip_bound import ProxyStudy, study
 from tllm.ops.dp_tune.data import Unit, label_list, task_of
-from tllm.ops.dp_tune.per_sample_model import PerSampleGradModel
+from tllm.ops.dp_tune.sgd.causal import Causal
+from tllm.ops.dp_tune.sgd.classifier import Classifier
+from tllm.ops.dp_tune.sgd.clip_bound import ProxyStudy, study
+from tllm.ops.dp_tune.sgd.per_sample_model import PerSampleGradModel
 
 
 def training_plan(job: TrainingJob, steps: int, batch_size: int, lr: float = 0.0) -> TrainPlan:

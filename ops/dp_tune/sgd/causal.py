@@ -20,8 +20,8 @@ from tllm.ops.core.training.parameters import unfreeze
 from tllm.ops.core.training.run import load_for_training
 from tllm.ops.core.training.settings import TrainPlan
 from tllm.ops.dp_tune.data import Unit
-from tllm.ops.dp_tune.per_sample import linear_gradients, own_gradient
-from tllm.ops.dp_tune.per_sample_model import PerSampleGradModel
+from tllm.ops.dp_tune.sgd.per_sample import linear_gradients, own_gradient
+from tllm.ops.dp_tune.sgd.per_sample_model import PerSampleGradModel
 
 _LORA_RATE, _FULL_RATE, _WIDTH = 2e-3, 2e-4, 768  # at that width; Adam's best goes as 1 / width
 _MOST_AT_ONCE = 64  # examples, each of which holds a whole gradient

@@ -13,9 +13,9 @@ from tllm.ops.core.models.saving import save_checkpoint
 from tllm.ops.core.progress import progress
 from tllm.ops.core.text.seed_prompts import REQUESTS, TEXT_STARTS
 from tllm.ops.core.training.job import TrainingJob
-from tllm.ops.dp_tune.backbones import Backbone, Reader, load_stock
 from tllm.ops.dp_tune.data import Unit
-from tllm.ops.dp_tune.per_sample_model import Factors, PerSampleGradModel
+from tllm.ops.dp_tune.sgd.backbones import Backbone, Reader, load_stock
+from tllm.ops.dp_tune.sgd.per_sample_model import Factors, PerSampleGradModel
 
 _WANDER = 2.0  # learning rate times √steps: how far Adam lets noise carry each weight
 _UNITS_AT_ONCE = 256

@@ -10,9 +10,9 @@ from tllm.ops.core.progress import log, warn
 from tllm.ops.core.storage import private_data, state
 from tllm.ops.core.storage.lineage import Claim, read_json
 from tllm.ops.core.storage.provenance import Provenance
-from tllm.ops.dp_tune.accounting import Charge
-from tllm.ops.dp_tune.allowance import Allowance
-from tllm.ops.dp_tune.ledger import Ledger, LedgerEntry, locked, read_ledger
+from tllm.ops.dp_tune.budget.accounting import Charge
+from tllm.ops.dp_tune.budget.allowance import Allowance
+from tllm.ops.dp_tune.budget.ledger import Ledger, LedgerEntry, locked, read_ledger
 from tllm.ops.dp_tune.settings import PrivacySettings
 
 _MOST_STEPS = 10**6  # a statement may be a stranger's

@@ -27,13 +27,14 @@ from tllm.ops.core.secure_random import SecureRandom
 from tllm.ops.core.text.seed_prompts import TEXT_STARTS
 from tllm.ops.core.training.job import open_job
 from tllm.ops.core.training.parameters import unfreeze
-from tllm.ops.dp_tune import PrivacySettings, causal
-from tllm.ops.dp_tune.accounting import Charge, spent
+from tllm.ops.dp_tune import PrivacySettings
+from tllm.ops.dp_tune.budget.accounting import Charge, spent
+from tllm.ops.dp_tune.budget.ledger import read_ledger
 from tllm.ops.dp_tune.data import read_units
-from tllm.ops.dp_tune.ledger import read_ledger
-from tllm.ops.dp_tune.mechanism import Mechanism, clip_factors
-from tllm.ops.dp_tune.per_sample_model import PerSampleGradModel, row_norms
-from tllm.ops.dp_tune.tasks import make_private_model, training_plan
+from tllm.ops.dp_tune.sgd import causal
+from tllm.ops.dp_tune.sgd.mechanism import Mechanism, clip_factors
+from tllm.ops.dp_tune.sgd.per_sample_model import PerSampleGradModel, row_norms
+from tllm.ops.dp_tune.sgd.tasks import make_private_model, training_plan
 
 LONG = {"text": " ".join(TEXT_STARTS[:9])}  # several windows
 ROWS = [*FORGET, *RETAIN, LONG]

@@ -11,9 +11,9 @@ from tllm.ops.core.progress import log
 from tllm.ops.core.text.samples import subsample
 from tllm.ops.core.training.settings import TrainPlan
 from tllm.ops.dp_tune.data import Unit
-from tllm.ops.dp_tune.mechanism import clip_factors
-from tllm.ops.dp_tune.per_sample_model import PerSampleGradModel
 from tllm.ops.dp_tune.settings import CLIP, Task
+from tllm.ops.dp_tune.sgd.mechanism import clip_factors
+from tllm.ops.dp_tune.sgd.per_sample_model import PerSampleGradModel
 
 _HELD_NUMBERS = 2**28  # of gradients in memory at once
 _FEWEST_ROWS = 20

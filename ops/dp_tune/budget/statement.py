@@ -3,9 +3,9 @@
 from dataclasses import asdict
 from typing import Any
 
-from tllm.ops.dp_tune.accounting import spent
-from tllm.ops.dp_tune.allowance import Allowance
-from tllm.ops.dp_tune.ledger import Ledger
+from tllm.ops.dp_tune.budget.accounting import spent
+from tllm.ops.dp_tune.budget.allowance import Allowance
+from tllm.ops.dp_tune.budget.ledger import Ledger
 
 STATEMENT_VERSION = 1
 _ASSUMPTIONS = (

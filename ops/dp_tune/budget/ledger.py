@@ -16,7 +16,7 @@ from tllm.ops.core.errors import InputError
 from tllm.ops.core.storage.lineage import Stored, check_version
 from tllm.ops.core.storage.private_data import LEDGER_SUFFIX
 from tllm.ops.core.storage.publishing import replace_file, take_lock
-from tllm.ops.dp_tune.accounting import Charge, merged
+from tllm.ops.dp_tune.budget.accounting import Charge, merged
 
 LEDGER_VERSION = 1
 _KIND = "tllm privacy ledger"

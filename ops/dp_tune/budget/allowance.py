@@ -6,9 +6,9 @@ from tllm.ops.core.errors import InputError
 from tllm.ops.core.progress import warn
 from tllm.ops.core.storage.cache import digest
 from tllm.ops.core.training.job import TrainingJob
-from tllm.ops.dp_tune.accounting import affordable, spent
-from tllm.ops.dp_tune.batch_size import Budget, candidates, recommend, sizes
-from tllm.ops.dp_tune.ledger import Ledger, LedgerEntry
+from tllm.ops.dp_tune.budget.accounting import affordable, spent
+from tllm.ops.dp_tune.budget.batch_size import Budget, candidates, recommend, sizes
+from tllm.ops.dp_tune.budget.ledger import Ledger, LedgerEntry
 from tllm.ops.dp_tune.settings import EPOCHS, PrivacySettings, Task
 
 _SPENT = 0.98  # of the budget; what is left beyond this would buy only noise

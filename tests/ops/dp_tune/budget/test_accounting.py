@@ -14,10 +14,16 @@ from support import ROOT, tllm
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.secure_random import SecureRandom
 from tllm.ops.dp_tune import PrivacySettings, account
-from tllm.ops.dp_tune.accounting import Charge, affordable, calibrate, spent, step_distribution
-from tllm.ops.dp_tune.batch_size import Candidate, recommend
-from tllm.ops.dp_tune.clip_bound import best_bound
-from tllm.ops.dp_tune.ledger import LedgerEntry, locked, read_ledger
+from tllm.ops.dp_tune.budget.accounting import (
+    Charge,
+    affordable,
+    calibrate,
+    spent,
+    step_distribution,
+)
+from tllm.ops.dp_tune.budget.batch_size import Candidate, recommend
+from tllm.ops.dp_tune.budget.ledger import LedgerEntry, locked, read_ledger
+from tllm.ops.dp_tune.sgd.clip_bound import best_bound
 
 STEP = LedgerEntry(run="r", sample_rate=0.1, noise_multiplier=4, private=True)
 SAMPLE = ROOT / "tests/samples/v1/data.ledger"

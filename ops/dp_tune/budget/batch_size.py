@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tllm.ops.core.progress import progress
-from tllm.ops.dp_tune.accounting import Charge, calibrate
+from tllm.ops.dp_tune.budget.accounting import Charge, calibrate
 
 _SMALLEST = 128  # below it, sampling error costs accuracy that cumulative noise does not show
 NEAR = 1.1  # of the least cumulative noise

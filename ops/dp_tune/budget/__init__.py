@@ -1,0 +1,1 @@
+"""The privacy accountant, and the ledger of what has been spent."""
