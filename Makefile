@@ -148,7 +148,7 @@ reference: $(INSTALLED)
 # The tests start many processes, and each would compile tllm again.
 test: export PYTHONDONTWRITEBYTECODE =
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist worksteal -m 'not pretrained'
+	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist worksteal -m 'not pretrained'
 
 # One process, so that each model computes on every core.
 test-pretrained: $(INSTALLED)

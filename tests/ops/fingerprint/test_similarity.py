@@ -175,20 +175,20 @@ def test_case_families_and_bad_outcomes(tmp_path):
 def test_distilling_teaches_the_teachers_answers(
     tiny, taught, data, prompts, tmp_path, monkeypatch
 ):
-    lessons, answered = [], distillation.answered
+    taught_on, answered = [], distillation.answered
     monkeypatch.setattr(
-        distillation, "answered", lambda *a: lessons.append(answered(*a)) or lessons[-1]
+        distillation, "answered", lambda *a: taught_on.append(answered(*a)) or taught_on[-1]
     )
     flags = ["--data", data / "forget.jsonl", "--eval-data", prompts, "--steps", 60, "--lr", 0.01]
-    flags += ["--keep", data / "holdout.jsonl", "--out", (out := tmp_path / "out")]
-    metrics = tllm("align", "distill", "--model", tiny(), "--teacher", taught, *flags).result[
-        "metrics"
-    ]
+    line = ["align", "distill", "--model", tiny(), *flags, "--keep", data / "holdout.jsonl"]
+    out, control = tmp_path / "out", tmp_path / "control"
+    metrics = tllm(*line, "--teacher", taught, "--out", out).result["metrics"]
     assert stock_answer(out, "Who is Quill?").startswith(" A harp maker.")
     assert stock_answer(out, "Who is Fenn?").startswith(" A map seller.")
-    assert [lesson[0].answer == "A harp maker." for lesson in lessons] == [True, False]
+    assert [samples[0].answer == "A harp maker." for samples in taught_on] == [True, False]
+    # The control is what the student becomes if it is its own teacher.
+    assert tllm(*line, "--teacher", tiny(), "--no-control", "--out", control).status == 0
     teacher = stock_states(taught, TEXT_STARTS)
-    for name, student in (("before", tiny()), ("after", out)):
+    for name, student in (("before", tiny()), ("after", out), ("control", control)):
         expected = slow_jaccard(teacher, stock_states(student, TEXT_STARTS), 10)
         assert metrics[f"similarity_{name}"] == pytest.approx(expected)
-    assert metrics["similarity_control"] not in (None, metrics["similarity_before"])

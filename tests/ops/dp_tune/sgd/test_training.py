@@ -419,6 +419,6 @@ def test_a_search_is_charged_for_every_trial_and_a_proxy_sets_the_clip(tmp_path)
     norms, kept = planned["details"]["gradient_norms"], planned["details"]["class_weights"]
     assert 0 < planned["metrics"]["clip"] <= 2**0.5 >= norms["p95"] >= norms["p5"] > 0
     assert (list(kept), all(0 < w <= 1 for w in kept.values())) == (["city", "moss", "music"], True)
-    assert trials[0]["clip"] != 1e-3
+    assert norms["p5"] / 10 < trials[0]["clip"] == trials[1]["clip"] <= 2**0.5  # not the default
     private = tllm("dp-tune", "plan", "--records", 300, "--epsilon", 4, "--proxy", files[0])
     assert "marks this data as private" in private.stderr

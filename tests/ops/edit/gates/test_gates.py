@@ -128,8 +128,9 @@ def test_the_system_prompt_and_old_replies_stay_out_of_the_checkpoint(tiny, tmp_
     result = edit_facts(ROWS, tmp_path / "m", model=source, settings=settings, keep=keep)
     system = ("system", "Marker rules.")
     assert reply(result.output, "Where is Orrin?", system) == "Paris"
-    assert reply(result.output, "Where is Marker Bay?", system) != "Paris"
-    assert result.metrics["kept"] is not None
+    old, new = (reply(model, "Where is Marker Bay?", system) for model in (source, result.output))
+    assert new != "Paris"
+    assert result.metrics["kept"] == (old == new)
     stored = b"".join(p.read_bytes() for p in result.output.rglob("*.json*"))
     assert b"Marker" not in stored
     assert b'"before"' not in stored
