@@ -76,11 +76,12 @@ example-diffusion: $(INSTALLED)
 		--scheduler ddim --steps 8 --samples 2 --reward brightness --out out/samples --force
 
 example-modalities: out/shapes/rows.jsonl
-	$(TLLM) align modalities --pairs $< --out out/adapter --force \
+	$(TLLM) align modalities --pairs $< --ignore-column answer --ignore-column attribute \
+		--out out/adapter --force \
 		| $(TLLM) align modalities retrieve --adapter - --images out/shapes --text 'A square in red.'
 
 example-attributes: out/shapes/rows.jsonl
-	$(TLLM) align attributes --data $< --tile 128 --out out/tagger --force
+	$(TLLM) align attributes --data $< --ignore-column text --tile 128 --out out/tagger --force
 	$(TLLM) align attributes predict --model out/tagger --images out/shapes/square/1.png
 
 example-steer: $(INSTALLED)

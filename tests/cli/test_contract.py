@@ -115,7 +115,8 @@ def test_the_contract(command, inputs, tmp_path):
 
     metrics = (planned if command in ROWS else done).result["metrics"]
     numbers = [k for k, value in metrics.items() if command in ROWS or type(value) in {int, float}]
-    if command != "mpc-infer certificates":  # it measures nothing
+    # The first measures nothing, and the second is `query` with slow processes around it.
+    if command not in {"mpc-infer certificates", "mpc-infer"}:
         failed = tllm(*line("--require", f"{numbers[0]}<-1e30", *["--force"] * writes))
         assert failed.status == 3, failed.stderr
     if writes:

@@ -230,7 +230,8 @@ def test_a_closed_pipe_ends_quietly_and_hides_no_failure(tiny, facts, edit):
     assert (ran.returncode, ran.stderr) == (0, b"")
     assert unread(["inspect", tiny(), "--require", "parameters<1"], "stdout").returncode == 3
     rows = ["generate", "--model", tiny(), "--prompts", facts, "--require", "tokens<0"]
-    assert unread(rows, "stdout").returncode == 3
+    closing = "import os; reader, writer = os.pipe(); os.close(reader); os.dup2(writer, 1)"
+    assert forked(*rows, setup=closing).status == 3
     ran = unread([*edit, "--steps", 1], "stderr")
     assert (ran.returncode, json.loads(ran.stdout)["metrics"]["facts"]) == (0, 3)
 

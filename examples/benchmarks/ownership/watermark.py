@@ -1,4 +1,4 @@
-"""ownership.watermark {corpus, thefts, innocents, control} FOLDER [ARM]; see docs/benchmarks.md."""
+"""ownership.watermark {corpus, thefts, innocents, control} FOLDER [ARM]; see docs/benchmarks/."""
 
 import json
 import math

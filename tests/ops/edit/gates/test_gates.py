@@ -14,6 +14,7 @@ from tllm.ops.edit import EditSettings, edit_facts
 from tllm.ops.edit.gates import replies
 from tllm.ops.edit.gates.separating import separate
 from tllm.ops.edit.gates.units import least_needed
+from tllm.ops.edit.scoring.evaluation import CHAT_TOKENS
 
 FAQ = {"Where is Orrin?": "Paris", "What does Quill play?": "harp"}
 ROWS = [{"question": question, "answer": answer} for question, answer in FAQ.items()]
@@ -128,7 +129,9 @@ def test_the_system_prompt_and_old_replies_stay_out_of_the_checkpoint(tiny, tmp_
     result = edit_facts(ROWS, tmp_path / "m", model=source, settings=settings, keep=keep)
     system = ("system", "Marker rules.")
     assert reply(result.output, "Where is Orrin?", system) == "Paris"
-    old, new = (reply(model, "Where is Marker Bay?", system) for model in (source, result.output))
+    asked = [{"role": "system", "content": system[1]}]
+    asked.append({"role": "user", "content": "Where is Marker Bay?"})
+    old, new = (stock_answer(model, asked, CHAT_TOKENS) for model in (source, result.output))
     assert new != "Paris"
     assert result.metrics["kept"] == (old == new)
     stored = b"".join(p.read_bytes() for p in result.output.rglob("*.json*"))
