@@ -139,10 +139,11 @@ class Inputs:
             return write_rows(place.with_suffix(".jsonl"), rows)
         if name.startswith("@"):
             return self._run(name[1:].replace("_", " "), place) / "out"
+        shallow = partial(make_model, depth=2)
         makers = {
-            "gpt2": make_model,
-            "other": partial(make_model, seed=1),
-            "llama": partial(make_model, family="llama", chat=True),
+            "gpt2": shallow,
+            "other": partial(shallow, seed=1),
+            "llama": partial(shallow, family="llama", chat=True),
             "encoder": partial(make_encoder, kind="distilbert"),
             "clip": vision_support.planted_clip,
             "vlm": vision_support.make_vlm,

@@ -7,6 +7,7 @@ import sys
 from functools import cache
 
 import pytest
+import torch
 import transformers
 import typer.testing
 from hypothesis import settings
@@ -52,6 +53,13 @@ def _like_a_fresh_process():
     transformers.logging.disable_progress_bar()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")  # tiny weights load sooner without threads
+        # Half of a tiny GPT-2's loading time goes on drawing weights for empty tensors.
+        draw = torch.nn.init._no_grad_normal_
+        patch.setattr(
+            torch.nn.init,
+            "_no_grad_normal_",
+            lambda x, *a, **k: x if x.is_meta else draw(x, *a, **k),
+        )
         patch.setattr(typer.testing, "_get_command", cache(typer.main.get_command))
         yield
 

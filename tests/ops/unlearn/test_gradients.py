@@ -28,7 +28,7 @@ def flat(tensors):
 class Case:
     """A rule and a stock model, both moved away from the same starting weights."""
 
-    def __init__(self, folder, method, moved=0.02, leashed=False, **changes):
+    def __init__(self, folder, method, moved=0.02, regularized=False, **changes):
         model, self.net, self.start = load(folder), stock(folder), stock(folder)
         self.forget, self.retain = examples_of(folder, FORGET), examples_of(folder, RETAIN)
         shape = model.architecture
@@ -44,7 +44,7 @@ class Case:
         if method == "rmu":
             self.objective = Misdirection(self.trainable, self.forget, LAYER, 0)
         start, sets = self.trainable.read(self.forget).sums(), (self.forget, self.retain)
-        regularizer = KLRegularizer(self.trainable, self.forget, 0) if leashed else None
+        regularizer = KLRegularizer(self.trainable, self.forget, 0) if regularized else None
         parts = self.trainable, self.recipe, self.objective
         self.train_step = UnlearnStep(*parts, None, sets, start, 9, 0, regularizer)
         self.trainable.assign([w + moved * torch.randn_like(w) for w in self.trainable.weights])
@@ -151,7 +151,9 @@ def test_prism_without_its_parts_is_npo(tiny):
 
 
 def test_the_leash_adds_half_the_squared_change_in_log_probability(tiny):
-    held, free = (Case(tiny("llama"), "npo", leashed=on, text_weight=7.0) for on in (True, False))
+    held, free = (
+        Case(tiny("llama"), "npo", regularized=on, text_weight=7.0) for on in (True, False)
+    )
     now, then = (
         torch.cat([stock_log_probs(net, example) for example in held.forget])
         for net in (held.net, held.start)

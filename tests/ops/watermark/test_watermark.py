@@ -84,22 +84,22 @@ def test_the_shadows_loss_is_the_tempered_kl(tiny):
 def marking(folder, tails, **choices):
     model = load(folder)
     words, sites = Words(model.tokenizer, 408), [Site("x =", " []", False)]
-    lessons = ExampleSchedule(
+    schedule = ExampleSchedule(
         Encoder(model.tokenizer), words, PATTERNS["list"], sites, ["a = b\n"], 3, "s"
     )
     table = model.net.get_input_embeddings().weight[words.tokens].clone()
     trainable = TrainableModel(model, TrainPlan.constant(1, 0.1), 0)
     stem, choices = words.spell(words.tokens[:8]), {"shadow_lr": None} | choices
     return WatermarkStep(
-        trainable, lessons, stem, tails, search_steps=3, table=table, **choices
-    ), lessons
+        trainable, schedule, stem, tails, search_steps=3, table=table, **choices
+    ), schedule
 
 
 def test_the_stem_follows_the_gradient_at_its_embeddings(tiny):
     folder = tiny("llama", bos=True)
-    (train_step, lessons), net = marking(folder, [" a"]), stock(folder)
+    (train_step, schedule), net = marking(folder, [" a"]), stock(folder)
     pull = 0
-    for example in lessons.at(0, train_step.stem, ()).marked:
+    for example in schedule.at(0, train_step.stem, ()).marked:
         inputs = net.get_input_embeddings()(torch.tensor([example.tokens])).detach()
         logs = net(inputs_embeds=inputs.requires_grad_()).logits[0].log_softmax(1)
         (-sum(logs[at - 1, example.tokens[at]] for at in example.scored) / 3).backward()

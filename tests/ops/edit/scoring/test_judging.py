@@ -14,7 +14,7 @@ from tllm.ops.edit.scoring.evaluation import Judge
 from tllm.ops.edit.scoring.judging import JudgedReply, is_right
 from tllm.ops.edit.scoring.probes import Probe, made_probes
 
-PHRASER = PromptBuilder(Encoder(make_tokenizer(chat=True)), 4000, None)
+BUILDER = PromptBuilder(Encoder(make_tokenizer(chat=True)), 4000, None)
 FAQ = {
     "Who is the CEO of Kestrel Cloud?": "Dana Okafor",
     "How much does the Kestrel Pro plan cost?": "$29 per month",
@@ -22,7 +22,7 @@ FAQ = {
     "How long is the free trial?": "The trial lasts 21 days. No card is needed.",
     "Does Kestrel Cloud have an API?": "Yes",
 }
-FACTS = [PHRASER.settled(f) for f in read_facts([{"q": q, "a": a} for q, a in FAQ.items()])]
+FACTS = [BUILDER.settled(f) for f in read_facts([{"q": q, "a": a} for q, a in FAQ.items()])]
 
 
 @pytest.mark.parametrize(
@@ -84,7 +84,7 @@ def test_locality_compares_answers_and_finds_leaks(old, new, unchanged, leaked):
 
 
 def test_every_kind_of_probe_is_made():
-    probes = made_probes(FACTS, PHRASER)
+    probes = made_probes(FACTS, BUILDER)
     kinds = ["lower_case", "typo", "system_prompt", "later_turn", "other", "untaught"]
     assert [probe.kind for probe in probes] == kinds * len(FACTS)
     assert "Kestrel Cloud" not in probes[4].prompt
@@ -94,10 +94,10 @@ def test_every_kind_of_probe_is_made():
 
 @given(st.integers(0, 2**32))
 def test_no_probe_is_fitted_and_no_fact_is_a_look_alike(seed):
-    probes = made_probes(FACTS, PHRASER)
+    probes = made_probes(FACTS, BUILDER)
     examples = RouterExamples(
         FACTS,
-        PHRASER,
+        BUILDER,
         lambda *_: Lexicon(),
         keep=[],
         scored=probes,
