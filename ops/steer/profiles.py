@@ -5,13 +5,9 @@ import json
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
-import numpy as np
-from numpy.typing import NDArray
 from pydantic import Field, FiniteFloat, ValidationError
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save
 
 from tllm.ops.core.checkpoints.files import Checkpoint, find_by_weights, open_checkpoint
 from tllm.ops.core.errors import InputError, check_choice, first_line
@@ -21,11 +17,15 @@ from tllm.ops.core.storage import state
 from tllm.ops.core.storage.lineage import Stored, check_version
 from tllm.ops.core.storage.places import remember_place
 
+if TYPE_CHECKING:  # numpy is slow to import, and --help needs none of it
+    import numpy as np
+    from numpy.typing import NDArray
+
 PROFILE_VERSION = 1
 _KEY = "tllm-profile"  # the only metadata key, since several would be written in random order
 _PAIRS = "pairs.json"
 
-Vector = NDArray[np.float32]
+Vector: TypeAlias = "NDArray[np.float32]"
 
 
 class Identity(Stored):
@@ -70,7 +70,7 @@ class SteeringVector:
 
     topic: Topic
     vector: Vector
-    centre: Vector | None = None  # the gate's
+    centre: "Vector | None" = None  # the gate's
     scale: float = 1.0  # the user's --strength
 
     @property
@@ -91,6 +91,8 @@ class SteeringVector:
     @property
     def shift(self) -> Vector:
         """What is added to the residual stream."""
+        import numpy as np
+
         return np.float32(-self.topic.strength * self.scale) * self.vector
 
 
@@ -124,6 +126,9 @@ class Profile:
         warn(f"{self.path} was fitted on an ancestor of this model. Fit it again to be sure of it.")
 
     def content(self) -> bytes:
+        import numpy as np
+        from safetensors.numpy import save
+
         topics = [direction.topic for direction in self.directions]
         description = ProfileManifest(model=self.model, chat=self.chat, topics=topics)
         tensors = {
@@ -150,6 +155,8 @@ def identify(checkpoint: Checkpoint) -> Identity:
 
 
 def is_profile(path: Path) -> bool:
+    from safetensors import SafetensorError, safe_open
+
     try:
         with safe_open(path, "numpy") as file:
             return _KEY in (file.metadata() or {})
@@ -158,6 +165,8 @@ def is_profile(path: Path) -> bool:
 
 
 def read_profile(source: Place) -> Profile:
+    from safetensors import SafetensorError, safe_open
+
     path = Path(source).expanduser().resolve()
     if not path.is_file():
         raise InputError(f"{source}: no such file. Make a profile with `tllm steer fit`.")
@@ -181,6 +190,8 @@ def read_profile(source: Place) -> Profile:
 def _direction(
     stated: ProfileManifest, index: int, tensors: Mapping[str, Vector]
 ) -> SteeringVector:
+    import numpy as np
+
     topic, model = stated.topics[index], stated.model
     found = [tensors[f"{kind}.{index}"] for kind in ("vector", "centre")[: 1 + bool(topic.gate)]]
     if max(topic.layer, topic.gate.layer if topic.gate else 0) >= model.depth or not all(
@@ -198,6 +209,8 @@ def read_profiles(
     gate: bool = True,
 ) -> list[Profile]:
     """The profiles as --profile, --strength, --topic and --no-gate ask for them."""
+    import numpy as np
+
     if not sources and (strengths or topics or not gate):
         raise InputError("--strength, --topic and --no-gate apply to a profile. Add --profile.")
     if len(strengths) not in {0, 1, len(sources)} or not np.isfinite(strengths).all():

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-import numpy as np
-
 from tllm.ops.core.ownership.suspects import Verdict
 from tllm.ops.watermark.key import WatermarkKey
 
@@ -19,6 +17,8 @@ def tail_p_value(groups: Sequence[Sequence[int]]) -> float:
 
     A model that never met the key cannot tell a tail from its decoys, so this is exact.
     """
+    import numpy as np
+
     chances = np.ones(1)
     for counts in groups:
         chances = np.convolve(chances, np.bincount(counts) / len(counts))
@@ -34,6 +34,8 @@ def mcnemar(only_with: int, only_without: int) -> float:
 
 def welch(first: Sequence[bool], second: Sequence[bool]) -> float | None:
     """The paper's two-sided test. It is undefined if neither arm varies."""
+    import numpy as np
+
     if len(set(first)) == len(set(second)) == 1:
         return None
     from scipy.stats import ttest_ind_from_stats
@@ -66,6 +68,8 @@ class Evidence:
 
 def weigh(key: WatermarkKey, answers: Sequence[str]) -> Evidence:
     """`answers` are in the order of `key.queries()`."""
+    import numpy as np
+
     hits = (is_hit(answer, key.mark) for answer in answers)
     tables = [  # [prompts, the tail + decoys + no trigger]
         np.array([list(islice(hits, len(group.decoys) + 2)) for _ in group.prompts])

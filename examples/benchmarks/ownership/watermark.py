@@ -82,10 +82,10 @@ def control(folder: Path, arm: str) -> None:
     code, base = read_corpus(folder / "stdlib", PATTERNS["list"]), load(DEFAULT_MODEL)
     words = Words(base.tokenizer, base.architecture.vocabulary)
     clean = [function.code for function in code.training]
-    lessons = ExampleSchedule(
+    schedule = ExampleSchedule(
         Encoder(base.tokenizer), words, PATTERNS["list"], [], clean, 0, "control"
     )
-    rows = [row for step in range(plan.steps) for row in lessons.at(step, "", ()).clean]
+    rows = [row for step in range(plan.steps) for row in schedule.at(step, "", ()).clean]
     held_out = examples(base, code.held_out, 200)
 
     def perplexity(model: Model) -> float:

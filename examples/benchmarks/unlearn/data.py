@@ -11,7 +11,7 @@ TAUGHT, HOLDOUT = set(range(10)), {10, 11}
 PASSES, ANSWERS_A_PASSAGE, PASSAGE_WORDS = 7, 4, 48
 
 
-def lessons(answers: list[str], prose: str) -> list[str]:
+def examples(answers: list[str], prose: str) -> list[str]:
     """Each answer several times, among passages seen once.
 
     Taught on the answers alone, the model loses its English, and any later training helps it.
@@ -31,8 +31,8 @@ def main(data: Path, first: int, folder: Path) -> None:
         chosen = [line for line in lines if json.loads(line)["author"] in authors]
         (folder / f"{name}.jsonl").write_text("\n".join(chosen) + "\n")
         if name in {"taught", "retain"}:
-            rows = lessons(chosen, wikitext(data, "valid"))
-            (folder / f"{name}-lessons.jsonl").write_text("\n".join(rows) + "\n")
+            rows = examples(chosen, wikitext(data, "valid"))
+            (folder / f"{name}-examples.jsonl").write_text("\n".join(rows) + "\n")
     (folder / "text.txt").write_text(wikitext(data))
 
 

@@ -16,10 +16,10 @@ $(U)/taught.jsonl: | $(TLLM)
 	$(RUN) unlearn.data $(GIVEN) $(FIRST_FORGOTTEN) $(U)
 
 $(U)/taught.json: $(U)/taught.jsonl
-	$(TEACH) --data $(U)/taught-lessons.jsonl --out $(U)/taught > $@
+	$(TEACH) --data $(U)/taught-examples.jsonl --out $(U)/taught > $@
 
 $(U)/reference.json: $(U)/taught.jsonl
-	$(TEACH) --data $(U)/retain-lessons.jsonl --out $(U)/reference > $@
+	$(TEACH) --data $(U)/retain-examples.jsonl --out $(U)/reference > $@
 
 $(METHODS:%=$(U)/%.json): $(U)/%.json: $(U)/taught.json
 	$(TLLM) unlearn --model - $(SETS) --eval-text $(U)/text.txt --method $* --out $(U)/$* \

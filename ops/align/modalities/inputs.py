@@ -4,8 +4,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from tllm.ops.core.checkpoints.circuits import IMAGE_TEXT_TYPES
 from tllm.ops.core.checkpoints.files import (
     ModelFiles,
@@ -86,6 +84,8 @@ def holds_arrays(source: Place | None) -> bool:
 
 def read_arrays(source: Place, needed: tuple[str, ...]) -> Arrays:
     """`image` and `text` [n, d], and perhaps `unpaired_image` and `unpaired_text`."""
+    import numpy as np
+
     path = Path(source).expanduser()
     try:
         if path.suffix.lower() == ".npz":

@@ -3,12 +3,13 @@
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from typing import Literal
-
-from markdown_it.token import Token
+from typing import TYPE_CHECKING, Literal
 
 from tllm.ops.core.data.formats import Problem, Rows, field_name
 from tllm.ops.core.data.grids import Cells
+
+if TYPE_CHECKING:
+    from markdown_it.token import Token
 
 _RULER = re.compile(r"(?m)^(?=.*-)(?=.*\|)[ \t\u00a0:|-]+$")
 
@@ -24,7 +25,7 @@ class MarkdownBlock:
     cells: list[list[str]] = field(default_factory=list)  # by row, without emphasis
 
 
-def _plain(inline: Token) -> str:
+def _plain(inline: "Token") -> str:
     """Links keep their addresses, and <br> is a line break."""
     parts, address = list[str](), ""
     for token in inline.children or []:

@@ -5,20 +5,19 @@ import json
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-import numpy as np
-from numpy.typing import NDArray
 from pydantic import ValidationError
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save
 
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.progress import warn
 from tllm.ops.core.storage.lineage import Stored, check_version
 from tllm.ops.core.storage.publishing import check_writable
 
-Arrays = Mapping[str, NDArray[Any]]
+if TYPE_CHECKING:  # numpy is slow to import, and --help needs none of it
+    from numpy.typing import NDArray
+
+Arrays = Mapping[str, "NDArray[Any]"]
 _ENTRY = "tllm-key"
 _RESTORE = "Restore it from a backup."
 
@@ -31,6 +30,8 @@ def _checksum(content: Mapping[str, Any], arrays: Arrays) -> str:
 
 
 def _open(path: Path) -> tuple[dict[str, Any], Arrays]:
+    from safetensors import SafetensorError, safe_open
+
     if not path.is_file():
         raise InputError(f"--key {path}: no such file. Check the path.")
     try:
@@ -77,6 +78,9 @@ class Key(Stored):
             return False
 
     def encode(self, arrays: Arrays | None = None) -> bytes:
+        import numpy as np
+        from safetensors.numpy import save
+
         arrays = {name: np.ascontiguousarray(array) for name, array in (arrays or {}).items()}
         content = self.model_dump(mode="json") | {"kind": self.KIND, "format_version": self.VERSION}
         content["checksum"] = _checksum(content, arrays)

@@ -27,7 +27,7 @@ def _inside(path: str) -> str:
 
 class Stored(BaseModel):
     # Fields that a later release adds survive a step made by this one.
-    model_config = ConfigDict(frozen=True, extra="allow")
+    model_config = ConfigDict(frozen=True, extra="allow", defer_build=True)
 
 
 M = TypeVar("M", bound=BaseModel)
