@@ -38,7 +38,7 @@ example-align: $(INSTALLED)
 	@mkdir -p out
 	$(ASK) --prompts examples/align/held-out.jsonl > out/before.jsonl
 	sed 's/"chosen"/"response"/' examples/align/pairs.jsonl \
-		| $(TLLM) align sft --data - --steps 5 --adapter --out out/tuned --force \
+		| $(TLLM) align sft --data - --ignore-column rejected --steps 5 --adapter --out out/tuned --force \
 		| $(TLLM) align dpo --model - --data examples/align/pairs.jsonl \
 			--eval-data examples/align/held-out.jsonl --lora-rank 16 --out out/brief --force
 	$(ASK) --prompts examples/align/held-out.jsonl --model out/brief > out/after.jsonl
