@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
@@ -37,27 +38,34 @@ class Setting:
 
     def parameters(self, heading: str) -> Iterator[inspect.Parameter]:
         """What typer makes the flag from. Only values that the user gives are taken from it."""
-        flag, item = self.shape.flag, self.shape.item
-        choices = get_args(item) if get_origin(item) is Literal else ()
-        is_typed = item in (int, float, bool) or (choices and isinstance(choices[0], str))
-        kind = item if is_typed and not (flag.commas or flag.parse) else int if choices else str
-        kind = str if flag.commas else kind
-        metavar = flag.metavar
-        if flag.positional:
-            twin = flag.positional == "also"
-            shown = f"[{self.name.upper()}]" if twin else metavar
-            text = f"The same as --{self.name}." if twin else self._help
-            argument = typer.Argument(metavar=shown, help=text, rich_help_panel=heading)
-            name = f"{self.key}_argument" if twin else self.key
-            yield _parameter(name, str, argument, None if twin else REQUIRED)
-            if not twin:
-                return
+        flag, kind = self.shape.flag, self._kind
+        argument = partial(typer.Argument, rich_help_panel=heading)
+        if flag.positional == "only":
+            yield _parameter(
+                self.key, str, argument(metavar=flag.metavar, help=self._help), REQUIRED
+            )
+            return
+        if flag.positional == "also":
+            twin = argument(metavar=f"[{self.name.upper()}]", help=f"The same as --{self.name}.")
+            yield _parameter(f"{self.key}_argument", str, twin, None)
         spelling = f"--{self.name}"
         if kind is bool and self.default is not False:
             spelling += f"/--no-{self.name}"
-        option = typer.Option(spelling, metavar=metavar, help=self._help, rich_help_panel=heading)
+        option = typer.Option(
+            spelling, metavar=flag.metavar, help=self._help, rich_help_panel=heading
+        )
         many = list[kind] if self.repeatable else kind  # type: ignore[valid-type]
         yield _parameter(self.key, many, option, self._shown_default)
+
+    @property
+    def _kind(self) -> Any:
+        """The type that the parser reads. It has choices of words, but not of numbers."""
+        flag, item = self.shape.flag, self.shape.item
+        if flag.commas or flag.parse:
+            return str
+        if get_origin(item) is Literal:
+            return item if isinstance(get_args(item)[0], str) else int
+        return item if item in (int, float, bool) else str
 
     @property
     def _shown_default(self) -> Any:

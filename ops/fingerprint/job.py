@@ -167,13 +167,13 @@ def verify(
     prompts = [owned.prompts[at] if owned.prompts else f"image {at}" for at in chosen]
     queries = suspects.query_ids(owned.id, prompts)
     details = {"key_id": owned.id, "access": access, "queries": len(queries), "alpha": alpha}
-    nothing = dict.fromkeys(("verdict", *_VERIFIED))
     if options.dry_run:
         if suspect and not subject:
             suspect.check_queries(queries, options)
-        return Result(None, nothing, {"dry_run": True} | details)
+        return planned("verdict", **details)
     if file or suspect is None:
         details["max_new_tokens"] = ANSWER_TOKENS
+        nothing = dict.fromkeys(("verdict", *_VERIFIED))
         return Result(file and _export(file, queries, arrays), nothing, details)
     answers = [] if subject else suspect.complete(queries, ANSWER_TOKENS, options)
     _check_labels(answers, owned)

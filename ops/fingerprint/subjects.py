@@ -7,8 +7,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tllm.ops.core.checkpoints.files import Checkpoint, find_model, open_checkpoint, read_tensors
+from tllm.ops.core.checkpoints.files import Checkpoint, find_model, open_checkpoint
 from tllm.ops.core.checkpoints.tensor_files import content_hash
+from tllm.ops.core.checkpoints.weight_files import read_tensors
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.settings import Place
 from tllm.ops.core.storage.lineage import read_json, read_lineage

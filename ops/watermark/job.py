@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 from tllm.ops.core import ranks
 from tllm.ops.core.errors import InputError, import_extra
-from tllm.ops.core.lifecycle.operation import operation
+from tllm.ops.core.lifecycle.operation import operation, planned
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
 from tllm.ops.core.ownership import suspects
 from tllm.ops.core.ownership.keys import key_place
@@ -98,13 +98,13 @@ def verify(
     owned = WatermarkKey.read(key)[0]
     queries = suspects.query_ids(owned.id, owned.queries())
     plan = {"queries": len(queries), "max_new_tokens": len(owned.mark), "alpha": alpha}
-    nothing = dict.fromkeys(("verdict", *METRICS))
     file = suspects.queries_file(suspect, export_queries, force)
     if options.dry_run:
         if suspect:
             suspect.check_queries(queries, options)
-        return Result(None, nothing, {"dry_run": True} | plan)
+        return planned("verdict", **plan)
     if file or suspect is None:
+        nothing = dict.fromkeys(("verdict", *METRICS))
         return Result(file and suspects.export_queries(file, queries), nothing, plan)
     evidence = weigh(owned, suspect.complete(queries, len(owned.mark), options))
     result = Result(None, evidence.metrics, evidence.details | {"alpha": alpha})

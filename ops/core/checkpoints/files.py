@@ -20,6 +20,7 @@ from tllm.ops.core.checkpoints.tensor_files import (
     content_hash,
     read_header,
 )
+from tllm.ops.core.checkpoints.weight_files import INDEX_FILE, read_tensors, refuse_pickles
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.storage import hub
 from tllm.ops.core.storage.lineage import (
@@ -31,7 +32,6 @@ from tllm.ops.core.storage.lineage import (
 )
 from tllm.ops.core.storage.places import likely_places, remember_place, remembered_place
 
-INDEX_FILE = "model.safetensors.index.json"
 PATCH_FILE = "tllm-patch.json"
 PATCH_WEIGHTS = "patch.safetensors"
 PATCH_VERSION = 1
@@ -40,7 +40,6 @@ BUNDLES = {
     "tllm-modalities.json": "It is for `tllm align modalities embed` and `retrieve`",
     "tllm-attributes.json": "It is for `tllm align attributes predict`",
 }
-_PICKLES = {".bin", ".pt", ".pth", ".ckpt"}
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 _MOST_BASES = 8
 
@@ -245,54 +244,6 @@ def _has_tokenizer(folder: Path) -> bool:
     return any((folder / name).is_file() for name in _TOKENIZER_FILES)
 
 
-def _refuse_pickles(folder: Path) -> None:
-    if pickles := sorted(path.name for path in folder.iterdir() if path.suffix in _PICKLES):
-        raise InputError(
-            f"{folder}: only pickled weights ({pickles[0]}), which can run code when loaded. "
-            "Convert them to safetensors."
-        )
-
-
-def read_tensors(folder: Path) -> dict[str, StoredTensor]:
-    single, index = folder / "model.safetensors", folder / INDEX_FILE
-    if single.exists() and index.exists():
-        listed = read_json(index).get("weight_map")
-        if not isinstance(listed, dict) or any(file != single.name for file in listed.values()):
-            raise InputError(f"{folder}: both {single.name} and shards. Remove the stale one.")
-    if single.exists():
-        tensors = read_header(single)
-    elif index.exists():
-        tensors = _read_shards(index)
-    else:
-        _refuse_pickles(folder)
-        raise InputError(f"{folder}: no model.safetensors, so there are no weights to load.")
-    if not tensors:
-        raise InputError(f"{folder}: the weight file holds no tensors.")
-    for name, tensor in tensors.items():
-        if name.endswith("weight") and tensor.dtype not in FLOAT_TYPES:
-            raise InputError(
-                f"{folder}: {name} is quantised ({tensor.dtype}). Use the float model."
-            )
-    return tensors
-
-
-def _read_shards(index: Path) -> dict[str, StoredTensor]:
-    listed = read_json(index).get("weight_map")
-    if not isinstance(listed, dict) or not all(
-        isinstance(file, str) and Path(file).name == file for file in listed.values()
-    ):
-        raise InputError(f"{index}: 'weight_map' must name files in the same folder.")
-    tensors: dict[str, StoredTensor] = {}
-    for file in sorted(set(listed.values())):
-        shard = read_header(index.parent / file)
-        if repeated := shard.keys() & tensors.keys():
-            raise InputError(f"{index.parent / file}: {min(repeated)} is in another shard too.")
-        tensors |= shard
-    if missing := sorted(listed.keys() - tensors.keys()):
-        raise InputError(f"{index}: tensor {missing[0]} is missing from {listed[missing[0]]}.")
-    return tensors
-
-
 def _open_base(folder: Path, named: object, base: str | None, depth: int) -> Checkpoint:
     if base is None:
         if not isinstance(named, str) or not named:
@@ -377,7 +328,7 @@ def _open_adapter(folder: Path, base: str | None, depth: int) -> Checkpoint:
             "is meant. Move the adapter's files to a folder of their own."
         )
     if not (folder / "adapter_model.safetensors").exists():
-        _refuse_pickles(folder)
+        refuse_pickles(folder)
     read_header(folder / "adapter_model.safetensors")
     settings = read_json(folder / "adapter_config.json")
     named, revision = settings.get("base_model_name_or_path"), settings.get("revision")

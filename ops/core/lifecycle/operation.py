@@ -101,11 +101,9 @@ def operation(
                     result = function(*bound.args, **bound.kwargs)
             finally:
                 _current.reset(token)
-            measured = result.metrics and not options.dry_run  # other ranks return no metrics
-            failures = [
-                *result.unmet,
-                *unmet(call.requirements if measured else (), result.metrics),
-            ]
+            # A plan has nothing to bound, and nor has the result of a rank other than the first.
+            measured = result.metrics and not result.details.get("dry_run")
+            failures = result.unmet + (unmet(call.requirements, result.metrics) if measured else [])
             warnings += [
                 text for text in result.warnings if text not in warnings
             ]  # a nested call's

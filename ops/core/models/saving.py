@@ -14,7 +14,6 @@ from safetensors.torch import save
 from torch import Tensor
 
 from tllm.ops.core.checkpoints.files import (
-    INDEX_FILE,
     PATCH_FILE,
     PATCH_VERSION,
     PATCH_WEIGHTS,
@@ -28,6 +27,7 @@ from tllm.ops.core.checkpoints.tensor_files import (
     StoredTensor,
     build_header,
 )
+from tllm.ops.core.checkpoints.weight_files import INDEX_FILE
 from tllm.ops.core.errors import RunError
 from tllm.ops.core.models.loading import read_tensor, stored_names
 from tllm.ops.core.models.model import Model

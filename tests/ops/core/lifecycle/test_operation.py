@@ -3,6 +3,7 @@
 import pytest
 from pydantic import PositiveInt
 
+from support import tllm
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.lifecycle.operation import documented, operation, planned
 from tllm.ops.core.options import RunOptions
@@ -35,6 +36,12 @@ def test_a_dry_run_fails_no_requirement():
     result = square(3, options=RunOptions(require=["area>10"], dry_run=True))
     assert (result.metrics, result.details) == ({"area": None}, {"dry_run": True, "side": 3})
     assert not result.unmet
+
+
+def test_a_command_that_measures_even_in_a_dry_run_still_fails_its_requirements(tiny):
+    noise = ["--sample-rate", 1, "--steps", 1, "--noise-multiplier", 1, "--require", "epsilon<0.1"]
+    for line in (["inspect", tiny(), "--require", "parameters<1"], ["dp-tune", "account", *noise]):
+        assert tllm(*line, "--dry-run").status == 3
 
 
 @pytest.mark.parametrize(
