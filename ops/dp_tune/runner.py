@@ -150,7 +150,8 @@ def _train(
     private_model = make_private_model(job, plan, request.labels)
     private_model.load(ranks.my_share(request.units))
     log.info(
-        f"Tuning {private_model.size:,} numbers, with noise multiplier {step.noise_multiplier:.3g}."
+        f"Training {private_model.size:,} parameters, "
+        f"with noise multiplier {step.noise_multiplier:.3g}."
     )
     seed = None if step.private else f"{job.options.seed}-{len(request.ledger.entries)}"
     mechanism = Mechanism(
