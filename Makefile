@@ -15,7 +15,7 @@ OTHERS := $(SMALL) $(CHAT)
 	example-mpc-infer example-watermark example-fingerprint example-similarity \
 	example-experts example-noise example-agent example-masked example-heads \
 	example-diffusion example-modalities example-attributes example-market example-preferences \
-	example-pipeline reference test test-pretrained lint install
+	example-pipeline reference test test-devices test-pretrained lint install
 
 demo: example-edit
 
@@ -149,7 +149,11 @@ reference: $(INSTALLED)
 # The tests start many processes, and each would compile tllm again.
 test: export PYTHONDONTWRITEBYTECODE =
 test: $(INSTALLED)
-	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist worksteal -m 'not pretrained'
+	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist worksteal -m 'not pretrained and not devices'
+
+# On a pretend accelerator, which needs a C++ compiler.
+test-devices: $(INSTALLED)
+	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist worksteal -m devices
 
 # One process, so that each model computes on every core.
 test-pretrained: $(INSTALLED)

@@ -1,11 +1,15 @@
-"""Choosing a device and a number type, and coping with too little memory."""
+"""Every choice that depends on the device: which one, its number types, and its memory."""
 
+import inspect
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
 import torch
+from torch import Tensor
 
 from tllm.ops.core.errors import InputError, RunError, first_line
 from tllm.ops.core.progress import progress, warn
@@ -14,15 +18,23 @@ from tllm.ops.core.ranks import local_rank
 T = TypeVar("T")
 R = TypeVar("R")
 
+# The CPU, MPS and CUDA's libraries raise a plain RuntimeError.
+_NO_MEMORY = re.compile(
+    "can't allocate memory|not enough memory|out of memory|Invalid buffer size|_ALLOC_FAILED"
+)
+
 
 def choose_device(name: str) -> torch.device:
-    """`auto` is this rank's GPU if there is one, else the CPU. Every load begins here."""
+    """`auto` is this rank's accelerator if there is one, else the CPU. Every load begins here."""
     # On CUDA, transformers would fetch kernels from the hub and run them, inside diffusers too.
     os.environ["USE_HUB_KERNELS"] = "NO"
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+        found = torch.accelerator.current_accelerator(check_available=True)
+        name = found.type if found else "cpu"
     try:
-        device = torch.device(f"cuda:{local_rank()}" if name == "cuda" else name)
+        device = torch.device(name)
+        if device.type != "cpu" and device.index is None:
+            device = torch.device(device.type, local_rank())
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
         cause = first_line(error)
@@ -30,11 +42,64 @@ def choose_device(name: str) -> torch.device:
     return device
 
 
-def compute_dtype(device: torch.device, weights: str) -> torch.dtype:
-    """Float32, or bfloat16 for 16-bit weights on a GPU; float16 gradients would underflow."""
-    half = weights in {"bfloat16", "float16"}
-    on_gpu = device.type == "cuda" and torch.cuda.is_bf16_supported()
-    return torch.bfloat16 if half and on_gpu else torch.float32
+def float64_device(device: torch.device) -> torch.device:
+    """Where float64 work goes: the device itself, or the CPU if it lacks that type, as MPS does."""
+    try:
+        torch.zeros(1, dtype=torch.float64, device=device)
+    except (TypeError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise
+        return torch.device("cpu")
+    return device
+
+
+def to_float64(tensor: Tensor) -> Tensor:
+    """The tensor in float64, on its `float64_device`. It must move before it is converted."""
+    return tensor.to(float64_device(tensor.device)).double()
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether an accelerator has bfloat16 in hardware. Emulated, it is slower than float32."""
+    if device.type == "mps":
+        mps = torch.backends.mps
+        return mps.is_macos_or_newer(14, 0) and not re.match(r"Apple M1\b", mps.get_name())
+    supported = getattr(torch.get_device_module(device), "is_bf16_supported", None)
+    if device.type == "cpu" or supported is None:
+        return False
+    if "including_emulation" not in inspect.signature(supported).parameters:
+        return bool(supported())
+    with torch.accelerator.device_index(device.index):
+        return bool(supported(including_emulation=False))
+
+
+def compute_dtype(device: torch.device, weights: str, asked: str = "auto") -> torch.dtype:
+    """Float32, or bfloat16 for 16-bit weights on a GPU; float16 gradients would underflow.
+
+    A GPU that only emulates bfloat16 gets it when `--dtype` has `asked` for it, to save memory.
+    """
+    if device.type == "cpu" or weights not in {"bfloat16", "float16"}:
+        return torch.float32
+    return torch.bfloat16 if asked == "bfloat16" or has_bfloat16(device) else torch.float32
+
+
+def autocast(device: torch.device) -> AbstractContextManager[object]:
+    """Mixed precision for training, where the device gains by it."""
+    return torch.autocast(device.type, torch.bfloat16) if has_bfloat16(device) else nullcontext()
+
+
+def empty_cache() -> None:
+    """Hand the accelerator's unused memory back."""
+    if (found := torch.accelerator.current_accelerator(check_available=True)) is not None:
+        getattr(torch.get_device_module(found), "empty_cache", torch.accelerator.empty_cache)()
+
+
+def peak_device_memory() -> int | None:
+    """The most bytes that tensors have held on one accelerator, if any was used and can tell."""
+    try:
+        indices = range(torch.accelerator.device_count())
+        return max(map(torch.accelerator.max_memory_allocated, indices), default=0) or None
+    except RuntimeError:  # its allocator keeps no statistics
+        return None
 
 
 def peak_memory() -> int | None:
@@ -48,7 +113,7 @@ def peak_memory() -> int | None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    said = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+    said = isinstance(error, RuntimeError) and _NO_MEMORY.search(str(error)) is not None
     return said or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
@@ -73,7 +138,7 @@ class Backoff:
                     raise RunError("Out of memory, even on a batch of one.") from error
             # Outside the handler, so that the traceback no longer pins the failed tensors.
             self._size = len(part) // 2
-            torch.cuda.empty_cache()
+            empty_cache()
             warn(f"Memory ran out, so batches were cut to {self._size}.")
         return results
 
