@@ -106,9 +106,15 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def _named(key: Any, value: Any) -> str:
+    if str(key).endswith("memory_bytes") and isinstance(value, int):
+        return f"{key.removesuffix('_bytes')} {value / 2**30:.1f} GiB"
+    return f"{key} {_readable(value)}"
+
+
 def _readable(value: Any) -> str:
     if isinstance(value, Mapping):
-        return ", ".join(f"{key} {_readable(item)}" for key, item in value.items())
+        return ", ".join(_named(key, item) for key, item in value.items())
     if isinstance(value, list | tuple):
         return ("\n" if any(isinstance(x, Mapping | list) for x in value) else ", ").join(
             map(_readable, value)

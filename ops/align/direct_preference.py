@@ -13,6 +13,7 @@ from tllm.ops.core.text.examples import Example, Formatter, examples_digest
 from tllm.ops.core.text.samples import subsample
 from tllm.ops.core.training.batching import batch_at
 from tllm.ops.core.training.job import TrainingJob
+from tllm.ops.core.training.memory import WorkingSet
 from tllm.ops.core.training.run import TrainingMethod, formatter
 from tllm.ops.core.training.settings import Defaults, make_plan
 from tllm.ops.core.training.steps import LogRow, TrainStep
@@ -72,6 +73,7 @@ class DPO(TrainingMethod):
         self.plan = make_plan(job.settings, _DEFAULTS, job.checkpoint.architecture, len(pairs))
         self.settings = words.settings | {"beta": beta}
         self.data = examples_digest(self._examples)
+        self.working_set = WorkingSet(self._examples, per_row=2)
         self.sizes = {"pairs": len(pairs)}
 
     def train_step(self, trainable: TrainableModel) -> TrainStep:

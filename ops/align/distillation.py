@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from tllm.ops.align.claims import SCORED_ROWS
 from tllm.ops.align.supervised import SFT
 from tllm.ops.core.checkpoints.files import Checkpoint
 from tllm.ops.core.errors import InputError
@@ -16,10 +17,12 @@ from tllm.ops.core.models.model import Model
 from tllm.ops.core.options import Sampling
 from tllm.ops.core.progress import log, warn
 from tllm.ops.core.text.conversations import Turn
+from tllm.ops.core.text.examples import Example
 from tllm.ops.core.text.prompts import Prompt
 from tllm.ops.core.text.samples import Sample
 from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.core.training.loop import Loop
+from tllm.ops.core.training.memory import WorkingSet
 from tllm.ops.core.training.run import load_for_training
 from tllm.ops.core.training.steps import LogRow
 from tllm.ops.core.training.trainable import TrainableModel
@@ -74,6 +77,10 @@ class Distillation(SFT):
         super().__init__(job, [*answered(job, teacher, prompts, tokens), *keep], [], closed=False)
         self.settings |= {"teacher": teacher.weights_hash, "max_new_tokens": tokens}
         self.sizes |= {"held_out_prompts": len(held_out)}
+        # A dry run has not asked the teacher, so each answer counts at its longest.
+        lengths = (len(example.tokens) for example in self._examples[:SCORED_ROWS])
+        longest = [Example([0] * (n + tokens), list(range(n, n + tokens))) for n in lengths]
+        self.working_set = WorkingSet(longest, models=1 + control, others=[teacher])
 
     def _states(self, model: Model) -> torch.Tensor:
         layer = similarity.layer_at(similarity.DEPTH, model.architecture.depth)

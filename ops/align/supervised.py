@@ -9,6 +9,7 @@ from tllm.ops.core.models.model import Model
 from tllm.ops.core.text.examples import Formatter, examples_digest
 from tllm.ops.core.text.samples import Sample
 from tllm.ops.core.training.job import TrainingJob
+from tllm.ops.core.training.memory import WorkingSet
 from tllm.ops.core.training.run import TrainingMethod, formatter
 from tllm.ops.core.training.settings import make_plan
 from tllm.ops.core.training.steps import SFT_DEFAULTS, LogRow, SFTStep, TrainStep
@@ -32,6 +33,7 @@ class SFT(TrainingMethod):
         self.plan = make_plan(job.settings, SFT_DEFAULTS, shape, len(self._examples))
         self.settings, self._from_files = words.settings, current_call().command == "align sft"
         self.data = examples_digest(self._examples)
+        self.working_set = WorkingSet(self._examples)
         self.sizes = {
             "examples": len(self._examples),
             "scored_tokens": self._examples.scored_tokens,

@@ -15,6 +15,7 @@ from tllm.ops.core.checkpoints.files import (
 )
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.generation.completion import complete
+from tllm.ops.core.lifecycle.memory import Footprint, estimate
 from tllm.ops.core.lifecycle.operation import operation, planned
 from tllm.ops.core.options import RunOptions, Sampling
 from tllm.ops.core.progress import warn
@@ -43,6 +44,16 @@ def _answers(
     rows: list[dict[str, Any]] = []
     complete(source, prompts, rows.append, sampling=Sampling(tokens), options=options, chat=chat)
     return [row["text"] for row in rows]
+
+
+def _plan(
+    sides: Sequence[ModelFiles], speakers: Sequence[Checkpoint], options: RunOptions
+) -> dict[str, Any]:
+    """Stored tensors are compared in pieces. Only adapters and prompts need a model loaded."""
+    exact = options.replace(dtype="float32")
+    merged = [Footprint(s, exact).loading for s in sides if isinstance(s, Checkpoint) and s.adapter]
+    peaks = [Footprint(speaker, options).reading() for speaker in speakers]
+    return {"estimate": estimate(sum(merged), *peaks)} if merged or peaks else {}
 
 
 @operation("diff", METRICS)
@@ -74,7 +85,9 @@ def diff(
         for files in sides * bool(asked)
     ]
     if options.dry_run:
-        return planned(models=[str(files.folder) for files in sides])
+        return planned(
+            models=[str(files.folder) for files in sides], **_plan(sides, speakers, options)
+        )
     from tllm.ops.audit.tensor_changes import compare, weights_of  # numpy is slow to import
 
     metrics, details = compare(weights_of(old, options), weights_of(new, options))

@@ -13,6 +13,7 @@ from tllm.ops.audit.stages import Shelf, list_stages, open_any
 from tllm.ops.core.checkpoints.files import ModelFiles, find_model
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.lifecycle.checks import JUDGES
+from tllm.ops.core.lifecycle.memory import to_read
 from tllm.ops.core.lifecycle.operation import current_call, operation, planned
 from tllm.ops.core.lifecycle.outputs import output_file
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
@@ -120,7 +121,7 @@ def audit(
     shelf = Shelf(checkpoint, list(map(_searched, search)))
     if options.dry_run:
         plan = [{"check": e.claim.check, "obstacle": e.note or None} for e in entries]
-        return planned(claims=plan)
+        return planned(claims=plan, estimate=to_read([checkpoint], options))
     stages = list_stages(checkpoint, quantize)
     gaps = [stage.number for stage in stages[1:] if not stage.is_step and not stage.bits]
     for number in gaps:

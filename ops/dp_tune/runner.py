@@ -12,6 +12,7 @@ from torch import Tensor
 from tllm.ops.core import ranks
 from tllm.ops.core.checkpoints.files import Checkpoint, open_checkpoint
 from tllm.ops.core.errors import InputError
+from tllm.ops.core.lifecycle.memory import MemoryEstimate, estimate, to_read
 from tllm.ops.core.lifecycle.method import Findings, Method
 from tllm.ops.core.lifecycle.operation import current_call
 from tllm.ops.core.lifecycle.outputs import evidence_name
@@ -25,6 +26,7 @@ from tllm.ops.core.storage.resume import ResumeState
 from tllm.ops.core.text.examples import PREVIEWED
 from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.core.training.loop import Loop
+from tllm.ops.core.training.memory import training_peak
 from tllm.ops.core.training.parallel import wants_sharding
 from tllm.ops.core.training.parameters import linear_layers
 from tllm.ops.core.training.run import needed_bytes
@@ -36,7 +38,7 @@ from tllm.ops.dp_tune.budget.statement import statement
 from tllm.ops.dp_tune.claims import epsilon_claims
 from tllm.ops.dp_tune.inputs import PrivateInputs
 from tllm.ops.dp_tune.settings import CLIP
-from tllm.ops.dp_tune.sgd.causal import all_examples, private_formatter
+from tllm.ops.dp_tune.sgd.causal import all_examples, private_formatter, working_set
 from tllm.ops.dp_tune.sgd.classifier import correct
 from tllm.ops.dp_tune.sgd.mechanism import DPSGDStep, Mechanism
 from tllm.ops.dp_tune.sgd.per_sample_model import PerSampleGradModel
@@ -86,7 +88,16 @@ class PrivateTuning(Method[Checkpoint]):
             {"where": row.sample.where, "seen": f"{row.sample.text} ⟦{row.label}⟧"}
             for row, *_ in request.units[:PREVIEWED]
         ]
-        return self._details | {"model": str(job.checkpoint.folder), "preview": preview}
+        planned = {"model": str(job.checkpoint.folder), "estimate": self._estimate()}
+        return self._details | planned | {"preview": preview}
+
+    def _estimate(self) -> MemoryEstimate:
+        job, request = self._job, self._request
+        if request.task == "classifier":
+            return to_read([job.checkpoint], job.options, self._plan.micro_batch_tokens)
+        words = private_formatter(job.checkpoint, job.settings.chat, job.settings.window)
+        step = working_set(all_examples(words, request.units), len(request.units), self._plan)
+        return estimate(training_peak(job.checkpoint, job.options, self._plan, step))
 
     def run(self, space: Workspace) -> Checkpoint | None:
         job, request = self._job, self._request

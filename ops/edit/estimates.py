@@ -96,6 +96,7 @@ def estimate(job: EditJob, parts: Division, operations: dict[str, float]) -> dic
     on_cpu = device.type == "cpu"
     return {
         "seconds": round(sum(operations.values()) / rate),
+        "peak_memory_bytes": _LIBRARIES + on_cpu * algebra + model,
         "memory_bytes": _LIBRARIES + algebra + on_cpu * model,
         "device_memory_bytes": 0 if on_cpu else model,
     }

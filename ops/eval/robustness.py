@@ -13,8 +13,9 @@ from tllm.ops.core.models.model import Model
 from tllm.ops.core.progress import warn
 from tllm.ops.core.text.examples import Example
 from tllm.ops.core.training.loop import Loop
+from tllm.ops.core.training.memory import WorkingSet, training_peak
 from tllm.ops.core.training.run import load_for_training
-from tllm.ops.core.training.settings import TrainSettings, make_plan
+from tllm.ops.core.training.settings import TrainPlan, TrainSettings, make_plan
 from tllm.ops.core.training.steps import SFT_DEFAULTS, SFTStep
 from tllm.ops.core.training.trainable import TrainableModel
 from tllm.ops.core.uncertainty import Estimate, Estimates, mean_of
@@ -65,15 +66,23 @@ def after_rounding(job: EvalJob, rows: Mapping[str, Rows]) -> Estimates:
     return found
 
 
+def _relearning_plan(job: EvalJob, rows: int) -> TrainPlan:
+    steps, lr = job.settings.relearn_steps, job.settings.relearn_lr
+    training = TrainSettings(steps=steps, lr=lr, batch_size=4, schedule="constant")
+    return make_plan(training, SFT_DEFAULTS, job.checkpoint.architecture, rows)
+
+
+def relearning_peak(job: EvalJob, forget: Sequence[Example]) -> float:
+    plan = _relearning_plan(job, len(forget))
+    return training_peak(job.checkpoint, job.options, plan, WorkingSet(forget))
+
+
 def after_relearning(job: EvalJob, forget: Sequence[Example]) -> Estimates:
     """Teach a copy half of the forget set. What returns of the other half was only hidden."""
-    seed, settings = job.options.seed, job.settings
+    seed = job.options.seed
     shuffled = random.Random(seed).sample(list(forget), len(forget))
     seen, unseen = shuffled[: len(forget) // 2], shuffled[len(forget) // 2 :]
-    training = TrainSettings(
-        steps=settings.relearn_steps, lr=settings.relearn_lr, batch_size=4, schedule="constant"
-    )
-    plan = make_plan(training, SFT_DEFAULTS, job.checkpoint.architecture, len(seen))
+    plan = _relearning_plan(job, len(seen))
     model = load_for_training(job.checkpoint, job.options, plan)
     before = probabilities(token_scores(model, unseen, "Scoring"))
     with torch.enable_grad():

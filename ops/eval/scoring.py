@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import islice
 
 from tllm.ops.core.errors import InputError
+from tllm.ops.core.lifecycle.memory import Footprint, estimate
 from tllm.ops.core.lifecycle.operation import planned
 from tllm.ops.core.models.likelihood import token_scores
 from tllm.ops.core.models.loading import check_loadable, load_model, load_tokenizer
@@ -50,7 +51,12 @@ def score(job: EvalJob) -> Result:
     if job.options.dry_run:
         counts = {"text": len(text), "facts": len(job.facts), "choices": len(job.questions)}
         counts |= {name: len(found.examples) for name, found in rows.items()}
-        return planned(**details, rows=counts, preview=preview.rows)
+        examples = [*text, *lettered, *(e for found in rows.values() for e in found.examples)]
+        longest = max((len(example.tokens) for example in examples), default=0)
+        peak = Footprint(checkpoint, job.options).reading(longest)
+        relearning = settings.relearn and robustness.relearning_peak(job, rows["forget"].examples)
+        needed = estimate(peak, relearning)
+        return planned(**details, rows=counts, estimate=needed, preview=preview.rows)
 
     model = load_model(checkpoint, job.options)
     found = _perplexity(model, text) | _facts(model, builder, facts)

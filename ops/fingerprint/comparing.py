@@ -8,6 +8,7 @@ from pydantic import Field, PositiveInt
 
 from tllm.ops.core.checkpoints.files import open_checkpoint
 from tllm.ops.core.errors import InputError
+from tllm.ops.core.lifecycle.memory import to_read
 from tllm.ops.core.lifecycle.operation import operation, planned
 from tllm.ops.core.lifecycle.plots import plot_file
 from tllm.ops.core.options import RunOptions
@@ -67,7 +68,7 @@ def similarity(
     k = k or core.default_neighbours(len(asked))
     settings = {"prompts": len(asked), "k": k, "depth": depth, "chat": chat}
     if options.dry_run:
-        return planned(*_METRICS, **settings)
+        return planned(*_METRICS, **settings, estimate=to_read(checkpoints, options))
     depths = sorted({*PROFILE, depth})
     states = [
         dict(zip(depths, core.cached_states(checkpoint, ids, depths, options), strict=True))

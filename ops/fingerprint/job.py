@@ -8,6 +8,7 @@ from typing import Annotated
 
 from tllm.ops.core.data.records import read_texts
 from tllm.ops.core.errors import InputError, import_extra
+from tllm.ops.core.lifecycle.memory import Footprint, estimate
 from tllm.ops.core.lifecycle.operation import operation, planned
 from tllm.ops.core.lifecycle.outputs import publish_file
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
@@ -93,7 +94,8 @@ def create(
     if settings.method == "distance" or (settings.method == "metav" and not _images(protected)):
         details["queries_by"] = "chance"
     if options.dry_run:
-        return planned(**details)
+        varies = settings.snapshots and settings.method != "distance"
+        return planned(**details, **_memory([protected, *others], options, varies=varies))
     from tllm.ops.fingerprint.creating import Population, create_key  # torch is slow to import
 
     made = create_key(Population(protected, own, fitting, calibrating), texts, settings, options)
@@ -109,6 +111,16 @@ def create(
         "highest_independent_score": max(scores.values(), default=None),
     }
     return publish_file(file, made.key.encode(made.arrays), metrics, details, private=True)
+
+
+def _memory(
+    subjects: Sequence[ModelSource], options: RunOptions, *, varies: bool = False
+) -> dict[str, object]:
+    """A variant is a copy that Adam tunes, beside the model and a snapshot or two."""
+    exact = options.replace(dtype="float32")
+    models = [Footprint(s.checkpoint, exact) for s in subjects if s.checkpoint]
+    peaks = [model.reading() + 5 * varies * model.weights for model in models]
+    return {"estimate": estimate(*peaks)} if peaks else {}
 
 
 def _images(subject: ModelSource) -> bool:
@@ -170,7 +182,7 @@ def verify(
     if options.dry_run:
         if suspect and not subject:
             suspect.check_queries(queries, options)
-        return planned("verdict", **details)
+        return planned("verdict", **details, **_memory([subject] if subject else [], options))
     if file or suspect is None:
         details["max_new_tokens"] = ANSWER_TOKENS
         nothing = dict.fromkeys(("verdict", *_VERIFIED))

@@ -15,6 +15,7 @@ from tllm.ops.core.checkpoints.files import open_checkpoint
 from tllm.ops.core.data.mixture_weights import parse_weights
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.generation.completion import Steerer, complete
+from tllm.ops.core.lifecycle.memory import Footprint, estimate
 from tllm.ops.core.lifecycle.operation import operation, planned
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions, Sampling, unnamed_model
 from tllm.ops.core.results import Result
@@ -162,7 +163,8 @@ def chat(
     for checkpoint in checkpoints:
         check_chat(checkpoint, system, options)
     if options.dry_run:
-        return planned(models=[str(found.folder) for found in checkpoints])
+        peak = sum(Footprint(c, options).generating(1, max_new_tokens) for c in checkpoints)
+        return planned(models=[str(found.folder) for found in checkpoints], estimate=estimate(peak))
     sampling = Sampling(max_new_tokens, temperature, top_p)
     sessions = [ChatSession(found, system, sampling, options) for found in checkpoints]
     for text in filter(None, map(str.strip, messages)):

@@ -14,6 +14,7 @@ from tllm.ops.core.models.model import Model
 from tllm.ops.core.text.examples import Example
 from tllm.ops.core.text.samples import subsample
 from tllm.ops.core.training.job import TrainingJob
+from tllm.ops.core.training.memory import WorkingSet
 from tllm.ops.core.training.run import TrainingMethod
 from tllm.ops.core.training.settings import Defaults, TrainPlan, make_plan
 from tllm.ops.core.training.steps import LogRow, TrainStep
@@ -133,6 +134,7 @@ class MarketEntry(TrainingMethod):
         self.settings = entry.model_dump() | asdict(ruler) | {"weights": settings.weights}
         self.data = [[example.tokens for example in rows] for rows in self.examples]
         self.sizes = {"examples": count}
+        self.working_set = WorkingSet([example for rows in self.examples for example in rows])
 
     def _stakes(self, scores: Scores) -> Stakes:
         game = scores.game(self._market)

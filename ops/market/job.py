@@ -7,6 +7,7 @@ from typing import Annotated
 from tllm.ops.core.checkpoints.files import Checkpoint, open_checkpoint
 from tllm.ops.core.data.mixture_weights import parse_weights
 from tllm.ops.core.errors import InputError
+from tllm.ops.core.lifecycle.memory import to_read
 from tllm.ops.core.lifecycle.operation import operation, planned
 from tllm.ops.core.lifecycle.plots import plot_file
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
@@ -87,7 +88,8 @@ def simulate_market(
         table = read_scores(scores, settings.types)
     game = table.game(settings)
     if options.dry_run:
-        plan = {"models": len(game.models), "types": game.types}
+        plan: dict[str, object] = {"models": len(game.models), "types": game.types}
+        plan |= {"estimate": to_read(_sources(models).values(), options)} if models else {}
         return planned(exhaustive=is_enumerable(game), **plan)
     metrics, details = report(game, solve(game, options.seed))
     metrics["harmful_arrivals"] = None
@@ -143,6 +145,7 @@ def enter_market(
     unit = choose_unit([job.checkpoint, *sources.values()], job.options)
     ruler = Ruler(unit, entry.limit, job.settings.chat, job.settings.window)
     method = MarketEntry(job, entry, settings, ruler, taught, unseen)
+    method.working_set = replace(method.working_set, others=list(sources.values()))
     if not job.options.dry_run:
         found = [ruler.measure(s, job.options, taught, unseen) for s in sources.values()]
         method.known, method.market = (

@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field, PositiveInt
 
+from tllm.ops.core.checkpoints.files import Checkpoint
 from tllm.ops.core.data.records import read_texts
 from tllm.ops.core.errors import InputError
+from tllm.ops.core.lifecycle.memory import LIBRARIES, Footprint, MemoryEstimate, estimate
 from tllm.ops.core.lifecycle.operation import current_call, operation, planned
 from tllm.ops.core.lifecycle.outputs import output_file, publish_file
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
@@ -47,6 +49,12 @@ Announce = Annotated[Callable[[str], None], Flag(hidden=True)]
 _QUERY_METRICS = ("text", *METRICS)
 _SERVICE_METRICS = ("sessions", "failed")
 _CALIBRATED = ("narrow_norms", "narrow_activations", "narrow_softmaxes", "prefix_tokens", "tokens")
+
+
+def _estimate(checkpoint: Checkpoint, options: RunOptions, roles: int = 1) -> MemoryEstimate:
+    """Of main memory. A role holds the weights in 64 bits, or in 32 beside a folded copy."""
+    model = Footprint(checkpoint, options.replace(device="cpu"))
+    return estimate(model.reading() + (2 * roles - 1) * model.weights + (roles - 1) * LIBRARIES)
 
 
 def _prompt(text: str | None, file: Place | None) -> str:
@@ -120,7 +128,7 @@ def infer_locally(
     calibration = stored_calibration(checkpoint, serving.calibration)
     if options.dry_run:
         plan = {"model": str(checkpoint.folder), "calibrated": calibration is not None}
-        return planned("text", **plan)
+        return planned("text", **plan, estimate=_estimate(checkpoint, options, roles=3))
     from tllm.ops.mpc_infer.services.local import services
 
     with TemporaryDirectory() as folder:
@@ -208,7 +216,12 @@ def serve(
     calibration = stored_calibration(checkpoint, settings.calibration)
     if options.dry_run:
         plan = {"model": str(checkpoint.folder), "calibrated": calibration is not None}
-        return planned(listen=str(address), dealer=str(supplier), **plan)
+        return planned(
+            listen=str(address),
+            dealer=str(supplier),
+            **plan,
+            estimate=_estimate(checkpoint, options),
+        )
     with endpoint.listen(address) as listener:
         from tllm.ops.mpc_infer.protocol.kernels import kernels_for
         from tllm.ops.mpc_infer.services.owner import prepare
@@ -241,7 +254,11 @@ def calibrate(
     documents = () if corpus is None else read_texts(corpus)
     checkpoint = open_supported(model, options)
     if options.dry_run:
-        return planned(model=str(checkpoint.folder), documents=len(documents))
+        return planned(
+            model=str(checkpoint.folder),
+            documents=len(documents),
+            estimate=_estimate(checkpoint, options),
+        )
     from tllm.ops.mpc_infer.program.choosing import choose_plan
     from tllm.ops.mpc_infer.services.owner import calibrated
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from tllm.ops.core.checkpoints.files import Checkpoint, open_checkpoint
 from tllm.ops.core.errors import InputError, RunError
+from tllm.ops.core.lifecycle.memory import to_read
 from tllm.ops.core.lifecycle.method import Findings, Method
 from tllm.ops.core.models.forward import steered
 from tllm.ops.core.models.loading import check_loadable, load_model, skeleton, stored_names
@@ -45,7 +46,8 @@ class Baking(Method[Checkpoint]):
             for d in self._directions
         ]
         self.settings = {"topics": topics, "config": _config_change(self.source, self._options)}
-        return {"model": str(self.source.folder), "plan": self.settings}
+        needed = to_read([self.source], self._options.replace(dtype="float32"))
+        return {"model": str(self.source.folder), "plan": self.settings, "estimate": needed}
 
     def run(self, space: Workspace) -> Checkpoint:
         source, dtype, config = self.source, self._options.dtype, self.settings["config"]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tllm.ops.core.errors import InputError
+from tllm.ops.core.lifecycle.memory import to_read
 from tllm.ops.core.lifecycle.operation import current_call, planned
 from tllm.ops.core.lifecycle.outputs import publish_file
 from tllm.ops.core.models.loading import check_loadable, load_model, load_tokenizer
@@ -58,7 +59,8 @@ def fit(job: FitJob) -> Result:
     counts = {name: len(pairs) for name, pairs in job.topics.items()}
     plan = settings.model_dump() | {"chat": formatter.chat, "layers": job.layers, "pairs": counts}
     if job.options.dry_run:
-        return planned(model=str(checkpoint.folder), out=str(job.file.path), plan=plan)
+        places = {"model": str(checkpoint.folder), "out": str(job.file.path)}
+        return planned(**places, plan=plan, estimate=to_read([checkpoint], job.options))
     fitter = _Fitter(job, load_model(checkpoint, job.options), formatter, ordinary)
     directions = fitter.share([fitter.fit(name, *parts) for name, parts in topics.items()])
     identity = identify(checkpoint)

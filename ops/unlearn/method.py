@@ -24,6 +24,7 @@ from tllm.ops.core.text.samples import subsample
 from tllm.ops.core.text.seed_prompts import TEXT_STARTS
 from tllm.ops.core.text.windows import evaluation_windows, reported
 from tllm.ops.core.training.job import TrainingJob
+from tllm.ops.core.training.memory import WorkingSet
 from tllm.ops.core.training.run import TrainingMethod, formatter
 from tllm.ops.core.training.settings import make_plan
 from tllm.ops.core.training.steps import LogRow, TrainStep
@@ -67,6 +68,8 @@ class Unlearning(TrainingMethod):
         self.settings = request.settings.model_dump() | asdict(request.recipe) | words.settings
         sets = (self._forget, self._retain, self._text)
         self.data = list(map(examples_digest, sets))
+        # The two sets' gradients, and the weights of the best step so far.
+        self.working_set = WorkingSet([*self._forget, *self._retain], vectors=3)
         self.sizes = {"forget_examples": len(self._forget), "retain_examples": len(self._retain)}
         self._details: dict[str, Any] = {}
         self._headroom = 1 if weights_dtype(job.checkpoint, job.options) == "float32" else _HEADROOM

@@ -102,7 +102,9 @@ def verify(
     if options.dry_run:
         if suspect:
             suspect.check_queries(queries, options)
-        return planned("verdict", **plan)
+        return planned(
+            "verdict", **plan, **suspect.plan(len(owned.mark), options) if suspect else {}
+        )
     if file or suspect is None:
         nothing = dict.fromkeys(("verdict", *METRICS))
         return Result(file and suspects.export_queries(file, queries), nothing, plan)

@@ -20,6 +20,7 @@ from tllm.ops.core.text.examples import running_text
 from tllm.ops.core.text.samples import subsample
 from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.training.job import TrainingJob
+from tllm.ops.core.training.memory import WorkingSet
 from tllm.ops.core.training.run import TrainingMethod
 from tllm.ops.core.training.settings import Defaults, make_plan
 from tllm.ops.core.training.steps import LogRow, TrainStep
@@ -87,6 +88,10 @@ class Embedding(TrainingMethod):
             "shadow": self._shadow,
         }
         self.data = [secret, self._key.model_dump(), clean]
+        marked = self._schedule.at(0, self._key.stem, ()).marked
+        self.working_set = WorkingSet(
+            marked, vectors=2 + 5 * self._shadow
+        )  # the shadow has its own Adam
         self.sizes = {
             "files": corpus.files,
             "skipped_files": corpus.skipped,

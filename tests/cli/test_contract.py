@@ -9,6 +9,7 @@ import yaml
 
 from every_command import RUNS, Inputs
 from support import ROOT, forked, tllm
+from tllm.ops.core.models.model import Model
 
 COMMANDS = dict(runpy.run_path(str(ROOT / "docs/reference.py"))["commands"]())
 KEYS = {"schema", "command", "output", "metrics", "warnings", "seconds", "unmet", "details"}
@@ -70,7 +71,7 @@ def test_no_command_is_left_out():
 
 
 @pytest.mark.parametrize("command", RUNS)
-def test_the_contract(command, inputs, tmp_path):
+def test_the_contract(command, inputs, tmp_path, monkeypatch):
     folder, config_file = tmp_path / "written", tmp_path / "run.yaml"
     folder.mkdir()
     out, writes = folder / "out", "OUT" in RUNS[command]
@@ -94,7 +95,10 @@ def test_the_contract(command, inputs, tmp_path):
     if command in SERVICES:
         return
 
+    loads, init = [], Model.__init__
+    monkeypatch.setattr(Model, "__init__", lambda *a, **k: loads.append(1) or init(*a, **k))
     done = tllm(*line("--quiet"))
+    assert not loads or planned.result["details"]["estimate"]["peak_memory_bytes"] > 0
     # A verdict other than `detected` is a check that says no.
     assert done.status == (3 if command.endswith("verify") else 0), done.stderr
     assert done.status or not done.stderr

@@ -18,6 +18,7 @@ from tllm.ops.align.agent.playing import Policy, outcomes, random_policy, roll_o
 from tllm.ops.align.agent.settings import AgentSettings, PlaySettings, PolicyName, seed_range
 from tllm.ops.core.checkpoints.files import Checkpoint, open_checkpoint
 from tllm.ops.core.errors import InputError, check_choice
+from tllm.ops.core.lifecycle.memory import to_read
 from tllm.ops.core.lifecycle.operation import operation, planned
 from tllm.ops.core.lifecycle.outputs import output_file, publish_file
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
@@ -69,7 +70,8 @@ def play(
     with open_environment(env) as environment:
         if options.dry_run:
             environment.reset((seeds := seed_range("seeds", settings.seeds))[0])
-            return planned(episodes=len(seeds) * settings.samples)
+            needed = {"estimate": to_read([source], options)} if source else {}
+            return planned(episodes=len(seeds) * settings.samples, **needed)
         simple = random_policy if policy == "random" else solution_policy(environment)
         actor = _model_policy(source, options, chat) if source else simple
         episodes = roll_out(environment, actor, settings, options.seed, "Playing")
@@ -125,7 +127,7 @@ def teach_agent(
             environment.reset((unseen := seed_range("eval-seeds", settings.eval_seeds))[0])
             if any(e.task_id.isdecimal() and int(e.task_id) in unseen for e in logged):
                 warn("Some task_id is among --eval-seeds, so the test may be on taught tasks.")
-        from tllm.ops.align.agent.teaching import Teaching, transcripts
+        from tllm.ops.align.agent.teaching import Teaching, transcripts, unplayed_estimate
         from tllm.ops.core.models.loading import check_loadable
         from tllm.ops.core.training.run import tune
 
@@ -135,7 +137,7 @@ def teach_agent(
                 check_loadable(source, job.options)
             if job.options.dry_run:
                 count = len(seed_range("seeds", settings.seeds)) * settings.samples
-                return planned(episodes=count)
+                return planned(episodes=count, estimate=unplayed_estimate(job, explorer))
             logged, tested = _explore(explorer, environment, settings, job.options)
         examples = examples or choose_examples(logged, settings)
         method = Teaching(job, settings, words, logged, examples, environment, tested)

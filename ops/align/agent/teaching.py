@@ -13,13 +13,17 @@ from tllm.ops.align.agent.settings import AgentSettings
 from tllm.ops.align.agent.transcripts import Transcripts, sample
 from tllm.ops.align.direct_preference import DPO
 from tllm.ops.align.supervised import SFT
+from tllm.ops.core.checkpoints.files import Checkpoint
+from tllm.ops.core.lifecycle.memory import MemoryEstimate, estimate
 from tllm.ops.core.lifecycle.method import Findings
 from tllm.ops.core.models.loading import load_tokenizer
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.training.job import TrainingJob
+from tllm.ops.core.training.memory import WorkingSet, training_peak
 from tllm.ops.core.training.run import TrainingMethod
-from tllm.ops.core.training.steps import LogRow, TrainStep
+from tllm.ops.core.training.settings import make_plan
+from tllm.ops.core.training.steps import SFT_DEFAULTS, LogRow, TrainStep
 from tllm.ops.core.training.trainable import TrainableModel
 from tllm.ops.core.uncertainty import mean_of, uncertainty, values
 
@@ -34,6 +38,13 @@ def transcripts(job: TrainingJob) -> Transcripts:
         window=job.settings.window,
         preview=job.preview,
     )
+
+
+def unplayed_estimate(job: TrainingJob, explorer: Checkpoint) -> MemoryEstimate:
+    """For episodes that are yet to be played, and may fill every micro-batch."""
+    plan = make_plan(job.settings, SFT_DEFAULTS, job.checkpoint.architecture, 1)
+    step, again = WorkingSet(others=[explorer]), job.settings.gradient_checkpointing
+    return estimate(training_peak(job.checkpoint, job.options, plan, step, checkpointing=again))
 
 
 class Teaching(TrainingMethod):
@@ -55,7 +66,11 @@ class Teaching(TrainingMethod):
             if pairs
             else SFT(job, list(map(sample, examples.paths)), [], words=words)
         )
-        self.plan, self.data = self._inner.plan, self._inner.data
+        self.plan, self.data, self.working_set = (
+            self._inner.plan,
+            self._inner.data,
+            self._inner.working_set,
+        )
         self.settings = self._inner.settings | {"method": settings.method}
         self.sizes = self._inner.sizes | {
             "episodes": len(episodes),

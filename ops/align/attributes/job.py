@@ -11,6 +11,7 @@ from tllm.ops.align.attributes.rows import FILE_NAME, FORMAT_VERSION, AttributeM
 from tllm.ops.align.attributes.settings import DEFAULT_VISION_MODEL, AttributeSettings
 from tllm.ops.core.checkpoints.files import base_reference, open_model_files, open_named_files
 from tllm.ops.core.errors import InputError, import_extra
+from tllm.ops.core.lifecycle.memory import to_read
 from tllm.ops.core.lifecycle.method import carry_out
 from tllm.ops.core.lifecycle.operation import operation, planned
 from tllm.ops.core.lifecycle.outputs import output_folder
@@ -101,7 +102,7 @@ def predict_attributes(
     rows = [replace(r, question=r.question or question) for r in data_rows.read_rows(images)]
     base = open_named_files(folder, described.base, described.base_weights, options.base, "--base")
     if options.dry_run:
-        return planned(images=len(rows))
+        return planned(images=len(rows), estimate=to_read([base], options))
     from tllm.ops.align.attributes.teaching import open_tagger
 
     tagger, seen = open_tagger(base, described, rows, options, folder)

@@ -20,6 +20,7 @@ from tllm.ops.align.attributes.settings import AttributeSettings
 from tllm.ops.align.attributes.tagger import MARKERS, Seen, Tagger
 from tllm.ops.core.checkpoints.files import ModelFiles
 from tllm.ops.core.errors import InputError
+from tllm.ops.core.lifecycle.memory import to_read
 from tllm.ops.core.lifecycle.method import Findings, Method
 from tllm.ops.core.lifecycle.outputs import Origin, origin_of
 from tllm.ops.core.models.devices import choose_device
@@ -154,7 +155,8 @@ class AttributeTuning(Method[Origin]):
 
     def plan(self) -> dict[str, Any]:
         sizes = {"examples": len(self._taught), "held_out": len(self._unseen)}
-        return {"plan": self.settings, **sizes, "attributes": len(self._description.attributes)}
+        sizes["attributes"] = len(self._description.attributes)
+        return {"plan": self.settings, **sizes, "estimate": to_read([self._base], self._options)}
 
     def run(self, space: Workspace) -> Origin:
         base, description, settings = self._base, self._description, self._settings

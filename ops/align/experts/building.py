@@ -1,6 +1,7 @@
 """Build a bundle: extract, merge, train the routers, save, and measure what was saved."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from statistics import fmean
 from typing import Any
@@ -15,6 +16,7 @@ from tllm.ops.align.experts.scoring import Rewards, Scale
 from tllm.ops.align.experts.settings import ExpertSettings
 from tllm.ops.core.checkpoints.files import Checkpoint, base_reference
 from tllm.ops.core.errors import refuse_all
+from tllm.ops.core.lifecycle.memory import estimate
 from tllm.ops.core.lifecycle.method import Findings, Method
 from tllm.ops.core.lifecycle.outputs import Origin, origin_of
 from tllm.ops.core.models.loading import check_loadable, load_model, load_tokenizer
@@ -25,6 +27,8 @@ from tllm.ops.core.storage import cache
 from tllm.ops.core.storage.lineage import write_stored
 from tllm.ops.core.storage.publishing import Workspace
 from tllm.ops.core.storage.resume import ResumeState
+from tllm.ops.core.training.memory import WorkingSet, training_peak
+from tllm.ops.core.training.settings import TrainPlan
 
 
 class Building(Method[Origin]):
@@ -55,7 +59,14 @@ class Building(Method[Origin]):
         self._check()
         rewards = self._objectives and Rewards(self._objectives, self._base, self._settings)
         self._rewards = rewards.split(self._settings.limit) if rewards else None
-        return {"model": str(self._base.folder), **self._sizes}
+        plan: dict[str, Any] = {"model": str(self._base.folder), **self._sizes}
+        if self._rewards:  # training a router is like training a LoRA, with the experts held too
+            texts = [row for rows in self._rewards[0].texts.values() for row in rows]
+            like = replace(TrainPlan.constant(1, 1), batch_size=self._settings.batch_size)
+            like = replace(like, lora_rank=self._settings.rank)
+            step = WorkingSet(texts, vectors=2 * self._sizes["experts"] - 3)
+            plan["estimate"] = estimate(training_peak(self._base, self._options, like, step))
+        return plan
 
     def run(self, space: Workspace) -> Origin:
         experts, self._lost = self._experts(self._description)

@@ -8,6 +8,7 @@ from tllm.ops.align.experts.bundle import Bundle
 from tllm.ops.align.experts.mixing import load_mixer
 from tllm.ops.align.experts.settings import Mixture
 from tllm.ops.core.checkpoints.files import Checkpoint, open_checkpoint
+from tllm.ops.core.lifecycle.memory import to_read
 from tllm.ops.core.lifecycle.method import Findings, Method
 from tllm.ops.core.models.forward import final_states
 from tllm.ops.core.models.loading import load_model, read_tensor, stored_names, weights_dtype
@@ -44,7 +45,8 @@ class Folding(Method[Checkpoint]):
     def plan(self) -> dict[str, Any]:
         if self._bundle.description.routers:
             warn("Routers depend on the token, so no checkpoint can hold them. They are left out.")
-        return self.settings
+        exact = self._options.replace(dtype="float32")
+        return self.settings | {"estimate": to_read([self._bundle.base], exact)}
 
     def run(self, space: Workspace) -> Checkpoint:
         bundle, blends, options = self._bundle, self._blends, self._options

@@ -11,6 +11,7 @@ from tllm.ops.align.experts.preferences import grid
 from tllm.ops.align.experts.settings import MIXTURES, ExpertSettings, Mixture, Preference
 from tllm.ops.align.experts.sources import check_experts, open_experts, their_base
 from tllm.ops.core.data.mixture_weights import parse_weights
+from tllm.ops.core.lifecycle.memory import to_read
 from tllm.ops.core.lifecycle.method import carry_out
 from tllm.ops.core.lifecycle.operation import operation, planned
 from tllm.ops.core.lifecycle.outputs import open_for_output, output_folder
@@ -127,7 +128,8 @@ def sweep_preferences(
 
     rows = Rewards(objectives, bundle.base, settings).limited(settings.limit)
     if options.dry_run:
-        return planned(preferences=len(points), mixtures=list(mixtures))
+        needed = to_read([bundle.base], options)
+        return planned(preferences=len(points), mixtures=list(mixtures), estimate=needed)
     mixer = load_mixer(bundle, load_model(bundle.base, options))
     rows.load_judges(mixer.model.device)
     scale = Scale(mixer, rows, options.seed)

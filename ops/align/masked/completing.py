@@ -8,6 +8,7 @@ from tllm.ops.align.masked.layout import find_layout, last_training
 from tllm.ops.align.masked.settings import Decoding
 from tllm.ops.core.checkpoints.files import Checkpoint
 from tllm.ops.core.errors import InputError
+from tllm.ops.core.lifecycle.memory import to_read
 from tllm.ops.core.lifecycle.operation import planned
 from tllm.ops.core.options import RunOptions, Sampling
 from tllm.ops.core.progress import progress
@@ -58,7 +59,8 @@ def fill_masks(
     if options.dry_run:
         check_loadable(checkpoint, options)
         plan = {"model": str(checkpoint.folder), "prompts": len(prompts)}
-        return planned(**plan)
+        tokens = min(batch_size, len(prompts)) * max((len(c.tokens) for c in canvases), default=0)
+        return planned(**plan, estimate=to_read([checkpoint], options, tokens))
     model = load_model(checkpoint, options)
     decode = Decoder(model, layout, decoding.order, decoding.decode_steps, sampling, threshold)
     metrics = {"prompts": len(prompts), "tokens": 0, "passes": 0, "refused": 0}

@@ -16,6 +16,7 @@ from tllm.ops.core.models.model import Model
 from tllm.ops.core.progress import warn
 from tllm.ops.core.text.examples import PREVIEWED, Example
 from tllm.ops.core.training.job import TrainingJob
+from tllm.ops.core.training.memory import WorkingSet
 from tllm.ops.core.training.run import TrainingMethod
 from tllm.ops.core.training.settings import Defaults, make_plan
 from tllm.ops.core.training.steps import LogRow, TrainStep
@@ -56,6 +57,7 @@ class Stopping(TrainingMethod):
         self.settings = self._layout.settings | {"method": settings.method, "length": self._length}
         self.data = [(row.canvas.tokens, row.canvas.start, row.safe) for row in self._rows]
         self.sizes = {"examples": len(self._rows), "tested": len(self._tested)}
+        self.working_set = WorkingSet(list(map(_example, self._rows, taught)))
 
     @property
     def runner(self) -> Runner:

@@ -17,6 +17,7 @@ from tllm.ops.core.models.model import Model
 from tllm.ops.core.text.examples import Example
 from tllm.ops.core.training.batching import batch_at
 from tllm.ops.core.training.job import TrainingJob
+from tllm.ops.core.training.memory import WorkingSet
 from tllm.ops.core.training.run import TrainingMethod, formatter
 from tllm.ops.core.training.settings import Defaults, make_plan
 from tllm.ops.core.training.steps import LogRow, TrainStep
@@ -95,6 +96,7 @@ class NoiseTolerance(TrainingMethod):
         examples = [self._noiser.example(item, closed=True) for item in [*items, *held_out]]
         self.plan = make_plan(job.settings, _DEFAULTS, job.checkpoint.architecture, len(items))
         self.settings = words.settings | settings.model_dump()
+        self.working_set = WorkingSet(examples, per_row=2 + settings.contrasts, logits=5)
         self.data = [[e.tokens for e in examples], [(item.task, item.noisy) for item in items]]
         tasks = len({item.task for item in items})
         self.sizes = {"examples": len(items), "held_out": len(held_out), "tasks": tasks}

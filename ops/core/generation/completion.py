@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from tllm.ops.core.checkpoints.files import Checkpoint
 from tllm.ops.core.errors import refuse_all
+from tllm.ops.core.lifecycle.memory import to_generate
 from tllm.ops.core.lifecycle.operation import planned
 from tllm.ops.core.options import RunOptions, Sampling
 from tllm.ops.core.progress import progress
@@ -73,7 +74,9 @@ def complete(
         shown = zip(prompts, encoded[:PREVIEWED], strict=False)
         preview.add(encoder, [Example(ids, [], Sample(p.where)) for p, ids in shown])
         plan = {"model": str(checkpoint.folder), "prompts": len(prompts), "preview": preview.rows}
-        return planned(**plan)
+        rows, longest = min(batch_size, len(prompts)), max(map(len, encoded), default=0)
+        needed = to_generate(checkpoint, options, rows, sampling.max_new_tokens, longest)
+        return planned(**plan, estimate=needed)
     model = load_model(checkpoint, options)
     ensemble = adapt(model) if adapt else ALONE
     generator = torch.Generator().manual_seed(options.seed)

@@ -16,6 +16,7 @@ from tllm.ops.core.data.records import read_records
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.generation.endpoint import EndpointSettings
 from tllm.ops.core.generation.replies import Backend
+from tllm.ops.core.lifecycle.memory import to_generate
 from tllm.ops.core.lifecycle.operation import current_call
 from tllm.ops.core.lifecycle.outputs import output_file
 from tllm.ops.core.options import RunOptions, Sampling
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 Verdict = Literal["detected", "not detected", "inconclusive"]
 _ANSWER_FIELDS = ("text", "answer", "completion", "response", "output", "label")
 _LEAST_ANSWERED = 0.9
+_QUERY_TOKENS = 64  # about what a query has
 _BATCH = 64
 
 
@@ -60,6 +62,13 @@ class Suspect(Settings):
             read_answers(self.answers, queries)
         elif self.checkpoint is not None:
             open_checkpoint(self.checkpoint, options.base)
+
+    def plan(self, tokens: int, options: RunOptions) -> dict[str, object]:
+        """What --dry-run says of asking a checkpoint for so many tokens."""
+        if self.checkpoint is None:
+            return {}
+        checkpoint = open_checkpoint(self.checkpoint, options.base)
+        return {"estimate": to_generate(checkpoint, options, _BATCH, tokens, _QUERY_TOKENS)}
 
     def complete(self, queries: Mapping[str, str], tokens: int, options: RunOptions) -> list[str]:
         """The greedy continuation of each prompt, given by id. A missing answer is empty."""

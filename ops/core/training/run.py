@@ -11,6 +11,7 @@ import torch
 
 from tllm.ops.core import ranks
 from tllm.ops.core.checkpoints.files import Checkpoint, open_checkpoint
+from tllm.ops.core.lifecycle.memory import estimate
 from tllm.ops.core.lifecycle.method import Findings, Method, carry_out
 from tllm.ops.core.lifecycle.outputs import evidence_name
 from tllm.ops.core.models.devices import choose_device, peak_memory
@@ -34,6 +35,7 @@ from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.training.export import export
 from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.core.training.loop import DivergedError, Loop
+from tllm.ops.core.training.memory import WorkingSet, training_peak
 from tllm.ops.core.training.parallel import wants_sharding
 from tllm.ops.core.training.parameters import linear_layers
 from tllm.ops.core.training.settings import TrainPlan
@@ -48,6 +50,7 @@ class TrainingMethod(ABC):
     settings: dict[str, Any]  # its own, for the lineage: nothing about the data
     data: object  # all the tokens that it reads, so that --resume can tell runs apart
     sizes: dict[str, Any]  # for --dry-run
+    working_set = WorkingSet()  # for its estimate of memory
 
     @property
     def runner(self) -> Runner:
@@ -100,7 +103,13 @@ class _Training(Method[Checkpoint]):
         job, source = self._job, self._job.checkpoint
         check_loadable(source, job.options)
         linear_layers(skeleton(source), source.architecture, self._method.plan.modules)
-        plan = {"plan": self.settings, "preview": job.preview.rows}
+        if not job.options.dry_run:
+            return {}
+        method, checkpointing = self._method, job.settings.gradient_checkpointing
+        peak = training_peak(
+            source, job.options, method.plan, method.working_set, checkpointing=checkpointing
+        )
+        plan = {"plan": self.settings, "estimate": estimate(peak), "preview": job.preview.rows}
         return {"model": str(source.folder)} | self._method.sizes | plan
 
     def run(self, space: Workspace) -> Checkpoint | None:

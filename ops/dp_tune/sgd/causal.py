@@ -1,7 +1,10 @@
 """A causal language model under private training: LoRA, or every weight."""
 
+import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -16,6 +19,7 @@ from tllm.ops.core.text.seed_prompts import TEXT_STARTS
 from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.training.export import export
 from tllm.ops.core.training.job import TrainingJob
+from tllm.ops.core.training.memory import WorkingSet
 from tllm.ops.core.training.parameters import unfreeze
 from tllm.ops.core.training.run import load_for_training
 from tllm.ops.core.training.settings import TrainPlan
@@ -40,6 +44,15 @@ def private_formatter(
 
 def all_examples(words: Formatter, units: Sequence[Unit]) -> Sequence[Example]:
     return words.examples([row.sample for unit in units for row in unit], closed=True)
+
+
+def working_set(examples: Sequence[Example], units: int, plan: TrainPlan) -> WorkingSet:
+    """Each example of a micro-batch has a gradient of its own, and the last batch's linger."""
+    step = WorkingSet(examples, per_row=math.ceil(len(examples) / units))
+    if not plan.lora_rank:
+        return replace(step, vectors=6)
+    at_once = step.tokens(plan)[0] / fmean(len(example.tokens) for example in examples)
+    return replace(step, vectors=2 + 2 * min(at_once, _MOST_AT_ONCE))
 
 
 class Causal(PerSampleGradModel):

@@ -13,9 +13,10 @@ from tllm.ops.core.checkpoints.files import open_checkpoint
 from tllm.ops.core.errors import InputError, TllmError, refuse_all
 from tllm.ops.core.generation.endpoint import Endpoint, EndpointSettings
 from tllm.ops.core.generation.replies import Backend, ContextOverflow
+from tllm.ops.core.lifecycle.memory import to_generate
 from tllm.ops.core.lifecycle.operation import operation, planned
 from tllm.ops.core.lifecycle.outputs import output_file, publish_file
-from tllm.ops.core.options import RunOptions, unnamed_model
+from tllm.ops.core.options import DEFAULT_MODEL, RunOptions, unnamed_model
 from tllm.ops.core.progress import log, progress, warn
 from tllm.ops.core.results import Result
 from tllm.ops.core.settings import Data, Emit, MainModel, Place
@@ -68,8 +69,15 @@ def reason(
         if not endpoint:
             backend, source = _local(model or unnamed_model(), asked, settings, options, batch_size)
         plan = _plan(settings, len(asked))
-        if options.dry_run:
+        if options.dry_run and endpoint:
             return planned(plan=plan)
+        if options.dry_run:
+            checkpoint, rows_at_once = (
+                open_checkpoint(model or DEFAULT_MODEL, options.base),
+                min(batch_size, settings.samples),
+            )
+            needed = to_generate(checkpoint, options, rows_at_once, settings.max_new_tokens)
+            return planned(plan=plan, estimate=needed)
         if endpoint:
             server = Endpoint(endpoint, str(model or ""), chat=settings.chat is not False)
             backend = stack.enter_context(server)
