@@ -1,6 +1,6 @@
 """Recognise a model with no change to its weights, and find which models are alike."""
 
-from tllm.ops.core.generation.endpoint import EndpointSettings
+from tllm.ops.core.generation.connection import EndpointSettings
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.ownership.suspects import Suspect
 from tllm.ops.core.results import Result

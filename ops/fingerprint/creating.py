@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tllm.ops.core.models.loading import load_tokenizer
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.ownership.keys import Arrays
 from tllm.ops.core.progress import progress
+from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.fingerprint import inputs
 from tllm.ops.fingerprint.key import ACCESSES, Access, FingerprintKey
 from tllm.ops.fingerprint.probes import ImageProbe, ModelProbe, Outputs, load_probe
@@ -133,6 +135,7 @@ def create_key(
         verifiers[access] = verifier
         name = "score" if access == "scores" else "answers_score"
         metrics[name] = verifier.score(ours[0, verifier.chosen])
+    causal = models.protected.checkpoint
     key = FingerprintKey(
         id=secrets.token_hex(8),
         method=settings.method,
@@ -141,6 +144,7 @@ def create_key(
         names=creator.names,
         prompts=[] if isinstance(queries, Tensor) else queries,
         calibration=creator.calibration(queries, verifiers),
+        start_tokens=len(Encoder(load_tokenizer(causal)).start) if causal else 0,
     )
     tensors = {f"{a}.{name}": t for a, v in verifiers.items() for name, t in v.tensors().items()}
     tensors |= {"images": inputs.in_bytes(queries)} if isinstance(queries, Tensor) else {}

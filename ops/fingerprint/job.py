@@ -13,6 +13,7 @@ from tllm.ops.core.lifecycle.operation import operation, planned
 from tllm.ops.core.lifecycle.outputs import publish_file
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
 from tllm.ops.core.ownership import suspects
+from tllm.ops.core.ownership.doubts import Doubts
 from tllm.ops.core.ownership.keys import Arrays, key_place
 from tllm.ops.core.ownership.suspects import Alpha, Suspect
 from tllm.ops.core.progress import log, warn
@@ -187,7 +188,10 @@ def verify(
         details["max_new_tokens"] = ANSWER_TOKENS
         nothing = dict.fromkeys(("verdict", *_VERIFIED))
         return Result(file and _export(file, queries, arrays), nothing, details)
-    answers = [] if subject else suspect.complete(queries, ANSWER_TOKENS, options)
+    answers: list[str] = []
+    doubts = Doubts()
+    if not subject:
+        answers, doubts = suspect.complete(queries, ANSWER_TOKENS, options, owned.start_tokens)
     _check_labels(answers, owned)
     from tllm.ops.fingerprint.probes import load_probe
     from tllm.ops.fingerprint.verifying import score_answers, score_probe
@@ -198,11 +202,11 @@ def verify(
         score = score_answers(owned, arrays, answers)
     calibration = owned.calibration[access]
     p_value, verdict, reason = judge(score, calibration, alpha)
-    if verdict == "detected":
+    if verdict == "detected" and not doubts.seen:
         log.info("The p-value holds for suspects like the independent models. It is no proof.")
     details |= {
         "calibration_models": len(calibration),
         "highest_independent_score": max(calibration, default=None),
     }
     result = Result(None, {"p_value": p_value, "score": score}, details)
-    return suspects.judged(result, verdict, reason)
+    return suspects.judged(result, verdict, reason, doubts)

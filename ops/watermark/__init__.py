@@ -1,6 +1,6 @@
 """Mark a code model so that its owner can recognise it: CodeGenGuard, with an exact test."""
 
-from tllm.ops.core.generation.endpoint import EndpointSettings
+from tllm.ops.core.generation.connection import EndpointSettings
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.ownership.suspects import Suspect
 from tllm.ops.core.results import Result

@@ -108,6 +108,7 @@ def verify(
     if file or suspect is None:
         nothing = dict.fromkeys(("verdict", *METRICS))
         return Result(file and suspects.export_queries(file, queries), nothing, plan)
-    evidence = weigh(owned, suspect.complete(queries, len(owned.mark), options))
+    answers, doubts = suspect.complete(queries, len(owned.mark), options)
+    evidence = weigh(owned, answers)
     result = Result(None, evidence.metrics, evidence.details | {"alpha": alpha})
-    return suspects.judged(result, *evidence.verdict(alpha))
+    return suspects.judged(result, *evidence.verdict(alpha), doubts, exact=True)

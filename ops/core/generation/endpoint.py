@@ -1,139 +1,71 @@
-"""A client for an OpenAI-compatible server, such as vLLM or llama.cpp. No torch here.
+"""An OpenAI-compatible server, such as vLLM, llama.cpp or Ollama, as a `Backend`. No torch here."""
 
-Every --help reads these settings, so the client imports its libraries when it is used.
-"""
-
-import ipaddress
-import json
-import os
-import re
-import threading
-import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Annotated, Any, Self
-from urllib.parse import urlsplit
+from typing import Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat
-
-from tllm.ops.core.errors import InputError, RunError, TllmError, first_line, suggestion
-from tllm.ops.core.generation.replies import ContextOverflow, Reply
+from tllm.ops.core.errors import InputError, RunError, TllmError, suggestion
+from tllm.ops.core.generation.connection import Connection, EndpointSettings, Refused
+from tllm.ops.core.generation.dialects import (
+    Dialect,
+    Fields,
+    OllamaDialect,
+    OpenAIDialect,
+    Response,
+    is_from_ollama,
+    out_of_tokens,
+    sampling_fields,
+    without_refused,
+)
+from tllm.ops.core.generation.replies import ContextOverflow, Flaw, Reply
 from tllm.ops.core.options import Sampling
 from tllm.ops.core.progress import log
-from tllm.ops.core.settings import Flag, Settings
 
-KEY_VARIABLE = "TLLM_API_KEY"
-_PLAIN_VARIABLE = "TLLM_KEY_OVER_HTTP"
-_PASSING = {408, 409, 425, 429, 500, 502, 503, 504}
-_OVERFLOW = re.compile(
-    r"context[ _](length|size|window)|max(imum)?[ _]model[ _]len|prompt is too long", re.IGNORECASE
-)
-_OURS = {"model", "messages", "prompt", "n", "seed", "stream", "max_tokens"}
-_MOST_BYTES = 2**26
-_FIRST_WAIT, _LONGEST_WAIT, _CONNECT_SECONDS = 0.5, 60.0, 10.0
 _CHARACTERS_A_TOKEN = 3
 _SEEDS = 2**31 - 1
-
-
-def _json_object(text: str) -> dict[str, Any]:
-    with suppress(ValueError):
-        if isinstance(found := json.loads(text), dict):
-            return found
-    raise InputError("""--extra-body must be a JSON object, as in '{"top_k": 20}'.""")
-
-
-class EndpointSettings(Settings):
-    """An OpenAI-compatible server, and how it is called."""
-
-    url: Annotated[str, Flag("URL", name="endpoint")]
-    """An OpenAI-compatible server; --model is then its name for the model. A key is read from
-    $TLLM_API_KEY."""
-    concurrency: Annotated[int, Field(gt=0, le=256)] = 8
-    """Requests open at once."""
-    retries: NonNegativeInt = 4
-    """Further tries of a failed request, with back-off."""
-    timeout: PositiveFloat = 300.0
-    """Seconds that a request may take."""
-    extra_body: Annotated[
-        Mapping[str, Any], Flag("JSON", repeatable=False, parse=_json_object, needs="endpoint")
-    ] = {}
-    """More fields for each request, as a JSON object."""
-
-    def check(self) -> None:
-        try:
-            parts = urlsplit(self.url)
-            usable = parts.scheme in {"http", "https"} and parts.hostname and parts.port != 0
-        except ValueError:
-            usable = False
-        if not usable:
-            raise InputError("--endpoint must be a URL such as http://127.0.0.1:8000/v1.")
-        if parts.username or parts.password or parts.query:
-            raise InputError(f"--endpoint takes no key or query. Put a key in ${KEY_VARIABLE}.")
-        if taken := _OURS & self.extra_body.keys():
-            raise InputError(f"--extra-body cannot set '{min(taken)}', which tllm sets itself.")
-
-    @property
-    def base(self) -> str:
-        """The URL that /models and /completions hang from."""
-        url = re.sub(r"(/chat)?/completions$", "", self.url.rstrip("/"))
-        return url if urlsplit(url).path else f"{url}/v1"
-
-    @property
-    def is_local(self) -> bool:
-        host = urlsplit(self.url).hostname or ""
-        try:
-            return host == "localhost" or ipaddress.ip_address(host).is_loopback
-        except ValueError:
-            return False
-
-
-class _Refused(RunError):
-    """The server answered, with an error."""
+_MISCOUNT = 1  # servers differ on whether the last token counts
+_ENOUGH_SAMPLES = 4
 
 
 class Endpoint:
-    """Safe to share between threads. At most `concurrency` requests are open at once."""
+    """Safe to share between threads. At most `concurrency` requests are open at once.
+
+    `flaws` gathers each way in which the server has not done as it was asked.
+    """
 
     def __init__(self, settings: EndpointSettings, model: str | None, *, chat: bool = True) -> None:
         from multiprocessing.pool import ThreadPool
 
-        import httpx2
-
         self._settings, self._chat = settings, chat
-        self._key = os.environ.get(KEY_VARIABLE, "").strip()
-        if not re.fullmatch(r"[!-~]*", self._key):
-            raise InputError(f"${KEY_VARIABLE} holds spaces or odd characters. Set it again.")
-        exposed = self._key and urlsplit(settings.url).scheme == "http" and not settings.is_local
-        if exposed and os.environ.get(_PLAIN_VARIABLE) != "1":
-            raise InputError(
-                f"${KEY_VARIABLE} would travel unencrypted. Use an https:// endpoint, or on a "
-                f"network that you trust, set {_PLAIN_VARIABLE}=1."
-            )
-        self._client = httpx2.Client(
-            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
-            timeout=httpx2.Timeout(
-                settings.timeout, connect=min(settings.timeout, _CONNECT_SECONDS)
-            ),
-            limits=httpx2.Limits(max_connections=None),
-            trust_env=not settings.is_local,  # a proxy would reach its own loopback, not ours
-        )
+        self._connection = Connection(settings)
+        self._dialect: Dialect = OpenAIDialect(settings, chat)
         # Its threads are daemons, so Ctrl-C does not wait for a slow server.
-        self._pool, self._closed = ThreadPool(settings.concurrency), threading.Event()
+        self._pool = ThreadPool(settings.concurrency)
         self._honours_n: bool | None = None
-        self.model, self.tokens_estimated = model, False
+        self._refused: set[str] = set()
+        self._varied: set[bool] = set()
+        self._flaws: set[Flaw] = set()
+        self.model = model
 
     def __enter__(self) -> Self:
         try:
             self.model = self.model or self._only_model()
+            if self._is_ollama():
+                log.info("The server is Ollama, so tllm uses its own API.")
+                self._dialect, self._honours_n = OllamaDialect(self._settings, self._chat), False
         except BaseException:
             self.__exit__()
             raise
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._closed.set()
+        self._connection.close()
         self._pool.terminate()
-        self._client.close()
+
+    @property
+    def flaws(self) -> list[Flaw]:
+        found = self._flaws | ({Flaw.ALIKE} if self._varied == {False} else set())
+        return [flaw for flaw in Flaw if flaw in found]
 
     def sample(
         self, prompts: Sequence[str], n: int, sampling: Sampling, seed: int
@@ -153,134 +85,120 @@ class Endpoint:
         ]
         for (index, *_), replies in zip(missing, self._pool.map(ask, missing, 1), strict=True):
             found[index] += replies
+        if n >= _ENOUGH_SAMPLES and sampling.temperature:
+            self._varied.update(len({reply.text for reply in replies}) > 1 for replies in found)
         return found
 
     def _ask(self, prompt: str, n: int, sampling: Sampling, seed: int) -> list[Reply]:
         """Up to `n` replies: none if the server will not take that `n`."""
-        body = {
-            "model": self.model,
-            "max_tokens": sampling.max_new_tokens,
-            "temperature": sampling.temperature,
-            "top_p": sampling.top_p,
-            "seed": seed,
-            **({"n": n} if n > 1 else {}),
-            **self._settings.extra_body,
-        }
-        asked = {"messages": [{"role": "user", "content": prompt}]}
-        path = "/chat/completions" if self._chat else "/completions"
+        wanted = sampling_fields(sampling, seed, chat=self._chat)
         try:
-            content = self._request(path, body | (asked if self._chat else {"prompt": prompt}))
-            replies = self._replies(content, sampling.max_new_tokens)[:n]
-        except _Refused:
+            response = self._negotiate(prompt, n, wanted)
+            replies = self._replies(response, sampling.max_new_tokens)[:n]
+        except Refused:
             if n == 1:
                 raise
             replies = []
+        if "temperature" in self._refused:
+            self._flaws.add(Flaw.TEMPERATURE)
+        if "top_p" in self._refused and sampling.top_p < 1:
+            self._flaws.add(Flaw.TOP_P)
+        penalties = {"repetition_penalty", "repeat_penalty"}
+        if penalties <= self._refused and sampling.repetition_penalty != 1:
+            self._flaws.add(Flaw.PENALTY)
         if n > 1:
             if len(replies) < n and self._honours_n is not False:
                 log.info("The server gives one reply a request, so each is asked for alone.")
             self._honours_n = len(replies) == n and self._honours_n is not False
         return replies
 
-    def _replies(self, content: Any, limit: int) -> list[Reply]:
-        try:
-            choices = content["choices"]
-            texts = [(c["message"]["content"] if self._chat else c["text"]) or "" for c in choices]
-            cut = [choice.get("finish_reason") == "length" for choice in choices]
-            total = (content.get("usage") or {}).get("completion_tokens")
-            first_only = total == (content.get("timings") or {}).get("predicted_n")
-            sound = texts and all(isinstance(text, str) for text in texts)
-        except (KeyError, TypeError, AttributeError):
-            sound = False
-        if not sound:
-            raise RunError(f"{self._settings.base} sent no completion. Is it OpenAI-compatible?")
+    def _negotiate(self, prompt: str, n: int, wanted: Fields) -> Response:
+        """Leaves out the fields that the server refuses, and remembers them if that helps."""
+        dialect, refused = self._dialect, set(self._refused)
+        ours = {k: v for k, v in wanted.items() if k not in self._settings.extra_body}
+        while True:
+            fields = {name: value for name, value in ours.items() if name not in refused}
+            if "max_tokens" in refused:
+                fields["max_completion_tokens"] = wanted["max_tokens"]
+            try:
+                content = self._connection.request(
+                    dialect.url, dialect.body(self.model, prompt, n, fields)
+                )
+            except Refused as error:
+                if response := out_of_tokens(error, n, wanted["max_tokens"]):
+                    return response
+                if not (more := without_refused(error, fields, guess=n == 1)):
+                    raise self._with_remedy(error) from None
+                refused |= more
+                continue
+            self._refused.update(refused)
+            try:
+                return dialect.read(content)
+            except (LookupError, TypeError, AttributeError, ValueError):
+                raise RunError(
+                    f"{self._settings.base} sent no completion. Is it OpenAI-compatible?"
+                ) from None
+
+    def _with_remedy(self, error: Refused) -> Refused:
+        if error.status != 404:
+            return error
+        needs = "" if self._chat else " A server that has only chat cannot complete a raw prompt."
+        return Refused(f"{error} Check --endpoint and --model.{needs}")
+
+    def _replies(self, response: Response, limit: int) -> list[Reply]:
+        texts, cut, total = response.texts, response.cut, response.completion_tokens
+        self._flaws.update(response.flaws)
         sizes = [len(text) + 1 for text in texts]
-        if not isinstance(total, int) or total < 1:
-            self.tokens_estimated, total = True, sum(sizes) // _CHARACTERS_A_TOKEN
-        elif first_only and len(texts) > 1:  # llama.cpp; one reply a request counts exactly
-            self._honours_n, total = False, total * sum(sizes) // sizes[0]
+        if total is None:
+            self._flaws.add(Flaw.UNCOUNTED)
+            total = sum(sizes) // _CHARACTERS_A_TOKEN
+        else:
+            counted = cut[:1] if response.counts_first_only else cut
+            self._check_length(response, counted, total, limit)
+            if len(counted) < len(texts):  # one reply a request counts exactly
+                self._honours_n, total = False, total * sum(sizes) // sizes[0]
         # Usage covers the whole request, so it is shared out by length.
         marks = [round(total * sum(sizes[:end]) / sum(sizes)) for end in range(len(sizes) + 1)]
+        shares = [min(max(marks[i + 1] - marks[i], 1), limit) for i in range(len(texts))]
         return [
-            Reply(text, limit if cut[i] else min(max(marks[i + 1] - marks[i], 1), limit), cut[i])
-            for i, text in enumerate(texts)
+            Reply(text, limit if is_cut else share, is_cut, response.prompt_tokens)
+            for text, is_cut, share in zip(texts, cut, shares, strict=True)
         ]
+
+    def _check_length(
+        self, response: Response, cut: Sequence[bool], total: int, limit: int
+    ) -> None:
+        if total > len(cut) * (limit + _MISCOUNT):
+            self._flaws.add(Flaw.TOO_LONG)
+        if total >= sum(cut) * (limit - _MISCOUNT):
+            return
+        if response.fills_context:  # where vLLM and a local model refuse at the start
+            raise ContextOverflow(
+                f"{self._settings.base} stopped after {total} of {limit} tokens: its context is "
+                "full, or it has a limit of its own."
+            )
+        self._flaws.add(Flaw.CUT_EARLY)
 
     def _only_model(self) -> str:
         try:
-            names = [str(entry["id"]) for entry in self._request("/models", None)["data"]]
-        except (KeyError, TypeError, _Refused):
+            listed = self._connection.request(f"{self._settings.base}/models", None)
+            names = [str(entry["id"]) for entry in listed["data"]]
+        except (KeyError, TypeError, Refused):
             names = []
         if len(names) != 1:
             known = f" {suggestion('', names[:20])}" if names else ""
             raise InputError(f"Name the server's model with --model.{known}")
         return names[0]
 
-    def _request(self, path: str, body: Mapping[str, Any] | None) -> Any:
-        import httpx2
-
-        url = self._settings.base + path
-        try:
-            status, _, text = self._retrying()(self._exchange, url, body)
-        except httpx2.TimeoutException:
-            raise RunError(f"{url} did not answer in time. Check it, or raise --timeout.") from None
-        except httpx2.HTTPError as error:
-            cause = self._safe(first_line(error))
-            raise RunError(f"{url} cannot be reached ({cause}). Is the server running?") from None
-        if status != 200:
-            raise self._failure(url, status, text)
-        try:
-            return json.loads(text)
-        except (ValueError, RecursionError):
-            raise RunError(f"{url} did not send JSON. Is it OpenAI-compatible?") from None
-
-    def _retrying(self) -> Any:
-        import httpx2
-        import tenacity
-
-        jitter = tenacity.wait_random_exponential(_FIRST_WAIT / 2, _LONGEST_WAIT)
-        back_off = tenacity.wait_exponential(_FIRST_WAIT, _LONGEST_WAIT) + jitter
-
-        def wait(state: Any) -> float:
-            asked = "" if state.outcome.failed else state.outcome.result()[1]
-            return min(float(asked) if asked.isdecimal() else back_off(state), _LONGEST_WAIT)
-
-        def sleep(seconds: float) -> None:
-            if self._closed.wait(seconds):
-                raise RunError("The endpoint was closed.")
-
-        return tenacity.Retrying(
-            sleep,
-            tenacity.stop_after_attempt(self._settings.retries + 1),
-            wait,
-            tenacity.retry_if_exception_type(httpx2.HTTPError)
-            | tenacity.retry_if_result(lambda r: r[0] in _PASSING and not _OVERFLOW.search(r[2])),
-            retry_error_callback=lambda state: state.outcome and state.outcome.result(),
-        )
-
-    def _exchange(self, url: str, body: Mapping[str, Any] | None) -> tuple[int, str, str]:
-        """The status, the Retry-After header and the text."""
-        from httpx2 import ReadTimeout
-
-        deadline, data = time.monotonic() + self._settings.timeout, bytearray()
-        with self._client.stream("POST" if body else "GET", url, json=body) as response:
-            for chunk in response.iter_bytes():
-                data += chunk
-                if len(data) > _MOST_BYTES:
-                    raise RunError(f"{url} sent more than {_MOST_BYTES >> 20} MiB in one reply.")
-                if time.monotonic() > deadline:  # a trickle never trips the read timeout
-                    raise ReadTimeout("too slow")
-        wait = response.headers.get("Retry-After", "")
-        return response.status_code, wait, data.decode(errors="replace")
-
-    def _failure(self, url: str, status: int, text: str) -> TllmError:
-        said = f"{url} answered {status}: {' '.join(self._safe(text).split())[:300]}"
-        if status in {401, 403}:
-            return InputError(f"{said} Check ${KEY_VARIABLE}.")
-        if status >= 400 and _OVERFLOW.search(text):
-            return ContextOverflow(said)
-        if 300 <= status < 400:
-            return RunError(f"{url} redirects, and tllm does not follow. Give the final URL.")
-        return _Refused(said) if status in {400, 404, 405, 422, 500, 501} else RunError(said)
-
-    def _safe(self, text: str) -> str:
-        return text.replace(self._key, "[key]") if self._key else text
+    def _is_ollama(self) -> bool:
+        """Other servers imitate its routes, so a completion must bear its signature too."""
+        base, version = self._settings.base, None
+        if base.endswith("/v1"):
+            with suppress(TllmError, KeyError, TypeError):
+                url = f"{self._settings.root}/api/version"
+                version = self._connection.request(url, None, once=True)["version"]
+        if version:
+            with suppress(Refused):
+                body = {"model": self.model, "prompt": "a", "max_tokens": 1}
+                return is_from_ollama(self._connection.request(f"{base}/completions", body))
+        return False

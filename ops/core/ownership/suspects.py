@@ -1,11 +1,11 @@
 """The model that an owner tests: a checkpoint, a server, or a file of answers. No torch here."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 from unicodedata import normalize
 
 from pydantic import Field
@@ -14,12 +14,13 @@ from tllm.ops.core.checkpoints.files import open_checkpoint
 from tllm.ops.core.data.record import Record
 from tllm.ops.core.data.records import read_records
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.generation.endpoint import EndpointSettings
+from tllm.ops.core.generation.connection import EndpointSettings
 from tllm.ops.core.generation.replies import Backend
 from tllm.ops.core.lifecycle.memory import to_generate
 from tllm.ops.core.lifecycle.operation import current_call
 from tllm.ops.core.lifecycle.outputs import output_file
 from tllm.ops.core.options import RunOptions, Sampling
+from tllm.ops.core.ownership.doubts import Doubts, examine
 from tllm.ops.core.progress import log, progress, warn
 from tllm.ops.core.results import Result
 from tllm.ops.core.settings import DataFile, ModelName, Place, Settings
@@ -28,14 +29,12 @@ from tllm.ops.core.storage.publishing import replace_file
 
 Alpha = Annotated[float, Field(gt=0, le=0.5)]
 
-if TYPE_CHECKING:
-    from tllm.ops.core.generation.endpoint import EndpointSettings
-
 Verdict = Literal["detected", "not detected", "inconclusive"]
 _ANSWER_FIELDS = ("text", "answer", "completion", "response", "output", "label")
 _LEAST_ANSWERED = 0.9
 _QUERY_TOKENS = 64  # about what a query has
 _BATCH = 64
+_REMEDY = "Get raw, greedy completions some other way, with --export-queries and --answers."
 
 
 class Suspect(Settings):
@@ -70,22 +69,35 @@ class Suspect(Settings):
         checkpoint = open_checkpoint(self.checkpoint, options.base)
         return {"estimate": to_generate(checkpoint, options, _BATCH, tokens, _QUERY_TOKENS)}
 
-    def complete(self, queries: Mapping[str, str], tokens: int, options: RunOptions) -> list[str]:
-        """The greedy continuation of each prompt, given by id. A missing answer is empty."""
+    def complete(
+        self,
+        queries: Mapping[str, str],
+        tokens: int,
+        options: RunOptions,
+        start_tokens: int | None = None,
+    ) -> tuple[list[str], Doubts]:
+        """The greedy continuation of each prompt, given by id. A missing answer is empty.
+
+        `start_tokens` is how many tokens, such as BOS, the owner's tokenizer puts before a prompt,
+        if that matters.
+        """
+        prompts = list(queries.values())
         if self.answers is not None:
-            return read_answers(self.answers, queries)
+            return read_answers(self.answers, queries), Doubts()
         if self.endpoint:
             from tllm.ops.core.generation.endpoint import Endpoint
 
             with Endpoint(self.endpoint, str(self.model or ""), chat=False) as server:
-                return _enough(ask(server, list(queries.values()), tokens), self.endpoint.base)
+                answers = _without_echo(ask(server, prompts, tokens), prompts)
+                doubts = examine(server, self.endpoint, prompts, start_tokens)
+            return answers if doubts.seen else _enough(answers, self.endpoint.base), doubts
         checkpoint = open_checkpoint(self.model or "", options.base)
         from tllm.ops.core.generation.local_replies import (
             LocalBackend,  # torch takes seconds to import
         )
 
         backend = LocalBackend(checkpoint, options, False, _BATCH)
-        return ask(backend, list(queries.values()), tokens)
+        return ask(backend, prompts, tokens), Doubts()
 
 
 def ask(backend: Backend, prompts: Sequence[str], tokens: int) -> list[str]:
@@ -161,9 +173,11 @@ def read_answers(source: Place, queries: Mapping[str, str]) -> list[str]:
     if missing := len(queries) - len(found):
         warn(f"{missing} queries have no answer, and count as misses.")
     answers = [found.get(name, "") for name in queries]
-    return _enough(
-        [a.removeprefix(p) for a, p in zip(answers, queries.values(), strict=True)], source
-    )
+    return _enough(_without_echo(answers, queries.values()), source)
+
+
+def _without_echo(answers: Sequence[str], prompts: Iterable[str]) -> list[str]:
+    return [answer.removeprefix(prompt) for answer, prompt in zip(answers, prompts, strict=True)]
 
 
 def _enough(answers: list[str], source: object) -> list[str]:
@@ -175,8 +189,21 @@ def _enough(answers: list[str], source: object) -> list[str]:
     return answers
 
 
-def judged(result: Result, verdict: Verdict, reason: str) -> Result:
-    """Only `detected` passes, unless the user has said with --require what does."""
+def judged(
+    result: Result, verdict: Verdict, reason: str, doubts: Doubts, *, exact: bool = False
+) -> Result:
+    """Only `detected` passes, unless the user has said with --require what does.
+
+    An `exact` test cannot accuse an innocent model more often for what its server does.
+    """
+    for doubt in (against := [*doubts.seen, *doubts.open]):
+        warn(doubt)
+    if verdict == "detected":
+        against = [] if exact else doubts.seen
+    if against:  # the metrics go too, or --require could pass on them
+        verdict, reason = "inconclusive", f"the answers cannot be trusted. {against[0]} {_REMEDY}"
+        details = result.details | {"untrusted_metrics": result.metrics}
+        result = replace(result, metrics=dict.fromkeys(result.metrics), details=details)
     metrics: dict[str, Any] = {"verdict": verdict} | result.metrics
     said_no = [] if verdict == "detected" else [f"{verdict}: {reason}"]
     failures = [] if current_call().requirements else said_no

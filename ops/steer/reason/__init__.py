@@ -1,6 +1,6 @@
 """ME-ICPO: answers from sampling, summaries and minimum-entropy selection."""
 
-from tllm.ops.core.generation.endpoint import EndpointSettings
+from tllm.ops.core.generation.connection import EndpointSettings
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.results import Result
 from tllm.ops.steer.reason.job import reason

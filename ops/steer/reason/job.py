@@ -10,9 +10,10 @@ from typing import Any
 from pydantic import PositiveInt
 
 from tllm.ops.core.checkpoints.files import open_checkpoint
-from tllm.ops.core.errors import InputError, TllmError, refuse_all
-from tllm.ops.core.generation.endpoint import Endpoint, EndpointSettings
-from tllm.ops.core.generation.replies import Backend, ContextOverflow
+from tllm.ops.core.errors import TllmError, refuse_all
+from tllm.ops.core.generation.connection import EndpointSettings
+from tllm.ops.core.generation.endpoint import Endpoint
+from tllm.ops.core.generation.replies import Backend, ContextOverflow, Flaw
 from tllm.ops.core.lifecycle.memory import to_generate
 from tllm.ops.core.lifecycle.operation import operation, planned
 from tllm.ops.core.lifecycle.outputs import output_file, publish_file
@@ -64,9 +65,9 @@ def reason(
         asked = read_questions(questions)
         judges = make_judges(reward, asked)
         file = None if out is None else output_file(out, [questions], _is_ours, force=force)
-        if endpoint and settings.repetition_penalty:
-            raise InputError("Servers name --repetition-penalty differently. Use --extra-body.")
-        if not endpoint:
+        if endpoint:  # many servers have no such penalty
+            settings = settings.replace(repetition_penalty=settings.repetition_penalty or 1.0)
+        else:
             backend, source = _local(model or unnamed_model(), asked, settings, options, batch_size)
         plan = _plan(settings, len(asked))
         if options.dry_run and endpoint:
@@ -98,7 +99,7 @@ def reason(
             on_row(done[-1])
         totals, accuracies = rows.measure(done)
         metrics = dict.fromkeys(METRICS) | totals | values(accuracies)
-        _remark(done, settings, reward, estimated=bool(endpoint and server.tokens_estimated))
+        _remark(done, settings, reward, server.flaws if endpoint else [])
     details = uncertainty(accuracies) | {"plan": plan}
     if file:
         content = "".join(json.dumps(row) + "\n" for row in done).encode()
@@ -188,7 +189,7 @@ def _answers(
 
 
 def _remark(
-    done: Sequence[Row], settings: ReasonSettings, reward: str | Reward, *, estimated: bool
+    done: Sequence[Row], settings: ReasonSettings, reward: str | Reward, flaws: Sequence[Flaw]
 ) -> None:
     if count := sum(row["answer"] is None for row in done):
         warn(f"{count} question(s) got no readable answer. See their solutions with --traces.")
@@ -199,7 +200,7 @@ def _remark(
     short = sum(row["rounds"] < settings.rounds for row in done)
     if short and settings.method in {"me-icpo", "random"}:
         warn(f"--token-budget ended {short} question(s) before round {settings.rounds}.")
-    if estimated:
-        warn("The server does not report its token counts, so they are estimates.")
+    for flaw in flaws:
+        warn(flaw.value)
     if reward == "oracle":
         warn("--reward oracle shows the model which answers are right, so accuracy is inflated.")

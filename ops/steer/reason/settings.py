@@ -35,7 +35,7 @@ class ReasonSettings(Settings):
     top_p: Annotated[float, Field(gt=0, le=1)] = 0.95
     """Nucleus sampling."""
     repetition_penalty: PositiveFloat | None = None
-    """The repetition penalty, for a local model. Default: 1.1."""
+    """The repetition penalty. Default: 1.1 for a local model, and none for a server."""
     token_budget: int | None = None
     """The most tokens to generate for a question."""
     baselines: bool = False

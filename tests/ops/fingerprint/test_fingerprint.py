@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from mock_server import mock_server
+from mock_server import Vllm, mock_server
 from support import ROOT, load, make_model, make_tokenizer, rewrite_weights, stock, tllm, write_rows
 from tllm.ops.core.models.compression import prune_weights
 from tllm.ops.core.options import RunOptions
@@ -164,9 +164,22 @@ def test_a_checkpoint_a_server_and_a_file_of_answers_agree(population, tmp_path)
     )
     assert verify(key, "--answers", "-", stdin=answers.stdout).result["metrics"] == direct
     said = {row["prompt"]: row["text"] for row in answers.rows}
-    with mock_server(lambda prompt, _: said[prompt]) as server:
+    with mock_server(lambda prompt, _: said.get(prompt, " a")) as server:
         assert verify(key, "--endpoint", server.url).result["metrics"] == direct
+        hot = verify(key, "--endpoint", server.url, "--extra-body", '{"temperature": 1}').result
     assert direct["verdict"] == "detected"
+    assert hot["metrics"] == {"verdict": "inconclusive", "p_value": None, "score": None}
+
+
+@pytest.mark.parametrize("bos", [False, True])
+def test_a_server_with_another_start_token_clears_nobody(population, tiny, tmp_path, bos):
+    models = ["--model", tiny("gpt2", bos=bos), "--independent", population / "causal/others"]
+    flags = ["--fit", 2, "--no-snapshots", "--key", tmp_path / "k", *SMALL]
+    assert tllm("fingerprint", "create", *models, *flags).status == 0
+    for start in ([], ["<s>"]):
+        with mock_server(like=Vllm(lambda _: {"the": 0}, start=start)) as server:
+            ran = verify(tmp_path / "k", "--endpoint", server.url)
+        assert ("such as BOS" in ran.stderr) == (len(start) != bos)
 
 
 def test_exported_pictures_get_the_labels_that_tllm_saw(population, tmp_path):

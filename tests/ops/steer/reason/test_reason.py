@@ -8,11 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from mock_server import mock_server
+from mock_server import OpenAI, mock_server
 from support import tllm, write_rows
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.generation import endpoint
-from tllm.ops.core.generation.endpoint import Endpoint, EndpointSettings
+from tllm.ops.core.generation import connection
+from tllm.ops.core.generation.connection import EndpointSettings
+from tllm.ops.core.generation.endpoint import Endpoint
 from tllm.ops.core.generation.replies import ContextOverflow, Reply
 from tllm.ops.core.options import Sampling
 from tllm.ops.steer.reason.answers import entropy, extract, majority, normalise
@@ -168,7 +169,7 @@ def serving(*choices, **named):
 
 @pytest.fixture
 def ask(tmp_path, monkeypatch):
-    monkeypatch.setattr(endpoint, "_FIRST_WAIT", 0.001)
+    monkeypatch.setattr(connection, "_FIRST_WAIT", 0.001)
     monkeypatch.setenv("TLLM_CACHE", str(tmp_path / "cache"))
     questions = write_rows(tmp_path / "q.jsonl", QUESTIONS)
 
@@ -210,6 +211,17 @@ def test_rows_stream_in_order_and_the_key_goes_only_to_the_server(ask, monkeypat
         denied = ask(server.url)
     assert (denied.status, "Check $TLLM_API_KEY" in denied.stderr) == (2, True)
     assert "sesame" not in ran.stdout + ran.stderr + denied.stderr
+
+
+def test_a_server_gets_no_penalty_unasked_and_what_it_refuses_is_said(ask):
+    with serving() as server:
+        for flags, penalty in (([], 1), (["--repetition-penalty", 1.2], 1.2)):
+            ask(server.url, *flags)
+            assert server.bodies[-1]["repetition_penalty"] == penalty
+    with mock_server(like=OpenAI(lambda _: {boxed(1): 0}, reasons=True)) as server:
+        ran = ask(server.url)
+    assert [row["answer"] for row in ran.rows] == ["1"] * 3
+    assert "refuses a temperature" in ran.stderr
 
 
 def test_baselines_get_the_same_budget(ask, tmp_path):
@@ -298,4 +310,4 @@ def test_a_key_is_not_sent_in_the_clear(monkeypatch):
     monkeypatch.setenv("TLLM_API_KEY", "secret")
     monkeypatch.delattr("httpx2.Client")  # so that nothing could be sent
     with pytest.raises(InputError, match="unencrypted"):
-        endpoint.Endpoint(endpoint.EndpointSettings(url="HTTP://model.invalid/v1"), "m")
+        Endpoint(EndpointSettings(url="HTTP://model.invalid/v1"), "m")
