@@ -1,8 +1,10 @@
 """Describe a checkpoint from its config, headers and lineage."""
 
+from collections.abc import Mapping
 from typing import Annotated
 
-from tllm.ops.core.checkpoints.files import open_checkpoint
+from tllm.ops.core.checkpoints.architectures import stated_sizes
+from tllm.ops.core.checkpoints.files import Checkpoint, open_checkpoint
 from tllm.ops.core.lifecycle.operation import operation
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
 from tllm.ops.core.results import Result
@@ -25,14 +27,10 @@ def inspect_checkpoint(
         verify: Hash the weights; exit with 3 if the lineage disagrees.
     """
     checkpoint = open_checkpoint(reference, options.base, encoders=True)
-    shape, steps = checkpoint.architecture, checkpoint.lineage.steps
+    config, steps = checkpoint.config, checkpoint.lineage.steps
     metrics = {
         "parameters": checkpoint.parameters,
-        "layers": shape.depth,
-        "width": shape.width,
-        "mlp_width": shape.mlp_width,
-        "vocabulary": shape.vocabulary,
-        "context": shape.context,
+        **_sizes(checkpoint),
         "bytes": sum(tensor.size for tensor in checkpoint.tensors.values()),
         "steps": len(steps),
     }
@@ -44,8 +42,8 @@ def inspect_checkpoint(
         "model": str(checkpoint.folder),
         "kind": checkpoint.kind,
         "base": None if checkpoint.kind == "full" else str(checkpoint.base_folder),
-        "architecture": shape.family.name,
-        "model_type": shape.model_type,
+        "architecture": next(iter(config.get("architectures") or []), None),
+        "model_type": config.get("model_type"),
         "dtype": checkpoint.dtype,
         "shards": len({tensor.file for tensor in checkpoint.base_tensors.values()}),
         "weights_hash": weights,
@@ -59,3 +57,15 @@ def inspect_checkpoint(
         ],
     }
     return Result(metrics=metrics, details=details, unmet=failures)
+
+
+def _sizes(checkpoint: Checkpoint) -> Mapping[str, int | None]:
+    """From the config, which spares importing torch, unless it leaves some to their defaults."""
+    sizes = stated_sizes(checkpoint.config)
+    if "n_embd" in checkpoint.config and sizes["width"]:  # GPT-2's way to say four times as wide
+        sizes["mlp_width"] = sizes["mlp_width"] or 4 * sizes["width"]
+    if all(sizes.values()):
+        return sizes
+    shape = checkpoint.architecture
+    found = (shape.depth, shape.width, shape.mlp_width, shape.vocabulary, shape.context)
+    return dict(zip(sizes, found, strict=True))

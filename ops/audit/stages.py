@@ -44,7 +44,9 @@ def list_stages(checkpoint: ModelFiles, bits: int | None) -> list[Stage]:
 def open_any(reference: Place, base: str | None = None) -> ModelFiles:
     """A language model with any patch or adapter, or a full model of another kind."""
     try:
-        return open_checkpoint(reference, base, encoders=True)
+        checkpoint = open_checkpoint(reference, base, encoders=True)
+        _ = checkpoint.architecture  # which refuses other kinds
+        return checkpoint
     except UnknownArchitectureError:
         if base is not None:
             raise

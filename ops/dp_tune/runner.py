@@ -38,6 +38,7 @@ from tllm.ops.dp_tune.budget.statement import statement
 from tllm.ops.dp_tune.claims import epsilon_claims
 from tllm.ops.dp_tune.inputs import PrivateInputs
 from tllm.ops.dp_tune.settings import CLIP
+from tllm.ops.dp_tune.sgd.backbones import check_classifier
 from tllm.ops.dp_tune.sgd.causal import all_examples, private_formatter, working_set
 from tllm.ops.dp_tune.sgd.classifier import correct
 from tllm.ops.dp_tune.sgd.mechanism import DPSGDStep, Mechanism
@@ -134,7 +135,9 @@ def _check(job: TrainingJob, request: PrivateInputs, plan: TrainPlan) -> None:
     source = job.checkpoint
     if wants_sharding():
         raise InputError("dp-tune needs each record's whole gradient, so it cannot use FSDP.")
-    if source.architecture.family.encoder_head:
+    if request.task != "causal":
+        check_classifier(source)
+    if source.architecture.is_encoder:
         choose_device(job.options.device)
         if source.kind != "full":
             raise InputError(f"{source.folder}: merge this adapter into its encoder first.")

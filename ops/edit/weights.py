@@ -5,7 +5,7 @@ from torch import Tensor
 
 from tllm.ops.core.checkpoints.files import Checkpoint
 from tllm.ops.core.errors import RunError
-from tllm.ops.core.models.loading import read_tensor, stored_names
+from tllm.ops.core.models.loading import stored_weights
 from tllm.ops.core.models.model import Model
 
 
@@ -21,14 +21,14 @@ class Weights:
         return f"{self._model.architecture.mlp_output(layer)}.weight"
 
     def _turned(self, tensor: Tensor) -> Tensor:
-        return tensor.t() if self._model.architecture.family.transposed else tensor
+        return tensor.t() if self._model.architecture.transposed else tensor
 
     def get(self, name: str) -> Tensor:
         """A copy on the CPU, from disk if the model holds the parameter rounded."""
-        net, tensors = self._model.net, self._source.tensors
+        net = self._model.net
         found = self.changed.get(name, net.get_parameter(name).data)
         if found.dtype != torch.float32 and not self._source.adapter:
-            found = read_tensor(tensors[stored_names(net, tensors)[name][0]])
+            found = stored_weights(self._source).read(name)
         return self._turned(found).to("cpu", torch.float32, copy=True)
 
     def set(self, name: str, value: Tensor) -> None:

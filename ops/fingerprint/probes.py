@@ -84,8 +84,7 @@ class CausalProbe(ModelProbe[list[str]]):
 
     @property
     def body(self) -> nn.Module:
-        blocks: nn.Module = self.net.get_submodule(self._shell.architecture.family.blocks)
-        return blocks
+        return nn.ModuleList(self._model.blocks)
 
     def _encode(self, queries: list[str], room: int) -> list[list[int]]:
         most = max(self._shell.architecture.context - room, 1)

@@ -11,7 +11,7 @@ from tllm.ops.core.errors import InputError, RunError
 from tllm.ops.core.lifecycle.memory import to_read
 from tllm.ops.core.lifecycle.method import Findings, Method
 from tllm.ops.core.models.forward import steered
-from tllm.ops.core.models.loading import check_loadable, load_model, skeleton, stored_names
+from tllm.ops.core.models.loading import check_loadable, load_model, skeleton, stored_weights
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.saving import changed_tensors, round_adapter, save_checkpoint, saved_size
 from tllm.ops.core.options import RunOptions
@@ -89,23 +89,25 @@ def _config_change(source: Checkpoint, options: RunOptions) -> dict[str, Any]:
     shape, instead = source.architecture, "Use `tllm generate --profile`, or `tllm steer export`."
     if options.dtype not in {"auto", "float32", source.dtype}:
         raise InputError(f"Rounding to --dtype {options.dtype} would change the logits. Drop it.")
+    kind, net = shape.model_type, skeleton(source)
     if not shape.additive:
         raise InputError(
-            f"This {shape.family.name} model has a norm after its MLP, so no bias there equals a "
+            f"This {kind} model has a norm after its MLP, or a scale, so no bias there equals a "
             f"shift of the block's output. {instead}"
         )
-    if skeleton(source).get_submodule(shape.mlp_output(0)).bias is not None:
-        return {}
-    if shape.family.bias_switch is None:
-        raise InputError(f"{shape.family.name} has no MLP bias to hold the shift. {instead}")
-    return {shape.family.bias_switch: True}
+    if all(projection and projection.kind == "mlp" for projection in shape.projections):
+        if net.get_submodule(shape.mlp_output(0)).bias is not None:
+            return {}
+        if hasattr(type(net.config), "mlp_bias") and "text_config" not in source.config:
+            return {"mlp_bias": True}
+    raise InputError(f"This {kind} model has no MLP bias to hold the shift. {instead}")
 
 
 def _biases(
     model: Model, source: Checkpoint, shifts: dict[int, Tensor], *, add_missing: bool
 ) -> dict[str, Tensor]:
     """By stored name. The config's switch gives a bias to every projection of every MLP."""
-    shape, names = model.architecture, stored_names(model.net, source.tensors)
+    shape, names = model.architecture, stored_weights(source).names
     found = {}
     for layer in range(shape.depth):
         output = shape.mlp_output(layer)

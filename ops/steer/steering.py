@@ -19,7 +19,7 @@ def _states(
     """Each sequence's index and its blocks' outputs [tokens, layers, d], in any order."""
     for batch in batches(sequences, PACK_NODES):
         tree = pack([sequences[index] for index in batch])
-        traced = trace(model, tree, sorted(set(layers))).states
+        traced = trace(model, tree, sorted(set(layers)), projections=False).states
         states = torch.stack([traced[layer].float().cpu() for layer in layers], 1)
         yield from ((index, states[path]) for index, path in zip(batch, tree.paths, strict=True))
 

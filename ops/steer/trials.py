@@ -19,7 +19,7 @@ class _Batch:
         paths = zip(examples, self._tree.paths, strict=True)
         self._nodes = [path[at - 1] for example, path in paths for at in example.scored]
         self.labels = torch.tensor([label for example in examples for label in example.labels])
-        with tracing(model, layers) as found:
+        with tracing(model, layers, projections=False) as found:
             final = final_states(model, self._tree)
         self._states, self.before = found.states, self._log_probs(final)
 

@@ -23,7 +23,7 @@ def load(model: object) -> Model:
 
 
 def body(model: Model) -> torch.nn.Module:
-    return model.net.get_submodule(model.architecture.family.blocks)
+    return torch.nn.ModuleList(model.blocks)
 
 
 def fine_tune(model: Model, examples: Sequence[Example], plan: TrainPlan) -> Model:

@@ -9,13 +9,13 @@ from PIL.Image import Resampling
 from torch import Tensor
 from transformers import AutoModelForImageTextToText, LlamaForCausalLM
 
-from tllm.ops.core.checkpoints.architectures import read_architecture
 from tllm.ops.core.checkpoints.files import ModelFiles
+from tllm.ops.core.checkpoints.structure import read_architecture
 from tllm.ops.core.data.images import Picture
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.models.features import cached_features
-from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.pretrained import load_fast_net, load_own_tokenizer
+from tllm.ops.core.models.probing import examine
 from tllm.ops.core.storage.lineage import read_json
 from tllm.ops.core.text.tokens import Encoder
 
@@ -37,7 +37,7 @@ class VisionBackbone:
             net = LlamaForCausalLM(config)
         net.model, net.lm_head, net.config = whole.model.text_model, whole.lm_head, config
         net.generation_config.eos_token_id = tokenizer.eos_token_id
-        self.model = Model(net.eval(), tokenizer, read_architecture(config.to_dict(), name))
+        self.model = examine(net.eval(), tokenizer, read_architecture(net, name), name)
         self.encoder = Encoder(tokenizer)
         self._pieces = _template_pieces(tokenizer, files)
 

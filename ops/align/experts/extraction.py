@@ -11,7 +11,7 @@ from tllm.ops.align.experts.preferences import Preference
 from tllm.ops.align.experts.settings import ExpertSettings
 from tllm.ops.core.checkpoints.files import Checkpoint
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.models.loading import load_tensors, read_tensor, skeleton, stored_names
+from tllm.ops.core.models.loading import load_tensors, skeleton, stored_weights
 from tllm.ops.core.progress import progress, warn
 from tllm.ops.core.storage.lineage import read_json
 from tllm.ops.core.training.parameters import linear_layers
@@ -64,7 +64,7 @@ def from_adapter(name: str, adapter: Checkpoint) -> Expert:
         if down is None and up is None:
             continue
         shape = net.get_submodule(layer).weight.shape
-        outputs, inputs = shape[::-1] if adapter.architecture.family.transposed else shape
+        outputs, inputs = shape[::-1] if adapter.architecture.transposed else shape
         if (
             down is None
             or up is None
@@ -84,14 +84,13 @@ def _updates(
     tuned: Checkpoint, base: Checkpoint
 ) -> tuple[list[str], Callable[[str], tuple[Tensor, Tensor]]]:
     """The parameters' names, and a reader of one's old value and its change."""
-    net = skeleton(base)
-    old, new = (stored_names(net, model.tensors) for model in (base, tuned))
+    old, new = stored_weights(base), stored_weights(tuned)
 
     def read(parameter: str) -> tuple[Tensor, Tensor]:
-        before = read_tensor(base.tensors[old[parameter][0]]).float()
-        return before, read_tensor(tuned.tensors[new[parameter][0]]).float() - before
+        before = old.read(parameter).float()
+        return before, new.read(parameter).float() - before
 
-    return list(old), read
+    return list(old.names), read
 
 
 def from_checkpoint(
@@ -121,7 +120,7 @@ def from_checkpoint(
         for parameter, layer in layers.items():
             if sizes[parameter]:
                 update = read(parameter)[1]
-                update = update.T if base.architecture.family.transposed else update
+                update = update.T if base.architecture.transposed else update
                 expert[layer] = compress(update * (update.abs() > threshold), settings.rank)
                 lost += float((update - expert[layer].dense).square().sum())
             advance(1)

@@ -11,7 +11,7 @@ from tllm.ops.core.checkpoints.files import Checkpoint, open_checkpoint
 from tllm.ops.core.lifecycle.memory import to_read
 from tllm.ops.core.lifecycle.method import Findings, Method
 from tllm.ops.core.models.forward import final_states
-from tllm.ops.core.models.loading import load_model, read_tensor, stored_names, weights_dtype
+from tllm.ops.core.models.loading import load_model, stored_weights, weights_dtype
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.packing import pack
 from tllm.ops.core.models.rounding import round_change
@@ -55,19 +55,16 @@ class Folding(Method[Checkpoint]):
         ((_, speaking),) = mixer.ensemble(blends)
         with speaking():
             self._wanted = _probe(mixer.model)
-        names, changed = stored_names(mixer.model.net, base.tensors), {}
+        weights, changed = stored_weights(base), {}
         for layer in mixer.layers:
-            (stored,) = names[f"{layer}.weight"]
-            old = read_tensor(base.tensors[stored]).float()
+            old = weights.read(name := f"{layer}.weight").float()
             weight = old.clone()
             for number, share in blend.experts:
                 if factors := mixer.experts[number].get(layer):
-                    view = weight.T if base.architecture.family.transposed else weight
+                    view = weight.T if base.architecture.transposed else weight
                     view += share * factors.dense
-            changed[stored] = round_change(
-                old, weight, getattr(torch, weights_dtype(base, options))
-            )
-        save_checkpoint(base, changed, space.staged, options.dtype)
+            changed[name] = round_change(old, weight, getattr(torch, weights_dtype(base, options)))
+        save_checkpoint(base, weights.as_stored(changed), space.staged, options.dtype)
         return open_checkpoint(space.staged)
 
     def measure(self, saved: Checkpoint, space: Workspace) -> Findings:

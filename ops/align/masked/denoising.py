@@ -7,14 +7,16 @@ from random import Random
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from tllm.ops.align.masked.layout import Canvas, MaskedLayout
 from tllm.ops.align.masked.rows import Exchange
 from tllm.ops.align.masked.settings import MaskedMethod
-from tllm.ops.core.models.forward import final_states
+from tllm.ops.core.errors import InputError
+from tllm.ops.core.models.forward import head_inputs, tree_states
 from tllm.ops.core.models.likelihood import OutputSpec, log_probs
 from tllm.ops.core.models.model import Model
-from tllm.ops.core.models.packing import Pack
+from tllm.ops.core.models.tree_attention import Sight
 from tllm.ops.core.text.examples import Example
 from tllm.ops.core.training.batching import batch_at
 from tllm.ops.core.training.steps import LogRow, TrainStep
@@ -38,11 +40,20 @@ class CorruptedRow(Example):
 def mask_logits(model: Model, examples: Sequence[Example], shifted: bool) -> Tensor:
     """[scored places, vocabulary]."""
     sizes = [len(example.tokens) for example in examples]
-    owners = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
-    positions = torch.cat([torch.arange(size) for size in sizes])
-    tokens = torch.tensor([token for example in examples for token in example.tokens])
-    first = model.architecture.family.first_position
-    final = final_states(model, Pack(tokens, positions + first, owners[:, None] == owners, []))
+    if model.architecture.is_encoder:
+        ids = pad_sequence([torch.tensor(e.tokens) for e in examples], batch_first=True)
+        real = torch.arange(max(sizes)) < torch.tensor(sizes)[:, None]
+        final = head_inputs(model, input_ids=ids, attention_mask=real.long())[real]
+    elif model.traits.most_packed:
+        owners = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
+        positions = torch.cat([torch.arange(size) for size in sizes])
+        tokens = torch.tensor([token for example in examples for token in example.tokens])
+        final = tree_states(model, tokens, Sight(owners[:, None] == owners, positions))
+    else:
+        raise InputError(
+            f"This {model.architecture.model_type} model reads only from left to right, so it "
+            "cannot fill masks. Use an encoder, or a model with plain attention in every layer."
+        )
     starts = zip(examples, accumulate([0, *sizes]), strict=False)
     return model.logits(final[[start + at - shifted for e, start in starts for at in e.scored]])
 

@@ -21,7 +21,7 @@ def last_training(checkpoint: Checkpoint) -> Step | None:
 
 def fills_masks(checkpoint: Checkpoint) -> bool:
     stated = checkpoint.config.get("mask_token_id") is not None
-    return checkpoint.architecture.family.is_encoder or stated or bool(last_training(checkpoint))
+    return checkpoint.architecture.is_encoder or stated or bool(last_training(checkpoint))
 
 
 @dataclass(frozen=True)
@@ -102,6 +102,6 @@ def find_layout(
         end,
         bool(taught.get("shifted") if shifted is None else shifted),
         encoder.has_chat_template if chat is None else bool(chat),
-        shape.family.is_encoder,
-        shape.context - shape.family.first_position,
+        shape.is_encoder,
+        shape.context,
     )

@@ -13,7 +13,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tllm.ops.core.checkpoints.architectures import Architecture, read_architecture
+from tllm.ops.core.checkpoints.architectures import Architecture, UnknownArchitectureError
 from tllm.ops.core.checkpoints.tensor_files import (
     FLOAT_TYPES,
     StoredTensor,
@@ -40,7 +40,7 @@ BUNDLES = {
     "tllm-modalities.json": "It is for `tllm align modalities embed` and `retrieve`",
     "tllm-attributes.json": "It is for `tllm align attributes predict`",
 }
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.*", "s*.model")
 _MOST_BASES = 8
 
 
@@ -79,7 +79,8 @@ class ModelFiles:
     @property
     def parameters(self) -> int:
         """Stored numbers, apart from the attention masks that old checkpoints keep."""
-        return sum(math.prod(t.shape) for t in self.tensors.values() if len(t.shape) in {1, 2})
+        shapes = ((name, t.shape) for name, t in self.tensors.items() if t.shape)
+        return sum(math.prod(s) for name, s in shapes if len(s) < 4 or not name.endswith("bias"))
 
     @cached_property
     def base_hash(self) -> str:
@@ -125,9 +126,25 @@ class ModelFiles:
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint(ModelFiles):
-    """A language model from the architecture table."""
+    """A language model. Its structure is read when first wanted, since that needs torch."""
 
-    architecture: Architecture
+    encoders: bool = True  # whether an encoder will do
+
+    @cached_property
+    def architecture(self) -> Architecture:
+        where = self.base_name or str(self.base_folder)
+        return _read_architecture(self.base_folder / "config.json", where, self.encoders)
+
+
+def _read_architecture(config: Path, where: str, encoders: bool) -> Architecture:
+    from tllm.ops.core.checkpoints.structure import build_skeleton, read_architecture
+
+    shape = read_architecture(build_skeleton(config, where), where)
+    if shape.is_encoder and not encoders:
+        raise UnknownArchitectureError(
+            f"{where}: this {shape.model_type} model is an encoder, which continues no text."
+        )
+    return shape
 
 
 F = TypeVar("F", bound=ModelFiles)
@@ -137,9 +154,7 @@ def open_checkpoint(
     reference: str | os.PathLike[str], base: str | None = None, *, encoders: bool = False
 ) -> Checkpoint:
     """Resolve a folder or hub name. `base` overrides the base that a patch or adapter names."""
-    checkpoint = _open(os.fspath(reference), base, 0)
-    if not encoders:
-        read_architecture(checkpoint.config, os.fspath(reference))
+    checkpoint = replace(_open(os.fspath(reference), base, 0), encoders=encoders)
     if base is not None and checkpoint.kind == "full":
         raise InputError(f"--base is for a patch or an adapter, but {reference} is a full model.")
     return checkpoint
@@ -162,7 +177,7 @@ def find_model(reference: str | os.PathLike[str]) -> Path:
 
 
 def open_model_files(reference: str | os.PathLike[str]) -> ModelFiles:
-    """A full model that need not be in the architecture table, such as a vision model."""
+    """A full model that need not be a language model, such as a vision model."""
     folder = find_model(reference)
     _check_plain(folder)
     hub_name = None if local_folder(name := os.fspath(reference)) else name
@@ -207,7 +222,7 @@ def _open(reference: str, base: str | None, depth: int) -> Checkpoint:
     if cached := hub.cached_model(reference):
         with suppress(InputError):  # an earlier download may have been partial
             return _open_folder(cached, reference, base, depth)
-    return _open_folder(hub.download_model(reference, _read_config), reference, base, depth)
+    return _open_folder(hub.download_model(reference, _check_config), reference, base, depth)
 
 
 def _open_folder(folder: Path, hub_name: str | None, base: str | None, depth: int) -> Checkpoint:
@@ -216,14 +231,12 @@ def _open_folder(folder: Path, hub_name: str | None, base: str | None, depth: in
     if (folder / "adapter_config.json").exists():
         return _open_adapter(folder, base, depth)
     _check_plain(folder)
-    config, architecture = _read_config(folder / "config.json", hub_name or str(folder))
+    config = _plain_config(folder / "config.json", hub_name or str(folder))
     tensors = read_tensors(folder)
     if not _has_tokenizer(folder):
         raise InputError(f"{folder}: no tokenizer files. Copy tokenizer.json beside the weights.")
     name, lineage = _pinned(hub_name, folder), read_lineage(folder)
-    return Checkpoint(
-        folder, folder, name, config, tensors, lineage, folder, architecture=architecture
-    )
+    return Checkpoint(folder, folder, name, config, tensors, lineage, folder)
 
 
 def _plain_config(path: Path, where: str) -> dict[str, Any]:
@@ -235,13 +248,14 @@ def _plain_config(path: Path, where: str) -> dict[str, Any]:
     return config
 
 
-def _read_config(path: Path, where: str) -> tuple[dict[str, Any], Architecture]:
-    config = _plain_config(path, where)
-    return config, read_architecture(config, where, encoders=True)
+def _check_config(path: Path, where: str) -> None:
+    """Before the weights are downloaded."""
+    _plain_config(path, where)
+    _read_architecture(path, where, encoders=True)
 
 
 def _has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in _TOKENIZER_FILES)
+    return any(path.is_file() for name in _TOKENIZER_FILES for path in folder.glob(name))
 
 
 def _open_base(folder: Path, named: object, base: str | None, depth: int) -> Checkpoint:

@@ -2,20 +2,19 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from operator import methodcaller
 
 import torch
-from torch import Tensor, nn
-from transformers.cache_utils import DynamicCache, DynamicLayer
+from torch import Tensor
 
+from tllm.ops.core.generation.readers import Reader, new_reader, takes_batches
 from tllm.ops.core.models.devices import Backoff
 from tllm.ops.core.models.forward import steered
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.packing import Tokens
 from tllm.ops.core.options import Sampling
-from tllm.ops.core.text.tokens import Encoder, common_length
+from tllm.ops.core.text.tokens import Encoder
 
-_SPARE_TOKENS = 32
 _USUAL_NUCLEUS = 256
 _IDLE_SHARE = 0.25  # of a batch's rows; dropping them copies the cache, so it waits for this many
 
@@ -39,6 +38,8 @@ def generate(
 ) -> Iterator[list[int]]:
     """Yield each prompt's continuation, in order, without its end-of-text token."""
     backoff = Backoff()
+    if prompts and not takes_batches(model, max(map(len, prompts)) + sampling.max_new_tokens):
+        batch_size = 1
 
     def run(batch: Sequence[Tokens]) -> list[list[int]]:
         *_, answers = _steps(model, batch, sampling, generator, steer, ensemble, until)
@@ -65,61 +66,6 @@ def end_tokens(model: Model) -> set[int]:
     return {token for token in [*ends, *encoder.end, *encoder.turn_end] if token is not None}
 
 
-class _RoomyLayer(DynamicLayer):
-    """A cache layer with spare room. The stock one copies all it holds at every token."""
-
-    _buffers: tuple[Tensor, ...] = ()
-
-    def update(
-        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
-    ) -> tuple[Tensor, Tensor]:
-        start = self.get_seq_length()
-        end = start + key_states.shape[2]
-        if self._buffers and end <= self._buffers[0].shape[2]:
-            for buffer, states in zip(self._buffers, (key_states, value_states), strict=True):
-                buffer[:, :, start:end] = states
-        else:
-            held = super().update(key_states, value_states)
-            self._buffers = tuple(nn.functional.pad(x, (0, 0, 0, _SPARE_TOKENS)) for x in held)
-        self.keys, self.values = (buffer[:, :, :end] for buffer in self._buffers)
-        return self.keys, self.values
-
-    def batch_select_indices(self, indices: Tensor) -> None:
-        super().batch_select_indices(indices)
-        self._buffers = ()
-
-
-def _new_cache(model: Model) -> DynamicCache:
-    cache = DynamicCache(config=model.net.config)
-    for index, layer in enumerate(cache.layers):
-        if type(layer) is DynamicLayer:  # sliding windows bound their own size
-            cache.layers[index] = _RoomyLayer()  # type: ignore[no-untyped-call]
-    return cache
-
-
-def _next_logits(model: Model, tokens: Tensor, mask: Tensor, cache: DynamicCache) -> Tensor:
-    # Without explicit positions, left padding would shift learned position embeddings.
-    positions = (mask.cumsum(1) - 1).clamp(0, model.architecture.context - 1)
-    output = model.net.base_model(
-        input_ids=tokens,
-        attention_mask=mask,
-        position_ids=positions[:, -tokens.shape[1] :],
-        cache=cache,
-        use_cache=True,
-    )
-    return model.logits(output.last_hidden_state[:, -1])
-
-
-def _shared_start(prompts: Sequence[tuple[int, ...]], cache: DynamicCache) -> int:
-    """How many tokens all prompts begin with, if those can be read once.
-
-    Padding then follows them, which a sliding window would count as distance.
-    """
-    if len(prompts) < 2 or not all(isinstance(layer, _RoomyLayer) for layer in cache.layers):
-        return 0
-    return min(common_length(min(prompts), max(prompts)), min(map(len, prompts)) - 1)
-
-
 @torch.no_grad()
 def _steps(
     model: Model,
@@ -138,32 +84,23 @@ def _steps(
     running = [row for row in rows if room[row] > 0]
     # A prompt that is sampled several times is read once.
     distinct = list(dict.fromkeys(map(tuple, prompts)))
-    caches, shifts = [_new_cache(model) for _ in ensemble], steer(distinct)
-    shared = 0 if shifts else _shared_start(distinct, caches[0])
-    tokens = torch.tensor([distinct[0][:shared]], dtype=torch.long, device=model.device)
-    mask = torch.ones_like(tokens)
+    shifts, longest = steer(distinct), max(map(len, prompts)) + sampling.max_new_tokens
+    readers = [new_reader(model, longest, sharing=not shifts) for _ in ensemble]
 
     def keep(places: list[int]) -> None:
-        nonlocal mask, shifts
-        mask, shifts = mask[places], {layer: shift[places] for layer, shift in shifts.items()}
-        for cache in caches:
-            cache.batch_select_indices(torch.tensor(places))
+        nonlocal shifts
+        shifts = {layer: shift[places] for layer, shift in shifts.items()}
+        for reader in readers:
+            reader.keep(places)
 
-    def next_logits() -> Tensor:
+    def next_logits(read: Callable[[Reader], Tensor]) -> Tensor:
         parts = []
-        for (weight, speaking), cache in zip(ensemble, caches, strict=True):
+        for (weight, speaking), reader in zip(ensemble, readers, strict=True):
             with speaking(), steered(model, shifts):
-                parts.append(_next_logits(model, tokens, mask, cache).mul_(weight))
+                parts.append(model.logits(read(reader)).mul_(weight))
         return sum(parts[1:], parts[0])
 
-    if shared:
-        next_logits()
-        keep([0] * len(distinct))
-    rests, longest = [p[shared:] for p in distinct], max(map(len, prompts)) - shared
-    tokens = torch.tensor([[0] * (longest - len(p)) + list(p) for p in rests]).to(tokens)
-    read = torch.tensor([[0] * (longest - len(p)) + [1] * len(p) for p in rests]).to(tokens)
-    mask = torch.cat([mask.expand(len(rests), -1), read], 1)
-    logits = next_logits()
+    logits = next_logits(methodcaller("start", distinct, sampling.max_new_tokens))
     keep(copies := [distinct.index(tuple(prompt)) for prompt in prompts])
     logits = logits[copies]
     while True:
@@ -183,9 +120,7 @@ def _steps(
         if len(running) <= (1 - _IDLE_SHARE) * len(rows):
             keep([rows.index(row) for row in running])
             rows = running
-        tokens = torch.tensor([[chosen[row]] for row in rows]).to(mask)
-        mask = torch.cat([mask, torch.ones_like(tokens)], 1)
-        logits = next_logits()
+        logits = next_logits(methodcaller("advance", [chosen[row] for row in rows]))
 
 
 def _penalise(logits: Tensor, seen: Sequence[list[int]], sampling: Sampling) -> None:

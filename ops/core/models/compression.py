@@ -21,13 +21,18 @@ def rounded(weight: "Tensor", bits: int, group: int | None) -> "Tensor":
 
 
 def _matrices(net: "nn.Module") -> Iterator["Tensor"]:
-    """Writable [out, ...] views of the linear and convolutional layers."""
+    """Writable [out, ...] views of the linear and convolutional layers, and of each expert."""
     from torch import nn
     from transformers.pytorch_utils import Conv1D
+
+    from tllm.ops.core.checkpoints.structure import is_experts
 
     for module in net.modules():
         if isinstance(module, nn.Linear | nn.Conv2d | Conv1D):
             yield module.weight.data.T if isinstance(module, Conv1D) else module.weight.data
+        elif is_experts(module):
+            for stack in (p.data for p in module.parameters(recurse=False) if p.dim() == 3):
+                yield from stack.mT if getattr(module, "is_transposed", False) else stack
 
 
 def round_weights(net: "nn.Module", bits: int, group: int | None = None) -> None:

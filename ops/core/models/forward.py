@@ -1,195 +1,213 @@
-"""Run a stock model's own blocks over a `Pack`, whole or in part.
+"""Run a model over a `Pack`, whole or in part, and read or change it node by node.
 
-Only attention is replaced, through transformers' attention registry, so every family in the
-architecture table works with no code of its own.
+The stock forward pass runs, on the pack's sequences as padded rows. Where `probing` has shown that
+it gives the same logits, a small pack runs as one prefix tree instead, which is faster.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface
+from torch.utils.checkpoint import checkpoint
 
 from tllm.ops.core.models.model import Model
-from tllm.ops.core.models.packing import Pack
+from tllm.ops.core.models.packing import Pack, Rows, as_rows
+from tllm.ops.core.models.tree_attention import Sight, same_attention, swapped, tree_attention
 
-_ATTENTION = "tllm_packed"
-KeyValues = dict[int, tuple[Tensor, Tensor]]  # layer -> two of [1, heads, T, head size]
-
-
-@dataclass
-class _Layout:
-    """Who attends to whom. Columns are the `past` nodes, then the queries themselves."""
-
-    visible: Tensor  # [queries, columns]
-    distance: Tensor  # [queries, columns], in positions
-    past: KeyValues = field(default_factory=dict)
-    record: KeyValues | None = None
-    _masks: dict[tuple[Any, ...], Tensor] = field(default_factory=dict)
-
-    def mask(self, window: int | None, like: Tensor) -> Tensor:
-        key = (window, like.device, like.dtype)
-        if key not in self._masks:
-            seen = self.visible if window is None else self.visible & (self.distance < window)
-            self._masks[key] = torch.where(seen, 0.0, -torch.inf).to(like)
-        return self._masks[key]
-
-
-def _attend(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None,
-    *,
-    layout: _Layout,
-    scaling: float | None = None,
-    sliding_window: int | None = None,
-    softcap: float | None = None,
-    **_: Any,
-) -> tuple[Tensor, None]:
-    if layout.record is not None:
-        layout.record[module.layer_idx] = (key.contiguous(), value.contiguous())
-    if layout.past:
-        past_key, past_value = layout.past[module.layer_idx]
-        key, value = torch.cat([past_key, key], 2), torch.cat([past_value, value], 2)
-    mask = layout.mask(sliding_window, query)
-    if softcap is None:
-        mixed = nn.functional.scaled_dot_product_attention(
-            query, key, value, mask, scale=scaling, enable_gqa=key.shape[1] != query.shape[1]
-        )
-    else:
-        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
-        scores = query @ key.mT * (scaling or query.shape[-1] ** -0.5)
-        mixed = (torch.tanh(scores / softcap) * softcap + mask).softmax(-1) @ value
-    return mixed.transpose(1, 2), None
-
-
-AttentionInterface.register(_ATTENTION, _attend)
-
-
-@contextmanager
-def _swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
-    saved = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, saved)
-
-
-def packed_attention(model: Model) -> AbstractContextManager[None]:
-    """Needed around a backward pass that runs checkpointed blocks again."""
-    return _swapped(model.net.config, "_attn_implementation", _ATTENTION)
-
-
-def _call(model: Model, tokens: Tensor, positions: Tensor, layout: _Layout) -> Tensor:
-    with packed_attention(model):
-        output = model.net.base_model(
-            input_ids=tokens[None].to(model.device),
-            position_ids=positions[None].to(model.device),
-            use_cache=False,
-            layout=layout,
-        )
-    final: Tensor = output.last_hidden_state[0]
-    return final
-
-
-def _whole(pack: Pack) -> _Layout:
-    return _Layout(pack.visible, pack.positions[:, None] - pack.positions)
-
-
-def final_states(model: Model, pack: Pack) -> Tensor:
-    """What the output head reads, at every node: [T, d]."""
-    return _call(model, pack.tokens, pack.positions, _whole(pack))
+# The rows of the pass that is running. With none, the pass's tokens are the nodes themselves.
+_ROWS: ContextVar[Rows | None] = ContextVar("rows", default=None)
 
 
 class _Stop(Exception):
     """Ends a forward pass once everything wanted has been seen."""
 
 
+class _AtHead(Exception):
+    """Ends it before the head, so that logits are computed only where they are wanted."""
+
+
+def head_inputs(model: Model, **inputs: Any) -> Tensor:
+    """The model's own forward pass, up to what its head reads: [rows, tokens, d]."""
+    found = []
+
+    def stop(_: nn.Module, given: tuple[Tensor]) -> None:
+        found.append(given[0])
+        raise _AtHead
+
+    placed = {k: x.to(model.device) if isinstance(x, Tensor) else x for k, x in inputs.items()}
+    with model.net.get_output_embeddings().register_forward_pre_hook(stop), suppress(_AtHead):
+        model.net(**{"use_cache": False} | placed)
+    return found.pop()
+
+
+def tree_states(model: Model, tokens: Tensor, sight: Sight) -> Tensor:
+    """Final states [len(tokens), d] of tokens that attend as `sight` says."""
+    positions = sight.positions[None, -len(tokens) :]
+    with tree_attention(model.net):
+        return head_inputs(model, input_ids=tokens[None], position_ids=positions, sight=sight)[0]
+
+
+def runs_packed(model: Model, pack: Pack) -> bool:
+    small = len(pack.tokens) <= model.traits.most_packed
+    return small and max(map(len, pack.paths)) <= model.traits.reach
+
+
+def final_states(model: Model, pack: Pack) -> Tensor:
+    """What the output head reads, at every node: [T, d]."""
+    if runs_packed(model, pack):
+        return tree_states(model, pack.tokens, Sight(pack.visible, pack.positions))
+    return _stock_states(model, pack, None)
+
+
+def _stock_states(model: Model, pack: Pack, nodes: Tensor | None) -> Tensor:
+    """With `nodes`, only those are read or shifted, numbered in that order."""
+    final, stopped = None, False
+    # FSDP needs each rank to make as many passes as the others.
+    whole = any(hasattr(block, "reshard") for block in model.blocks[:1])
+    for rows in as_rows(pack, nodes, model.traits.reach if model.traits.batches else 0, whole):
+        outer = _ROWS.set(rows)
+        try:
+            # Padding comes last, where no earlier token sees it, so it needs no mask.
+            final = _by_node(head_inputs(model, input_ids=rows.tokens), final)
+        except _Stop:
+            stopped = True
+        finally:
+            _ROWS.reset(outer)
+    if stopped or final is None:
+        raise _Stop
+    return final
+
+
+def _by_node(values: Tensor, so_far: Tensor | None) -> Tensor:
+    """[..., n] at the running pass's tokens, as [T, n] with what its earlier passes gave."""
+    values, rows = values.flatten(0, -2), _ROWS.get()
+    if rows is None:
+        return values
+    if so_far is None or rows.is_first:
+        so_far = values.new_zeros(rows.count, values.shape[1])
+    return so_far.index_copy(0, rows.new_nodes.to(values.device), values[rows.new_places])
+
+
+def _streams(model: Model, output: Any) -> Tensor:
+    """A block's output as [rows, tokens, streams, d]. Most models have one residual stream."""
+    state: Tensor = output if isinstance(output, Tensor) else output[0]
+    if model.traits.streams_first:
+        return state.movedim(0, 2)
+    return state.reshape(*state.shape[:2], -1, model.architecture.width)
+
+
 @dataclass
 class Trace:
     """Activations by layer, one row per node."""
 
-    keys: dict[int, Tensor] = field(default_factory=dict)  # the MLP output matrix's input, [T, m]
+    keys: dict[int, Tensor] = field(default_factory=dict)  # the projection's input, [T, m]
     values: dict[int, Tensor] = field(default_factory=dict)  # its output, [T, d]
     states: dict[int, Tensor] = field(default_factory=dict)  # the block's output, [T, d]
 
 
 @contextmanager
-def tracing(model: Model, layers: Sequence[int], *, stop: bool = False) -> Iterator[Trace]:
+def tracing(
+    model: Model, layers: Sequence[int], *, stop: bool = False, projections: bool = True
+) -> Iterator[Trace]:
     """Record the layers during a forward pass; with `stop`, end it after the last of them."""
     found = Trace()
 
-    def at_projection(layer: int) -> Callable[..., None]:
-        def hook(_: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
-            found.keys[layer] = inputs[0].flatten(0, -2)
-            found.values[layer] = output.flatten(0, -2)
+    def at_projection(layer: int, _: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
+        found.keys[layer] = _by_node(inputs[0], found.keys.get(layer))
+        found.values[layer] = _by_node(output, found.values.get(layer))
 
-        return hook
-
-    def at_block(layer: int) -> Callable[..., None]:
-        def hook(_: nn.Module, inputs: Any, output: Tensor) -> None:
-            found.states[layer] = output[0]
-            if stop and layer == max(layers):
-                raise _Stop
-
-        return hook
-
-    with ExitStack() as stack, suppress(_Stop):
-        for layer in layers:
-            stack.enter_context(model.projection(layer).register_forward_hook(at_projection(layer)))
-            stack.enter_context(model.blocks[layer].register_forward_hook(at_block(layer)))
-        yield found
-
-
-@torch.no_grad()
-def trace(model: Model, pack: Pack, layers: Sequence[int]) -> Trace:
-    """Run only as deep as the last of the layers."""
-    with tracing(model, layers, stop=True) as found:
-        final_states(model, pack)
-    return found
-
-
-@torch.no_grad()
-def mlp_inputs(model: Model, pack: Pack, layers: Sequence[int]) -> dict[int, Tensor]:
-    """What each layer's MLP reads, [T, d] in float32 on the CPU. Runs no deeper than that."""
-    found = {}
-
-    def record(layer: int, _: nn.Module, inputs: tuple[Tensor]) -> None:
-        found[layer] = inputs[0].flatten(0, -2).float().cpu()
-        if layer == max(layers):
+    def at_block(layer: int, _: nn.Module, inputs: Any, output: Any) -> None:
+        streams = _streams(model, output)
+        state = streams[:, :, 0] if streams.shape[2] == 1 else streams.mean(2)
+        found.states[layer] = _by_node(state, found.states.get(layer))
+        if stop and layer == max(layers):
             raise _Stop
 
     with ExitStack() as stack, suppress(_Stop):
         for layer in layers:
-            reader = model.net.get_submodule(model.architecture.mlp_inputs(layer)[0])
-            stack.enter_context(reader.register_forward_pre_hook(partial(record, layer)))
+            if projections:
+                hook = partial(at_projection, layer)
+                stack.enter_context(model.projection(layer).register_forward_hook(hook))
+            stack.enter_context(model.block(layer).register_forward_hook(partial(at_block, layer)))
+        yield found
+
+
+@torch.no_grad()
+def trace(model: Model, pack: Pack, layers: Sequence[int], *, projections: bool = True) -> Trace:
+    """Run only as deep as the last of the layers."""
+    with tracing(model, layers, stop=True, projections=projections) as found:
         final_states(model, pack)
     return found
 
 
 @contextmanager
-def shifting(model: Model, shifts: Mapping[int, Tensor]) -> Iterator[None]:
-    """Add [T, d] to the output of each named layer's MLP output matrix."""
+def recording(modules: Sequence[nn.Module], *, stop: bool = False) -> Iterator[dict[int, Tensor]]:
+    """What each module reads, [T, n], by its place in the list. `stop` ends a pass at the last."""
+    found: dict[int, Tensor] = {}
 
-    def add(shift: Tensor) -> Callable[..., Tensor]:
-        return lambda _, inputs, output: output + shift.to(output).view_as(output)
+    def record(index: int, _: nn.Module, inputs: tuple[Tensor]) -> None:
+        found[index] = _by_node(inputs[0], found.get(index))
+        if stop and index == len(modules) - 1:
+            raise _Stop
+
+    with ExitStack() as stack, suppress(_Stop):
+        for index, module in enumerate(modules):
+            stack.enter_context(module.register_forward_pre_hook(partial(record, index)))
+        yield found
+
+
+@torch.no_grad()
+def mlp_inputs(model: Model, pack: Pack, layers: Sequence[int]) -> dict[int, Tensor]:
+    """What each layer's MLP reads, [T, d] in float32 on the CPU. Runs no deeper than that."""
+    names = [model.architecture.mlp_inputs(layer)[0] for layer in sorted(layers)]
+    with recording(list(map(model.net.get_submodule, names)), stop=True) as found:
+        final_states(model, pack)
+    return {layer: found[index].float().cpu() for index, layer in enumerate(sorted(layers))}
+
+
+@contextmanager
+def shifting(model: Model, shifts: Mapping[int, Tensor]) -> Iterator[None]:
+    """Add [T, d] to the output of each named layer's projection."""
+
+    def add(shift: Tensor, _: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        if rows := _ROWS.get():
+            shift = nn.functional.pad(shift, (0, 0, 0, 1))[rows.nodes]
+        return output + shift.to(output).view_as(output)
 
     with ExitStack() as stack:
         for layer, shift in shifts.items():
-            stack.enter_context(model.projection(layer).register_forward_hook(add(shift)))
+            stack.enter_context(model.projection(layer).register_forward_hook(partial(add, shift)))
+        yield
+
+
+@contextmanager
+def steered(model: Model, shifts: Mapping[int, Tensor]) -> Iterator[None]:
+    """Add [d], or [rows, d], to every position of each named block's output."""
+
+    def add(shift: Tensor, _: nn.Module, inputs: Any, output: Any) -> Any:
+        streams = _streams(model, output)
+        moved = streams + shift.to(streams)[..., None, None, :]
+        moved = moved.movedim(2, 0) if model.traits.streams_first else moved
+        if isinstance(output, Tensor):
+            return moved.reshape(output.shape)
+        parts = (moved.reshape(output[0].shape), *output[1:])
+        return output._make(parts) if hasattr(output, "_make") else parts
+
+    with ExitStack() as stack:
+        for layer, shift in shifts.items():
+            stack.enter_context(model.block(layer).register_forward_hook(partial(add, shift)))
         yield
 
 
 def final_states_after(model: Model, pack: Pack, layer: int, states: Tensor) -> Tensor:
-    """As `final_states`, given block `layer`'s output [T, d]. The blocks up to it are skipped."""
-    with _skipping(model.blocks[: layer + 1], states[None]):
+    """As `final_states`, given block `layer`'s output [T, d], which may spare those up to it."""
+    spared = layer + 1 if model.traits.replays and runs_packed(model, pack) else 0
+    with _skipping(model.blocks[:spared], states[None]):
         return final_states(model, pack)
 
 
@@ -197,57 +215,58 @@ def final_states_after(model: Model, pack: Pack, layer: int, states: Tensor) -> 
 def _skipping(blocks: Sequence[nn.Module], output: Tensor) -> Iterator[None]:
     with ExitStack() as stack:
         for block in blocks:
-            stack.enter_context(_swapped(block, "forward", lambda *_, **__: output))
+            stack.enter_context(swapped(block, "forward", lambda *_, **__: output))
         yield
 
 
 class Replay:
     """One recorded pass, from which some nodes can be run again from block `start` up.
 
-    The blocks below `start`, and the attention keys and values of all other nodes, are reused.
+    If `reuses`, the blocks below `start` and the attention keys and values of all other nodes are
+    reused. Otherwise the nodes' sequences run again whole.
     """
 
     def __init__(self, model: Model, pack: Pack, start: int) -> None:
         self._model, self._pack, self._start = model, pack, start
-        layout = _whole(pack)
-        layout.record = {}
-        entering: list[Tensor] = []
-        hook = model.blocks[start].register_forward_pre_hook(lambda _, x: entering.append(x[0]))
-        with torch.no_grad(), hook:
-            self.final = _call(model, pack.tokens, pack.positions, layout)
-        self._entering = entering[0]
-        self._past = {layer: pair for layer, pair in layout.record.items() if layer >= start}
+        self.reuses = model.traits.replays and runs_packed(model, pack)
+        with torch.no_grad():
+            self.final = self._record() if self.reuses else final_states(model, pack)
+
+    def _record(self) -> Tensor:
+        model, pack, start = self._model, self._pack, self._start
+        sight = Sight(pack.visible, pack.positions, record={})
+        with recording([model.block(start)]) as entering:
+            final = tree_states(model, pack.tokens, sight)
+        later = {module for block in model.blocks[start:] for module in block.modules()}
+        self._entering = entering[0][None]
+        self._past = {key: pair for key, pair in (sight.record or {}).items() if key in later}
+        return final
 
     def __call__(self, nodes: Tensor, unseen: Sequence[int] = ()) -> Tensor:
         """Final states [len(nodes), d] of the nodes, under whatever hooks are now in place.
 
-        They do not attend to the `unseen` nodes.
+        If `reuses`, they do not attend to the `unseen` nodes.
         """
         pack = self._pack
+        if not self.reuses:
+            return _stock_states(self._model, pack, nodes)
         seen = pack.visible[nodes].any(0)
         seen[[*nodes.tolist(), *unseen]] = False
         ancestors = seen.nonzero()[:, 0]
         columns = torch.cat([ancestors, nodes])
-        layout = _Layout(
-            pack.visible[nodes][:, columns],
-            pack.positions[nodes, None] - pack.positions[columns],
-            {
-                layer: (k[:, :, ancestors], v[:, :, ancestors])
-                for layer, (k, v) in self._past.items()
-            },
-        )
+        past = {key: (k[:, :, ancestors], v[:, :, ancestors]) for key, (k, v) in self._past.items()}
+        sight = Sight(pack.visible[nodes][:, columns], pack.positions[columns], past)
         with _skipping(self._model.blocks[: self._start], self._entering[:, nodes]):
-            return _call(self._model, pack.tokens[nodes], pack.positions[nodes], layout)
+            return tree_states(self._model, pack.tokens[nodes], sight)
 
 
-@contextmanager
-def steered(model: Model, shifts: Mapping[int, Tensor]) -> Iterator[None]:
-    """Add [d], or [rows, d], to every position of each named block's output."""
+def checkpoint_blocks(model: Model) -> None:
+    """From now on, blocks run again in the backward pass, in place of keeping their activations."""
 
-    def add(shift: Tensor) -> Callable[..., Tensor]:
-        return lambda _, inputs, output: output + shift.to(output).unsqueeze(-2)
+    def run(forward: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        contexts = (nullcontext(), same_attention(model.net))
+        work = partial(forward, **named)
+        return checkpoint(work, *arguments, use_reentrant=False, context_fn=lambda: contexts)
 
-    with ExitStack() as stack:
-        for layer, shift in shifts.items():
-            stack.enter_context(model.blocks[layer].register_forward_hook(add(shift)))
-        yield
+    for block in model.blocks:
+        block.forward = partial(run, block.forward)

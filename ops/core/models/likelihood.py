@@ -42,7 +42,7 @@ def run_examples(
     places = [(path, at) for e, path in zip(examples, tree.paths, strict=True) for at in e.scored]
     scores = torch.zeros(len(places), device=model.device)
     states = scores.new_zeros(len(places), 0, model.architecture.width)
-    with tracing(model, wanted.layers, stop=not wanted.log_probs) as found:
+    with tracing(model, wanted.layers, stop=not wanted.log_probs, projections=False) as found:
         final = final_states(model, tree)
         logits = model.logits(final[[path[at - 1] for path, at in places]])
         labels = torch.tensor([label for example in examples for label in example.labels])

@@ -2,38 +2,27 @@
 
 import re
 import warnings
-from collections import defaultdict
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightRenaming, rename_source_key
+from transformers import AutoConfig, AutoTokenizer
 
 from tllm.ops.core.checkpoints.files import Checkpoint
-from tllm.ops.core.checkpoints.tensor_files import FLOAT_TYPES, StoredTensor, read_header
+from tllm.ops.core.checkpoints.structure import build_skeleton
+from tllm.ops.core.checkpoints.tensor_files import FLOAT_TYPES, read_header
 from tllm.ops.core.errors import InputError, RunError, first_line
 from tllm.ops.core.models.devices import choose_device, compute_dtype
 from tllm.ops.core.models.matmul import speed_up
 from tllm.ops.core.models.model import Model
+from tllm.ops.core.models.probing import examine
 from tllm.ops.core.models.rounding import round_change
+from tllm.ops.core.models.stored_weights import StoredWeights, read_tensor
 from tllm.ops.core.options import RunOptions
 
 _ADAPTER = "adapter_model.safetensors"
 _EMBEDDING = re.compile(r"\.(embed_tokens|embed_in|embed_out|wte|lm_head)\.")
-_SKELETONS: dict[tuple[Any, bytes], Any] = {}  # a command asks for the same one several times
-
-
-def read_tensor(stored: StoredTensor) -> Tensor:
-    """A private copy of one floating-point tensor."""
-    tensor = torch.empty(stored.shape, dtype=getattr(torch, FLOAT_TYPES[stored.dtype]))
-    with stored.file.open("rb") as file:
-        file.seek(stored.start)
-        file.readinto(tensor.view(-1).view(torch.uint8).numpy().data)
-    return tensor
 
 
 def load_tensors(path: Path) -> dict[str, Tensor]:
@@ -61,54 +50,28 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
     return tokenizer
 
 
-def stored_names(net: Any, tensors: Mapping[str, StoredTensor]) -> dict[str, list[str]]:
-    """Each parameter's names on disk: none if it is missing, two if a tied copy is stored too."""
-    parameters = dict(net.named_parameters(remove_duplicate=False))
-    first_names = {id(parameter): name for name, parameter in net.named_parameters()}
-    found: dict[str, list[str]] = {name: [] for name in first_names.values()}
-    # As from_pretrained renames them. The reverse mapping knows no old names and no prefix.
-    renamings = [r for r in get_model_conversion_mapping(net) if isinstance(r, WeightRenaming)]
-    keys = defaultdict(list)
-    for key in tensors:
-        keys[rename_source_key(key, renamings, [], net.base_model_prefix, parameters)[0]].append(
-            key
-        )
-    for name, parameter in parameters.items():
-        found[first_names[id(parameter)]] += keys[name]
-    return found
-
-
-def _model_class(checkpoint: Checkpoint) -> Any:
-    encoder = checkpoint.architecture.family.is_encoder
-    return AutoModelForMaskedLM if encoder else AutoModelForCausalLM
-
-
 def skeleton(checkpoint: Checkpoint) -> Any:
     """The model's modules and shapes, with no values. Callers share it, so do not change it."""
-    folder, kind = checkpoint.base_folder, _model_class(checkpoint)
-    try:
-        if (key := (kind, (folder / "config.json").read_bytes())) not in _SKELETONS:
-            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-            with torch.device("meta"):
-                _SKELETONS[key] = kind.from_config(config, trust_remote_code=False)
-        return _SKELETONS[key]
-    except Exception as error:
-        raise InputError(f"{folder / 'config.json'}: {first_line(error)}") from error
+    return build_skeleton(checkpoint.base_folder / "config.json", str(checkpoint.folder))
+
+
+def stored_weights(checkpoint: Checkpoint) -> StoredWeights:
+    return StoredWeights(skeleton(checkpoint), checkpoint.tensors)
 
 
 def check_loadable(checkpoint: Checkpoint, options: RunOptions) -> None:
     """Check the device, and the stored tensors against the config, without reading them."""
     choose_device(options.device)
-    folder, tensors, net = checkpoint.base_folder, checkpoint.tensors, skeleton(checkpoint)
-    names = stored_names(net, tensors)
-    if missing := [name for name, stored in names.items() if not stored]:
+    folder, _, net = checkpoint.base_folder, checkpoint.architecture, skeleton(checkpoint)
+    weights = stored_weights(checkpoint)
+    if missing := [name for name, stored in weights.names.items() if not stored]:
         raise InputError(
             f"{folder}: {len(missing)} missing tensor(s), which would load as random weights: "
             f"{', '.join(missing[:5])}. Save the whole model again."
         )
     _check_adapter(checkpoint)
-    for name, (stored, *_) in names.items():
-        if (shape := tensors[stored].shape) != (wanted := tuple(net.get_parameter(name).shape)):
+    for name, (stored, *_) in weights.names.items():
+        if (shape := weights.shape(name)) != (wanted := tuple(net.get_parameter(name).shape)):
             raise InputError(
                 f"{folder}: {stored} has shape {shape}, but config.json says {wanted}."
             )
@@ -137,7 +100,7 @@ def load_model(checkpoint: Checkpoint, options: RunOptions) -> Model:
     device = choose_device(options.device)
     check_loadable(checkpoint, options)
     tokenizer = load_tokenizer(checkpoint)
-    net = _model_class(checkpoint).from_pretrained(
+    net = type(skeleton(checkpoint)).from_pretrained(
         checkpoint.base_folder,
         dtype=compute_dtype(device, weights_dtype(checkpoint, options)),
         device_map=options.device_map or (None if device.type == "cpu" else device),
@@ -148,17 +111,20 @@ def load_model(checkpoint: Checkpoint, options: RunOptions) -> Model:
     net.requires_grad_(False)
     if any(parameter.is_meta for parameter in net.parameters()):
         raise RunError("The model does not fit on the available devices without offloading.")
-    for name, stored in stored_names(net, checkpoint.patched).items():
-        if stored:
-            net.get_parameter(name).copy_(read_tensor(checkpoint.patched[stored[0]]))
+    if checkpoint.patched:
+        weights = stored_weights(checkpoint)
+        for name, stored in weights.names.items():
+            if checkpoint.patched.keys() & stored:
+                net.get_parameter(name).copy_(weights.read(name))
     if checkpoint.adapter:
         net = _merge_adapter(net, checkpoint)
     for name, parameter in net.named_parameters():
-        if not torch.stack(parameter.aminmax()).isfinite().all():
+        if parameter.numel() and not torch.stack(parameter.aminmax()).isfinite().all():
             raise InputError(f"{checkpoint.folder}: {name} holds NaN or infinite values.")
     if device.type == "cpu" and options.device_map is None:
         speed_up(net)
-    return Model(net.eval().requires_grad_(False), tokenizer, checkpoint.architecture)
+    net.eval().requires_grad_(False)
+    return examine(net, tokenizer, checkpoint.architecture, str(checkpoint.folder))
 
 
 def _merge_layer(layer: Any) -> None:

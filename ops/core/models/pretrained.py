@@ -1,4 +1,4 @@
-"""Load a transformers model that is not in the architecture table, with the same checks."""
+"""Load a transformers model that is not a language model, with the same checks."""
 
 from pathlib import Path
 from typing import Any

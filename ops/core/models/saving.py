@@ -29,9 +29,10 @@ from tllm.ops.core.checkpoints.tensor_files import (
 )
 from tllm.ops.core.checkpoints.weight_files import INDEX_FILE
 from tllm.ops.core.errors import RunError
-from tllm.ops.core.models.loading import read_tensor, stored_names
+from tllm.ops.core.models.loading import stored_weights
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.rounding import round_change
+from tllm.ops.core.models.stored_weights import read_tensor
 from tllm.ops.core.storage.lineage import read_json
 
 _CODES = {name: code for code, name in FLOAT_TYPES.items()}
@@ -39,28 +40,35 @@ _GENERATION = "generation_config.json"
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
 
 
-def changed_tensors(
+def changed_parameters(
     model: Model, source: Checkpoint, exact: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
-    """Parameters that differ from the source's, by stored name.
+    """Parameters that differ from the source's.
 
     `exact` gives, by parameter name, float32 values that the model may hold only rounded.
     """
-    tensors = source.tensors
-    changed: dict[str, Tensor] = {}
-    for name, stored in stored_names(model.net, tensors).items():
+    weights, changed = stored_weights(source), {}
+    for name in weights.names:
         if name in exact or source.adapter:
             value = exact.get(name, model.net.get_parameter(name)).detach().cpu()
-            if not torch.equal(value, read_tensor(tensors[stored[0]]).to(value.dtype)):
-                changed |= dict.fromkeys(stored, value)
+            if not torch.equal(value, weights.read(name).to(value.dtype)):
+                changed[name] = value
     return changed
+
+
+def changed_tensors(
+    model: Model, source: Checkpoint, exact: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """The same, by stored name."""
+    return stored_weights(source).as_stored(changed_parameters(model, source, exact))
 
 
 def round_adapter(model: Model, source: Checkpoint, dtype: str) -> None:
     """Round a merged adapter as it will be saved, so that what follows builds on that."""
-    kind = getattr(torch, source.dtype if dtype == "auto" else dtype)
-    for name, stored in stored_names(model.net, source.tensors).items() if source.adapter else ():
-        weight, old = model.net.get_parameter(name), read_tensor(source.tensors[stored[0]])
+    weights = stored_weights(source)
+    for name in weights.names if source.adapter else ():
+        kind = getattr(torch, weights.dtype(name) if dtype == "auto" else dtype)
+        weight, old = model.net.get_parameter(name), weights.read(name)
         if not weight.cpu().equal(old.to(weight.dtype)):
             weight.data.copy_(round_change(old.float(), weight.detach().cpu().float(), kind))
 

@@ -58,7 +58,10 @@ def last_states(model: Model, prompts: Sequence[list[int]], layers: Sequence[int
 
     def read(batch: Sequence[int]) -> None:
         tree = pack([prompts[index] for index in batch])
-        states, ends = trace(model, tree, layers).states, [path[-1] for path in tree.paths]
+        states, ends = (
+            trace(model, tree, layers, projections=False).states,
+            [path[-1] for path in tree.paths],
+        )
         found[:, list(batch)] = torch.stack([states[n][ends].float().cpu() for n in layers])
 
     run_batches(read, batches(prompts, PACK_NODES), "Reading prompts")

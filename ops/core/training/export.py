@@ -9,9 +9,8 @@ from torch import Tensor
 
 from tllm.ops.core.models.loading import (
     load_tokenizer,
-    read_tensor,
     skeleton,
-    stored_names,
+    stored_weights,
     weights_dtype,
 )
 from tllm.ops.core.models.rounding import overlap, round_change
@@ -35,7 +34,7 @@ def export(
 ) -> float:
     """Returns the share of the update that survives in the saved number type.
 
-    `merged` holds, by stored name, the weights that the source's own adapter changed.
+    `merged` holds the weights that the source's own adapter changed.
     """
     source, net = job.checkpoint, skeleton(job.checkpoint)
     if job.settings.adapter:
@@ -45,22 +44,23 @@ def export(
         save_adapter(source, adapter_tensors(tuned), settings, folder)
         _declare_ends(job, folder)
         return 1.0
-    tensors, dtype = source.tensors, weights_dtype(source, job.options)
-    names, updates = stored_names(net, tensors), lora_updates(tuned, source.architecture)
+    dtype = weights_dtype(source, job.options)
+    weights, updates = stored_weights(source), lora_updates(tuned, source.architecture)
     changed: dict[str, Tensor] = {}
     kept = size = 0.0
     moved = False
-    for name, stored in names.items():
-        if name not in (updates or tuned) and stored[0] not in merged:
+    for name in weights.names:
+        if name not in (updates or tuned) and name not in merged:
             continue
-        old = read_tensor(tensors[stored[0]]).float()
-        new = start = merged.get(stored[0], old).float()
+        old = weights.read(name).float()
+        new = start = merged.get(name, old).float()
         if name in (updates or tuned):
             new = updates[name].added_to(start) if updates else tuned[name]
-        saved = round_change(old, new, getattr(torch, dtype))
+        kind = weights.dtype(name) if job.options.dtype == "auto" else dtype
+        saved = round_change(old, new, getattr(torch, kind))
         part, whole = overlap(old, new, saved)
         kept, size, moved = kept + part, size + whole, moved or not new.equal(start)
-        changed |= dict.fromkeys(stored, saved)
+        changed[name] = saved
     if kept == 0 or not moved:
         raise _unchanged()
     if kept < _ENOUGH_KEPT * size:
@@ -68,13 +68,13 @@ def export(
             f"The update is too small for {dtype}, which kept {kept / size:.0%} of it, so nothing "
             "was saved. Raise --lr, or use --dtype float32 or --adapter."
         )
-    save_checkpoint(source, changed, folder, job.options.dtype)
+    save_checkpoint(source, weights.as_stored(changed), folder, job.options.dtype)
     _declare_ends(job, folder)
     return min(kept / size, 1.0)
 
 
 def _declare_ends(job: TrainingJob, folder: Path) -> None:
-    if job.checkpoint.architecture.family.is_encoder:
+    if job.checkpoint.architecture.is_encoder:
         return
     encoder = Encoder(load_tokenizer(job.checkpoint))
     taught = encoder.end + (encoder.turn_end if job.settings.chat is not False else [])

@@ -1,28 +1,33 @@
 """Choosing what is tuned, and turning the tuned values back into a checkpoint's tensors."""
 
+import re
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
+from torch import Tensor
 
 from tllm.ops.core.checkpoints.architectures import Architecture
+from tllm.ops.core.checkpoints.structure import dense_layers
 from tllm.ops.core.errors import InputError, suggestion
 from tllm.ops.core.training.settings import TrainPlan
 
 _A, _B = ".lora_A.default.weight", ".lora_B.default.weight"
+_ROUTED = re.compile(r"\.experts\.")  # a few tokens reach only some of these
 _SCALE = 2  # LoRA's alpha / rank
 
 
 def linear_layers(net: Any, shape: Architecture, ends: tuple[str, ...] = ()) -> list[str]:
     """Names of the blocks' linear layers; with `ends`, of those whose names end so."""
-    names = [
-        name
-        for name, module in net.named_modules()
-        if isinstance(module, nn.Linear | Conv1D) and name.startswith(f"{shape.family.blocks}.")
+    # PEFT refuses these two of Mamba's, whose weights fused kernels read for themselves.
+    fused = [
+        n
+        for n, module in net.named_modules()
+        if hasattr(module, "dt_bias") or hasattr(module, "dt_proj")
     ]
+    unseen = {f"{name}.{end}" for name in fused for end in ("out_proj", "dt_proj")}
+    names = [name for name in dense_layers(net, shape) if name not in unseen]
     for end in ends:
         if not any(f".{name}".endswith(f".{end}") for name in names):
             known = {name.rpartition(".")[2] for name in names}
@@ -35,11 +40,11 @@ def lora_config(net: Any, shape: Architecture, plan: TrainPlan) -> Any:
     from peft import LoraConfig
 
     return LoraConfig(
-        task_type=None if shape.family.is_encoder else "CAUSAL_LM",
+        task_type=None if shape.is_encoder else "CAUSAL_LM",
         r=plan.lora_rank,
         lora_alpha=_SCALE * plan.lora_rank,
         target_modules=linear_layers(net, shape, plan.modules),
-        fan_in_fan_out=shape.family.transposed,
+        fan_in_fan_out=shape.transposed,
     )
 
 
@@ -60,14 +65,29 @@ def unfreeze(net: Any, shape: Architecture, plan: TrainPlan, seed: int) -> None:
             net.get_submodule(name).weight.requires_grad_()
     else:
         net.requires_grad_()
+        _freeze_unused(net)
     net.eval()  # dropout would blur every comparison with the starting model
+
+
+@torch.enable_grad()
+def _freeze_unused(net: Any) -> None:
+    """What text never reaches, such as a vision tower, must stay as it is: noise would move it."""
+    tokens = torch.arange(3, 7, device=net.get_input_embeddings().weight.device)[None]
+    waiting, seen = [net.eval()(input_ids=tokens, use_cache=False).logits.grad_fn], set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    used = {id(node.variable) for node in seen if hasattr(node, "variable")}
+    for name, parameter in net.named_parameters():
+        parameter.requires_grad_(id(parameter) in used or bool(_ROUTED.search(name)))
 
 
 def lora_updates(tuned: Mapping[str, Tensor], shape: Architecture) -> dict[str, "LoraUpdate"]:
     """Each adapted weight's two factors, by the weight's name in the plain model."""
     layers = [name.removesuffix(_A) for name in tuned if name.endswith(_A)]
     return {
-        f"{layer}.weight": LoraUpdate(tuned[layer + _A], tuned[layer + _B], shape.family.transposed)
+        f"{layer}.weight": LoraUpdate(tuned[layer + _A], tuned[layer + _B], shape.transposed)
         for layer in layers
     }
 

@@ -23,7 +23,7 @@ from tllm.ops.core.models.loading import (
     skeleton,
 )
 from tllm.ops.core.models.model import Model
-from tllm.ops.core.models.saving import changed_tensors, saved_size
+from tllm.ops.core.models.saving import changed_parameters, saved_size
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.progress import Stopwatch, log
 from tllm.ops.core.results import Result
@@ -144,7 +144,7 @@ class _Training(Method[Checkpoint]):
         with ranks.joined(choose_device(options.device)), ExitStack() as stack:
             with timed("prepare"):
                 model = load_for_training(source, options, plan)
-                merged = {n: t.clone() for n, t in changed_tensors(model, source, {}).items()}
+                merged = {n: t.clone() for n, t in changed_parameters(model, source, {}).items()}
                 method.observe(model)
                 checkpointing = job.settings.gradient_checkpointing
                 trainable = TrainableModel(

@@ -3,16 +3,14 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from tllm.ops.core import ranks
 from tllm.ops.core.errors import InputError, RunError
 from tllm.ops.core.models.devices import is_out_of_memory
-from tllm.ops.core.models.forward import packed_attention
+from tllm.ops.core.models.forward import checkpoint_blocks
 from tllm.ops.core.models.likelihood import LOG_PROBS, OutputSpec, run_examples
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.progress import progress, warn
@@ -77,8 +75,8 @@ class TrainableModel:
         self.tokens_seen = 0
         if not prepared:
             unfreeze(model.net, model.architecture, plan, seed)
-        for block in model.blocks if checkpointing else []:
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+        if checkpointing:
+            checkpoint_blocks(model)
         self._parallel = Parallel(_Pass(model, runner), model.blocks, model.device)
         self._parameters = {n: p for n, p in model.net.named_parameters() if p.requires_grad}
         if not self._parameters:
@@ -198,7 +196,7 @@ class TrainableModel:
         total = torch.zeros(1, dtype=torch.float64)
         mine = self._my_micro_batches(examples, together)
         for index, rows in enumerate(mine, 1):
-            with self._parallel.accumulating(last=index == len(mine)), packed_attention(self.model):
+            with self._parallel.accumulating(last=index == len(mine)):
                 # A rank with no rows runs some anyway, at no weight, to join the exchange.
                 part = loss(self._run(examples, rows or list(range(together)), wanted)) * bool(rows)
                 self._parallel.backward(part)

@@ -1,23 +1,49 @@
 """A frozen model as a source of features, and how a linear head on them becomes a checkpoint."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModel
+from transformers import AutoModel, AutoModelForSequenceClassification
 
 from tllm.ops.core.checkpoints.files import Checkpoint
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.models.devices import choose_device
-from tllm.ops.core.models.loading import load_model, load_tokenizer
+from tllm.ops.core.models.loading import load_model, load_tokenizer, skeleton
 from tllm.ops.core.models.pretrained import load_fast_net
 from tllm.ops.core.models.saving import changed_tensors
 from tllm.ops.core.options import RunOptions
+from tllm.ops.dp_tune.sgd.per_sample import refuse_mixing
 
 # An added block whose attention is uniform puts the mean state at the first token. Its gain
 # drowns that token's own state, and the pooler's keeps tanh in its linear range.
 _MEAN_GAIN, _POOLER_GAIN = 2.0**10, 2.0**-6
+# An encoder's classifier: the layer before its tanh, and the last. {} is the base's prefix.
+_ENCODER_HEADS = {
+    "bert": ("{}pooler.dense", "classifier"),
+    "roberta": ("classifier.dense", "classifier.out_proj"),
+    "xlm-roberta": ("classifier.dense", "classifier.out_proj"),
+}
+
+
+def check_classifier(checkpoint: Checkpoint) -> None:
+    """The output must load in stock transformers as a classifier."""
+    shape, config = checkpoint.architecture, copy.deepcopy(skeleton(checkpoint).config)
+    if shape.is_encoder and shape.model_type not in _ENCODER_HEADS:
+        raise InputError(f"dp-tune has no classifier for {shape.model_type}. Use BERT or RoBERTa.")
+    if shape.is_encoder:
+        return
+    head = None
+    if type(config) in AutoModelForSequenceClassification._model_mapping:
+        with torch.device("meta"):
+            head = getattr(AutoModelForSequenceClassification.from_config(config), "score", None)
+    if head is None or head.bias is not None:
+        raise InputError(
+            f"transformers has no linear classifier for {shape.model_type} models. Use another "
+            "model, or tune this one on text, without --labels."
+        )
 
 
 class Reader:
@@ -25,8 +51,7 @@ class Reader:
 
     def __init__(self, checkpoint: Checkpoint, window: int, batch_tokens: int) -> None:
         self._tokenizer, self._batch_tokens = load_tokenizer(checkpoint), batch_tokens
-        # RoBERTa's positions start at 2.
-        self._limit = min(window, checkpoint.architecture.context - 2)
+        self._limit = min(window, checkpoint.architecture.context)
         ends = (checkpoint.config.get("pad_token_id"), self._tokenizer.eos_token_id, 0)
         self.pad: int = next(token for token in ends if isinstance(token, int))
 
@@ -55,16 +80,13 @@ class Backbone:
     """An encoder gives its normalised mean state. A causal model gives its last token's."""
 
     def __init__(self, checkpoint: Checkpoint, options: RunOptions) -> None:
-        self._checkpoint, self._family = checkpoint, checkpoint.architecture.family
+        self._checkpoint, shape = checkpoint, checkpoint.architecture
+        self._head = _ENCODER_HEADS[shape.model_type] if shape.is_encoder else ()
         self._merged: dict[str, Tensor] = {}
-        if self._family.encoder_head:
+        if self._head:
             self._net = load_stock(AutoModel, checkpoint, options)
-        elif self._family.is_encoder:
-            raise InputError(
-                f"dp-tune has no classifier for {self._family.name}. Use BERT or RoBERTa."
-            )
         else:
-            model = load_model(checkpoint, options)
+            refuse_mixing(model := load_model(checkpoint, options))
             self._net, self._merged = model.net.base_model, changed_tensors(model, checkpoint, {})
 
     @torch.no_grad()
@@ -73,7 +95,7 @@ class Backbone:
         ids, mask = ids.to(self._net.device), mask.to(self._net.device)
         states = self._net(input_ids=ids, attention_mask=mask.long()).last_hidden_state.float()
         lengths = mask.sum(1).to(states.device)
-        if not self._family.encoder_head:
+        if not self._head:
             last: Tensor = states[range(len(ids)), lengths - 1].cpu()
             return last
         mean = torch.where(mask[..., None], states, 0).sum(1) / lengths[:, None]
@@ -82,9 +104,10 @@ class Backbone:
 
     def with_head(self, head: Tensor) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """The tensors and config with which stock transformers gives features @ headᵀ."""
-        name = type(self._net).__name__.removesuffix("Model") + "ForSequenceClassification"
+        kind = type(skeleton(self._checkpoint).config)
+        name = AutoModelForSequenceClassification._model_mapping[kind].__name__
         config: dict[str, Any] = {"architectures": [name]}
-        if not self._family.encoder_head:
+        if not self._head:
             return self._merged | {"score.weight": head}, config
         depth, width = self._checkpoint.architecture.depth, head.shape[1]
         stored = next(name for name in self._checkpoint.tensors if "encoder.layer.0." in name)
@@ -94,7 +117,7 @@ class Backbone:
         block["attention.self.value.weight"] = eye
         block["attention.output.dense.weight"] = _MEAN_GAIN * eye
         tensors = {f"{prefix}encoder.layer.{depth}.{name}": value for name, value in block.items()}
-        pooler, output = (name.format(prefix) for name in self._family.encoder_head)
+        pooler, output = (name.format(prefix) for name in self._head)
         for name, weight in ((pooler, _POOLER_GAIN * eye), (output, head / _POOLER_GAIN)):
             tensors |= {f"{name}.weight": weight, f"{name}.bias": torch.zeros(len(weight))}
         return tensors, config | {"num_hidden_layers": depth + 1}

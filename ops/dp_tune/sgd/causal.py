@@ -13,7 +13,7 @@ from tllm.ops.core.checkpoints.files import Checkpoint
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.models.likelihood import loss_per_token, token_scores
 from tllm.ops.core.models.loading import load_tokenizer
-from tllm.ops.core.models.saving import changed_tensors
+from tllm.ops.core.models.saving import changed_parameters
 from tllm.ops.core.text.examples import Example, Formatter, Preview, running_text
 from tllm.ops.core.text.seed_prompts import TEXT_STARTS
 from tllm.ops.core.text.tokens import Encoder
@@ -24,7 +24,12 @@ from tllm.ops.core.training.parameters import unfreeze
 from tllm.ops.core.training.run import load_for_training
 from tllm.ops.core.training.settings import TrainPlan
 from tllm.ops.dp_tune.data import Unit
-from tllm.ops.dp_tune.sgd.per_sample import linear_gradients, own_gradient
+from tllm.ops.dp_tune.sgd.per_sample import (
+    linear_gradients,
+    own_gradient,
+    refuse_mixing,
+    share_a_pass,
+)
 from tllm.ops.dp_tune.sgd.per_sample_model import PerSampleGradModel
 
 _LORA_RATE, _FULL_RATE, _WIDTH = 2e-3, 2e-4, 768  # at that width; Adam's best goes as 1 / width
@@ -62,7 +67,10 @@ class Causal(PerSampleGradModel):
         self._job, self._plan = job, plan
         self._words = private_formatter(job.checkpoint, job.settings.chat, job.settings.window)
         self._model = model = load_for_training(job.checkpoint, job.options, plan)
-        self._merged = {n: t.clone() for n, t in changed_tensors(model, job.checkpoint, {}).items()}
+        refuse_mixing(model)
+        self._merged = {
+            n: t.clone() for n, t in changed_parameters(model, job.checkpoint, {}).items()
+        }
         unfreeze(model.net, model.architecture, plan, job.options.seed)
         self._parameters = {n: p for n, p in model.net.named_parameters() if p.requires_grad}
         self.weights = [parameter.detach() for parameter in self._parameters.values()]
@@ -73,11 +81,10 @@ class Causal(PerSampleGradModel):
 
     def _check_apart(self) -> None:
         """On public text, an example's gradient must not depend on its neighbour."""
-        if not self._layers:
+        texts = (self._words.encoder.plain(text).ids * 2 for text in TEXT_STARTS[:3])
+        first, *others = (running_text(ids[: self._model.traits.reach]) for ids in texts)
+        if not self._layers or not share_a_pass(self._model, [first, *others]):
             return
-        first, *others = (
-            running_text(self._words.encoder.plain(t).ids * 2) for t in TEXT_STARTS[:3]
-        )
         one, other = (linear_gradients(self._model, [x, first], self._layers)[1] for x in others)
         slack = 1e-3 if self._model.net.dtype == torch.float32 else 0.2
         if not (one - other).norm() <= slack * one.norm():
@@ -131,8 +138,9 @@ class Causal(PerSampleGradModel):
             yield batch
 
     def _example_gradients(self, examples: Sequence[Example]) -> Tensor:
-        if not self._layers:
-            return own_gradient(self._model, examples[0], list(self._parameters.values()))
+        if not self._layers or not share_a_pass(self._model, examples):
+            parameters = list(self._parameters.values())
+            return torch.cat([own_gradient(self._model, e, parameters) for e in examples])
         rows = linear_gradients(self._model, examples, self._layers)
         if len(examples) > 1 and not rows.sum().isfinite():  # a NaN spreads through attention
             return torch.cat([self._example_gradients([example]) for example in examples])

@@ -7,10 +7,25 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from tllm.ops.core.models.forward import final_states
+from tllm.ops.core.errors import InputError
+from tllm.ops.core.models.forward import final_states, runs_packed
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.packing import Pack, pack
 from tllm.ops.core.text.examples import Example
+
+
+def refuse_mixing(model: Model) -> None:
+    if not model.traits.batches:
+        raise InputError(
+            f"A layer of this {model.architecture.model_type} model mixes the records of a batch, "
+            "so clipping would not bound a record's effect. Use another model."
+        )
+
+
+def share_a_pass(model: Model, examples: Sequence[Example]) -> bool:
+    """Whether `linear_gradients` takes them. A router could let records compete for an expert."""
+    plain = model.traits.replays and not model.architecture.has_experts
+    return plain and runs_packed(model, _apart(examples))
 
 
 def _summed_loss(model: Model, examples: Sequence[Example], tree: Pack) -> Tensor:

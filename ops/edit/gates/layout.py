@@ -38,7 +38,8 @@ def capacity(shape: Architecture) -> int:
     An MLP with no multipliers gets none: nothing would stop them from opening on rare tokens.
     Nor does one that is followed by a norm, which caps what a gate can write.
     """
-    suited = shape.depth > 2 and shape.family.gated_inputs and shape.additive
+    gated = all(p and p.kind == "mlp" and p.gated_inputs for p in shape.projections)
+    suited = shape.depth > 2 and shape.additive and gated
     return shape.mlp_width // 8 if suited else 0
 
 

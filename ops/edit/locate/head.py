@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from tllm.ops.core.models.devices import run_batches
-from tllm.ops.core.models.forward import final_states, tracing
+from tllm.ops.core.models.forward import final_states, recording, tracing
 from tllm.ops.core.models.matmul import linear
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.packing import PACK_NODES, Tokens, batches, pack
+from tllm.ops.edit.locate.last_steps import last_steps
 
 WHOLE_VOCABULARY_ROWS = 256  # at a time
 
@@ -30,11 +31,10 @@ class Head:
 
     def __init__(self, model: Model, keys_from: int | None = None) -> None:
         """With `keys_from`, that layer's change is taken to reach the last sum unaltered."""
-        self._model, self._tail = model, model.tail
+        steps = last_steps(model)
+        self._model, self._tail, self._norm = model, steps.tail, steps.norm
         self._layer = model.architecture.depth - 1
         self._keyed = self._layer if keys_from is None else keys_from
-        name = model.architecture.family.mlp_norm
-        self._norm = model.blocks[-1].get_submodule(name) if name else nn.Identity()
 
     @torch.no_grad()
     def features(
@@ -46,9 +46,8 @@ class Head:
         keys, values, rest = (torch.zeros(ends[-1], size) for size in sizes)
 
         def record(batch: Sequence[int]) -> None:
-            tree, sums = pack([sequences[i] for i in batch]), []
-            hook = self._tail[0].register_forward_pre_hook(lambda _, x: sums.append(x[0]))
-            with hook, tracing(self._model, [self._layer, self._keyed]) as found:
+            tree, layers = pack([sequences[i] for i in batch]), [self._layer, self._keyed]
+            with recording(self._tail[:1]) as sums, tracing(self._model, layers) as found:
                 final_states(self._model, tree)
             nodes = [
                 n for i, path in zip(batch, tree.paths, strict=True) for n in path[-counts[i] :]
@@ -57,9 +56,7 @@ class Head:
             output = found.values[self._layer][nodes]
             keys[rows] = found.keys[self._keyed][nodes].float().cpu()
             values[rows] = output.float().cpu()
-            rest[rows] = (
-                sums[0].flatten(0, -2)[nodes].float().cpu() - self._norm(output).float().cpu()
-            )
+            rest[rows] = sums[0][nodes].float().cpu() - self._norm(output).float().cpu()
 
         run_batches(record, batches(sequences, PACK_NODES), task)
         return HeadFeatures(keys, values, rest)

@@ -16,8 +16,8 @@ from tllm.ops.core.lifecycle.outputs import evidence_name
 from tllm.ops.core.lifecycle.plots import png
 from tllm.ops.core.models.devices import choose_device
 from tllm.ops.core.models.image_text import ImageText
-from tllm.ops.core.models.loading import read_tensor
 from tllm.ops.core.models.saving import save_checkpoint, saved_size
+from tllm.ops.core.models.stored_weights import read_tensor
 from tllm.ops.core.options import HeadMode, RunOptions
 from tllm.ops.core.progress import warn
 from tllm.ops.core.storage.lineage import write_stored

@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from support import CONFIGS, load, stock
-from tllm.ops.core.checkpoints.architectures import FAMILIES
 from tllm.ops.core.errors import RunError
 from tllm.ops.core.generation.decoding import generate
 from tllm.ops.core.models.devices import Backoff
@@ -18,10 +17,6 @@ from tllm.ops.core.options import Sampling
 
 SEQUENCES = [list(range(5, 25)), [5, 6, 7, 40, 41], [9], list(range(90, 60, -1))]
 CLOSE = {"atol": 2e-4, "rtol": 1e-4}
-
-
-def test_every_family_has_a_tiny_model():
-    assert set(FAMILIES) <= set(CONFIGS)
 
 
 @pytest.mark.parametrize("family", CONFIGS)
