@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -36,6 +37,7 @@ _ROUTER = re.compile("Router|Gating$|Gate$")
 _NORM = re.compile("(RMS|Layer)Norm$")
 _NORM_AFTER_MLP = re.compile(r"post_?(feedforward|mlp|ffn|norm2)|^final_layer_norm$")
 _MIXER_OUTPUT = re.compile(r"(\b|_)(o|o_b|out|output|c)(_proj)?(\.linear|\.dense)?$|\.dense$")
+_KERNEL_LOOKUP = "transformers.utils.import_utils.is_flash_attn_kernel_fallback_available"
 _SKELETONS: dict[bytes, Any] = {}  # a command asks for the same one several times
 
 
@@ -55,7 +57,6 @@ def build_skeleton(config_file: Path, where: str) -> Any:
     """The model's modules and shapes, with no values. Callers share it, so do not change it."""
     if (key := config_file.read_bytes()) in _SKELETONS:
         return _SKELETONS[key]
-    # Some models look for kernels on the hub as soon as they are imported.
     os.environ["USE_HUB_KERNELS"] = "NO"
     stated = read_json(config_file)
     if not isinstance(kind := stated.get("model_type"), str) or kind not in CONFIG_MAPPING:
@@ -71,7 +72,10 @@ def build_skeleton(config_file: Path, where: str) -> Any:
             )
         if (loader := _auto_class(config)) is None:
             raise UnknownArchitectureError(f"{where}: the type {kind!r} is not a language model.")
-        with torch.device("meta"):
+        # Importing GPT-Neo, or a config that names flash attention, would run code from the hub.
+        config._attn_implementation = None
+        no_kernels = patch(_KERNEL_LOOKUP, return_value=False)
+        with no_kernels, torch.device("meta"):
             return _SKELETONS.setdefault(key, loader.from_config(config, trust_remote_code=False))
     except InputError:
         raise

@@ -104,6 +104,7 @@ def load_model(checkpoint: Checkpoint, options: RunOptions) -> Model:
         checkpoint.base_folder,
         dtype=compute_dtype(device, weights_dtype(checkpoint, options)),
         device_map=options.device_map or (None if device.type == "cpu" else device),
+        attn_implementation=None,  # the default, whatever the config names
         use_safetensors=True,
         use_kernels=False,  # on CUDA the default fetches code from the hub and runs it
         trust_remote_code=False,
