@@ -212,7 +212,8 @@ def _projection(name: str, block: nn.Module, width: int, shared: set[int]) -> Pr
 
 
 def _looks_additive(config: Any, block: nn.Module) -> bool:
-    after = [name for name, _ in block.named_children() if _NORM_AFTER_MLP.search(name)]
+    norms = (name for name, child in block.named_children() if _is_a(child, _NORM))
+    after = list(filter(_NORM_AFTER_MLP.search, norms))
     if getattr(config, "do_layer_norm_before", False):  # OPT's final_layer_norm is then before it
         after = []
     return not after and getattr(config, "residual_multiplier", 1) == 1

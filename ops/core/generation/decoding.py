@@ -7,7 +7,7 @@ from operator import methodcaller
 import torch
 from torch import Tensor
 
-from tllm.ops.core.generation.readers import Reader, new_reader, takes_batches
+from tllm.ops.core.generation.readers import StepReader, new_reader, takes_batches
 from tllm.ops.core.models.devices import Backoff
 from tllm.ops.core.models.forward import steered
 from tllm.ops.core.models.model import Model
@@ -93,7 +93,7 @@ def _steps(
         for reader in readers:
             reader.keep(places)
 
-    def next_logits(read: Callable[[Reader], Tensor]) -> Tensor:
+    def next_logits(read: Callable[[StepReader], Tensor]) -> Tensor:
         parts = []
         for (weight, speaking), reader in zip(ensemble, readers, strict=True):
             with speaking(), steered(model, shifts):

@@ -20,7 +20,7 @@ _SPARE_TOKENS = 32
 _CHECKED_STEPS = 2
 
 
-class Reader(Protocol):
+class StepReader(Protocol):
     def start(self, prompts: Sequence[Tokens], room: int) -> Tensor:
         """Final states [prompts, d] at the prompts' ends. At most `room` tokens will follow."""
 
@@ -157,14 +157,14 @@ def takes_batches(model: Model, longest: int) -> bool:
     return model.traits.reader == "batched" and longest <= (rescaled_after(model) or longest)
 
 
-def new_reader(model: Model, longest: int, *, sharing: bool) -> Reader:
+def new_reader(model: Model, longest: int, *, sharing: bool) -> StepReader:
     if takes_batches(model, longest):
         return _Batched(model, sharing)
     return _Alone(model, model.traits.reader != "uncached")
 
 
 @torch.no_grad()
-def _agrees(model: Model, reader: Reader, count: int) -> bool:
+def _agrees(model: Model, reader: StepReader, count: int) -> bool:
     """Whether it gives what stock passes over the whole texts do, also once rows are reordered."""
     texts = probe_sequences(model)[:count]
     steps = [reader.start([text[:-_CHECKED_STEPS] for text in texts], _CHECKED_STEPS).flip(0)]

@@ -16,11 +16,11 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from tllm.ops.core.models.model import Model
-from tllm.ops.core.models.packing import Pack, Rows, as_rows
+from tllm.ops.core.models.packing import Pack, PaddedRows, as_rows
 from tllm.ops.core.models.tree_attention import Sight, same_attention, swapped, tree_attention
 
 # The rows of the pass that is running. With none, the pass's tokens are the nodes themselves.
-_ROWS: ContextVar[Rows | None] = ContextVar("rows", default=None)
+_ROWS: ContextVar[PaddedRows | None] = ContextVar("rows", default=None)
 
 
 class _Stop(Exception):

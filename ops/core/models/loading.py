@@ -20,6 +20,7 @@ from tllm.ops.core.models.probing import examine
 from tllm.ops.core.models.rounding import round_change
 from tllm.ops.core.models.stored_weights import StoredWeights, read_tensor
 from tllm.ops.core.options import RunOptions
+from tllm.ops.core.storage.lineage import read_json
 
 _ADAPTER = "adapter_model.safetensors"
 _EMBEDDING = re.compile(r"\.(embed_tokens|embed_in|embed_out|wte|lm_head)\.")
@@ -47,6 +48,8 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
         raise InputError(
             f"{folder}: the tokenizer is unusable. Copy the model's tokenizer.json here."
         )
+    if not tokenizer.chat_template and (processor := folder / "chat_template.json").exists():
+        tokenizer.chat_template = read_json(processor).get("chat_template")
     return tokenizer
 
 

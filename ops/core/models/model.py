@@ -40,7 +40,7 @@ class Model:
     @property
     def device(self) -> torch.device:
         """Where inputs go."""
-        return torch.device(self.net.get_input_embeddings().weight.device)
+        return torch.device(next(self.net.get_input_embeddings().parameters()).device)
 
     @property
     def blocks(self) -> list[nn.Module]:

@@ -60,7 +60,7 @@ def pack(sequences: Sequence[Tokens], forks: Sequence[tuple[int, int]] | None = 
 
 
 @dataclass(frozen=True)
-class Rows:
+class PaddedRows:
     """Some of a pack's sequences, padded on the right for one stock pass."""
 
     tokens: Tensor  # [rows, length]
@@ -71,7 +71,7 @@ class Rows:
     is_first: bool
 
 
-def as_rows(pack: Pack, wanted: Tensor | None, reach: int, one_pass: bool) -> Iterator[Rows]:
+def as_rows(pack: Pack, wanted: Tensor | None, reach: int, one_pass: bool) -> Iterator[PaddedRows]:
     """Passes that cover the nodes, or the `wanted` ones, which are then numbered in that order.
 
     Like lengths go together, and a sequence longer than `reach` goes alone.
@@ -101,7 +101,7 @@ def as_rows(pack: Pack, wanted: Tensor | None, reach: int, one_pass: bool) -> It
         flat = enumerate(number for row in found for number in row)
         new = {number: place for place, number in flat if number not in done}
         done.update(new)
-        yield Rows(
+        yield PaddedRows(
             torch.tensor([[tokens[node] for node in row] for row in padded]),
             torch.tensor(found),
             torch.tensor(list(new.values())),

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
 from typing import Any
@@ -51,6 +52,19 @@ class Template:
         usual, quiet = (self._render(asked, given, True) for given in ({}, off))
         return off if quiet.startswith(usual) else {}
 
+    @cached_property
+    def _wants_parts(self) -> bool:
+        """Some multimodal templates show a message only if it is a list of texts and images."""
+
+        def shows(content: object) -> bool:
+            asked, own = [{"role": "user", "content": content}], self._source(None)
+            with suppress(Exception):
+                text = self._tokenizer.apply_chat_template(asked, chat_template=own, tokenize=False)
+                return _PROBE in text
+            return False
+
+        return not shows(_PROBE) and shows([{"type": "text", "text": _PROBE}])
+
     def _settled(self, messages: Sequence[Message], own: Mapping[str, Any]) -> dict[str, Any]:
         quiet = {} if any(map(_thinks, messages)) else self._quiet
         return {**quiet, **self._arguments, **_deep(self._disguise, own)}
@@ -65,6 +79,8 @@ class Template:
             raise InputError("This model has no chat template. Use plain prompts.")
         shown = _deep(self._disguise, messages)
         for message in shown:
+            if self._wants_parts:
+                message["content"] = [{"type": "text", "text": message["content"]}]
             if "reasoning_content" in message:  # templates differ in their name for it
                 message |= dict.fromkeys(REASONING_FIELDS, message["reasoning_content"])
         try:

@@ -89,7 +89,7 @@ DAMAGE = {
     f"{NAME} is quantised": lambda f: rewrite_weights(f, lambda t: t | {NAME: t[NAME].char()}),
     f"{NAME} has shape": lambda f: rewrite_weights(f, lambda t: t | {NAME: t[NAME][1:]}),
     "quantization_config": lambda f: set_config(f, quantization_config={"quant_method": "fp8"}),
-    "'mixtral' is not supported": lambda f: set_config(f, model_type="mixtral"),
+    "does not know the model type 'mixtrol'": lambda f: set_config(f, model_type="mixtrol"),
     "pickled.*pytorch_model.bin": lambda f: (f / "model.safetensors").rename(
         f / "pytorch_model.bin"
     ),

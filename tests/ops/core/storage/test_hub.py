@@ -111,7 +111,10 @@ def test_an_unusable_model_is_refused_before_its_weights_arrive(hub_at, tmp_path
         hub_at(server.server_port)
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
         server.withheld = None
-        for weights, why in (("pytorch_model.bin", "pickles"), ("model.safetensors", "'t5'")):
+        for weights, why in (
+            ("pytorch_model.bin", "pickles"),
+            ("model.safetensors", "t5 model is an encoder-decoder"),
+        ):
             server.files = {weights: b"weights", "config.json": b'{"model_type": "t5"}'}
             with pytest.raises(InputError, match=why):
                 open_checkpoint("team/model")
