@@ -30,12 +30,12 @@ class Footprint:
         dtype = compute_dtype(device, weights_dtype(checkpoint, options), options.dtype)
         self.itemsize: int = dtype.itemsize
         self.parameters: int = sum(parameter.numel() for parameter in net.parameters())
-        self.blocks: list[nn.Module] = list(net.get_submodule(self.shape.family.blocks))
+        self.blocks: list[nn.Module] = list(map(net.get_submodule, self.shape.blocks))
         config = net.config.get_text_config()
         self.states = [_states(block, config) for block in self.blocks]
         self._cached = _cached(config) * len(self.blocks)
         # The files are mapped, so they count too wherever the model is a converted copy of them.
-        converted = checkpoint.dtype != "float32" or self.shape.family.transposed
+        converted = checkpoint.dtype != "float32" or self.shape.transposed
         self.files = (device.type == "cpu") * converted * _stored_bytes(checkpoint)
 
     @property

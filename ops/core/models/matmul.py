@@ -82,7 +82,9 @@ def speed_up(net: nn.Module) -> None:
     for module in net.modules():
         if isinstance(module, Conv1D):
             module.weight.data = module.weight.data.T.contiguous().T
-        if type(module) in {nn.Linear, Conv1D}:  # a subclass may do anything with its weight
+        if (
+            type(module) is nn.Linear or type(module) is Conv1D
+        ):  # a subclass may do anything with its weight
             module.forward = partial(_forward, module)  # type: ignore[method-assign]
         elif isinstance(module, NewGELUActivation):  # the same formula, in one pass and not eight
             module.forward = partial(nn.functional.gelu, approximate="tanh")  # type: ignore[method-assign]

@@ -104,8 +104,8 @@ class Backbone:
 
     def with_head(self, head: Tensor) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """The tensors and config with which stock transformers gives features @ headᵀ."""
-        kind = type(skeleton(self._checkpoint).config)
-        name = AutoModelForSequenceClassification._model_mapping[kind].__name__
+        classifiers: Any = AutoModelForSequenceClassification._model_mapping
+        name = classifiers[type(skeleton(self._checkpoint).config)].__name__
         config: dict[str, Any] = {"architectures": [name]}
         if not self._head:
             return self._merged | {"score.weight": head}, config

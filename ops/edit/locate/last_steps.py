@@ -41,7 +41,8 @@ def last_steps(model: Model) -> LastSteps:
 
     projection = model.projection(model.architecture.depth - 1)
     at = max(index for index, call in enumerate(calls) if call[0] is projection)
-    after, tail = calls[at + 1 :], []
+    after = calls[at + 1 :]
+    tail: list[nn.Module] = []
     norm = after[0][0] if after and same(after[0][1], calls[at][2]) else nn.Identity()
     for module, given, output in reversed(after):
         if module is not norm and same(state, output):
