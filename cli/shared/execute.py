@@ -157,6 +157,7 @@ def _message(error: Exception) -> str:
 def _settle_libraries(*, quiet: bool, debug: bool) -> None:
     """The libraries read these when first imported."""
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")  # operators that MPS lacks
     if Path("/sys/kernel/mm/transparent_hugepage").exists():
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then faults fewer pages in
     if not debug:

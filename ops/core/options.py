@@ -27,7 +27,7 @@ class RunOptions(Settings):
     seed: Annotated[int, Field(ge=0, le=2**32)] = 0
     """Seed for every random choice."""
     device: str = "auto"
-    """Where to compute: auto, cpu, cuda, cuda:1, ..."""
+    """Where to compute: auto, cpu, cuda, cuda:1, mps, ..."""
     device_map: Literal["auto"] | None = None
     """Spread a large model over all GPUs."""
     dtype: Dtype = "auto"

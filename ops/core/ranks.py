@@ -39,14 +39,15 @@ def my_share(items: Sequence[T]) -> Sequence[T]:
 @contextmanager
 def joined(device: torch.device) -> Iterator[None]:
     """Be in the process group for the length of the block."""
-    from torch import cuda, distributed
+    from torch import accelerator, distributed
 
     if world_size() == 1:
         yield
         return
-    if device.type == "cuda":
-        cuda.set_device(device)
-    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    backend = "gloo"
+    if device.type != "cpu":
+        accelerator.set_device_index(device)
+        backend = f"cpu:gloo,{device.type}:{distributed.get_default_backend_for_device(device)}"
     distributed.init_process_group(backend, timeout=timedelta(hours=12))
     try:
         yield

@@ -83,7 +83,7 @@ def costs(job: EditJob, parts: Division, builder: PromptBuilder, store: Store) -
 def estimate(job: EditJob, parts: Division, operations: dict[str, float]) -> dict[str, int]:
     shape, plan = job.checkpoint.architecture, parts.plan
     device = choose_device(job.options.device)
-    dtype = compute_dtype(device, weights_dtype(job.checkpoint, job.options))
+    dtype = compute_dtype(device, weights_dtype(job.checkpoint, job.options), job.options.dtype)
     activations = (
         plan.batch_size * _TOKENS_IN_FLIGHT * shape.depth * (3 * shape.mlp_width + 10 * shape.width)
     )

@@ -15,7 +15,7 @@ from tllm.ops.core.lifecycle.claims import perplexity_claim
 from tllm.ops.core.lifecycle.method import Findings, Method, carry_out
 from tllm.ops.core.lifecycle.operation import current_call
 from tllm.ops.core.lifecycle.outputs import evidence_name
-from tllm.ops.core.models.devices import peak_memory
+from tllm.ops.core.models.devices import peaks
 from tllm.ops.core.models.loading import check_loadable, load_model, load_tokenizer
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.saving import saved_size
@@ -119,7 +119,7 @@ class _Editing(Method[Checkpoint]):
         return replace(
             _claimed(job, changed, claimed, ratio, space.staged),
             metrics={name: found[name] for name in current_call().metrics},
-            details=details | {"peak_memory_bytes": peak_memory(), "stages": self._timed.stages},
+            details=details | peaks() | {"stages": self._timed.stages},
             goals=[Requirement("efficacy", ">=", EFFICACY_GOAL)],
         )
 

@@ -202,7 +202,7 @@ def load_probe(subject: ModelSource, names: Sequence[str], options: RunOptions) 
         return CausalProbe(load_model(subject.checkpoint, options.replace(dtype="float32")), names)
     text, device = subject.kind == "text-classifier", choose_device(options.device)
     kind: Any = AutoModelForSequenceClassification if text else AutoModelForImageClassification
-    net = load_net(kind, subject.folder, subject.name, device)
+    net = load_net(kind, subject.folder, subject.name, device, device_map=options.device_map)
     if not text:
         return ImageProbe(net, subject, names)
     probe = TextProbe(net, subject.labels, names)

@@ -21,7 +21,7 @@ VARIANTS = _SNAPSHOTS + 2
 def _fine_tunes(probe: ModelProbe[Any], queries: Any, seed: int) -> Iterator[ModelProbe[Any]]:
     tuned = probe.clone()
     loss = tuned.practice(queries, _SNAPSHOTS * _STEPS_APART, seed)
-    sizes = [p.abs().mean() for p in tuned.body.parameters() if p.dim() > 1]
+    sizes = [p.abs().mean().cpu() for p in tuned.body.parameters() if p.dim() > 1]
     plan = TrainPlan.constant(_STEPS_APART, _RATE * float(torch.stack(sizes).median()))
     steps = count()
     for _ in range(_SNAPSHOTS):

@@ -82,7 +82,7 @@ class Entering(TrainStep):
                 self.trainable.read(p).sums().sum() / self._ruler.size(self.trainable.model, p)
                 for p in parts
             ]
-            self.kept["scores"] = torch.stack(logs).double().exp().cpu()
+            self.kept["scores"] = torch.stack(logs).cpu().double().exp()
         return self.kept["scores"].numpy()
 
     def _shares(self, step: int) -> tuple[Floats, Floats]:

@@ -66,7 +66,7 @@ def _prompt(text: str | None, file: Place | None) -> str:
     return prompt
 
 
-@operation("mpc-infer query", METRICS)
+@operation("mpc-infer query", METRICS, one_device=True)
 def query(
     prompt: str | None = None,
     *,
@@ -102,7 +102,7 @@ def query(
     return replace(found, metrics=metrics)
 
 
-@operation("mpc-infer", METRICS)
+@operation("mpc-infer", METRICS, one_device=True)
 def infer_locally(
     prompt: str | None = None,
     *,
@@ -160,7 +160,7 @@ def _run_service(
     return Result(metrics=metrics)
 
 
-@operation("mpc-infer dealer", _SERVICE_METRICS)
+@operation("mpc-infer dealer", _SERVICE_METRICS, one_device=True)
 def deal(
     *,
     listen: Annotated[str, Flag("HOST:PORT")] = DEALER_ADDRESS,
@@ -189,7 +189,7 @@ def deal(
         return _run_service(service, listener, sessions, announce)
 
 
-@operation("mpc-infer serve", _SERVICE_METRICS)
+@operation("mpc-infer serve", _SERVICE_METRICS, one_device=True)
 def serve(
     model: MainModel = DEFAULT_MODEL,
     *,
@@ -232,7 +232,7 @@ def serve(
         return _run_service(service, listener, sessions, announce)
 
 
-@operation("mpc-infer calibrate", _CALIBRATED)
+@operation("mpc-infer calibrate", _CALIBRATED, one_device=True)
 def calibrate(
     model: MainModel = DEFAULT_MODEL,
     out: Place | None = None,
@@ -249,6 +249,8 @@ def calibrate(
         corpus: Text like your clients', beside the model's own.
         margin: Room for values this many times the calibrated ones.
     """
+    if options.device not in {"auto", "cpu"}:
+        raise InputError("`tllm mpc-infer calibrate` runs on the CPU. Drop --device.")
     settings = ServeSettings(margin=margin)
     file = None if out is None else output_file(out, [corpus, model], is_calibration, force=force)
     documents = () if corpus is None else read_texts(corpus)

@@ -26,7 +26,7 @@ _METRICS = (*_MEASURES, *(f"{name}_before" for name in _MEASURES), "loss", "step
 _MOST_HELD_OUT = 300
 
 
-@operation("align attributes", _METRICS, records=True, one_process=True)
+@operation("align attributes", _METRICS, records=True, one_process=True, one_device=True)
 def teach_attributes(
     data: DataFile,
     out: Place,
@@ -77,7 +77,7 @@ def teach_attributes(
     return carry_out(method, destination, options)
 
 
-@operation("align attributes predict", ("images", "accuracy"))
+@operation("align attributes predict", ("images", "accuracy"), one_device=True)
 def predict_attributes(
     model: Annotated[ModelName, Flag("BUNDLE")],
     images: Images,

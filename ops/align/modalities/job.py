@@ -54,7 +54,7 @@ def _encoded(
     return encoder.images(given) if isinstance(given[0], Picture) else encoder.texts(given)
 
 
-@operation("align modalities", _METRICS, records=True, one_process=True)
+@operation("align modalities", _METRICS, records=True, one_process=True, one_device=True)
 def align_modalities(
     pairs: DataFile,
     out: Place,
@@ -151,7 +151,7 @@ def _written_by_embed(path: Path) -> bool:
         return _WRITER.encode() in file.read(1024)
 
 
-@operation("align modalities embed", ("images", "texts"))
+@operation("align modalities embed", ("images", "texts"), one_device=True)
 def embed(
     adapter: Annotated[Place, Flag("DIR", stdin="upstream")],
     out: Place,
@@ -191,7 +191,7 @@ def embed(
     return publish_file(file, content, metrics, {})
 
 
-@operation("align modalities retrieve", ("images", "queries"))
+@operation("align modalities retrieve", ("images", "queries"), one_device=True)
 def retrieve(
     adapter: Annotated[Place, Flag("DIR", stdin="upstream")],
     images: Images,

@@ -66,7 +66,12 @@ def documented(function: Callable[..., Any]) -> dict[str, str]:
 
 
 def operation(
-    command: str, metrics: Iterable[str], *, records: bool = False, one_process: bool = False
+    command: str,
+    metrics: Iterable[str],
+    *,
+    records: bool = False,
+    one_process: bool = False,
+    one_device: bool = False,
 ) -> Callable[[Callable[P, Result]], Callable[P, Result]]:
     """Make a function an operation, which the command line can call.
 
@@ -78,6 +83,7 @@ def operation(
         metrics: The names that --require may bound.
         records: Note which records it reads. An operation that writes a step must.
         one_process: Refuse to run under torchrun.
+        one_device: Refuse --device-map.
     """
     names = tuple(metrics)
 
@@ -94,6 +100,8 @@ def operation(
                     f"`tllm {command}` runs in one process. Start it without torchrun."
                 )
             options: RunOptions = bound.arguments["options"]
+            if options.device_map:
+                _check_device_map(command, options.device, one_device)
             call = Call(command, names, parse_requirements(options.require, names))
             token = _current.set(call)
             try:
@@ -114,6 +122,15 @@ def operation(
         return run
 
     return decorate
+
+
+def _check_device_map(command: str, device: str, one_device: bool) -> None:
+    if one_device:
+        raise InputError(f"`tllm {command}` runs on one device. Drop --device-map.")
+    if world_size() > 1:
+        raise InputError("--device-map is for one process. Under torchrun, shard with FSDP.")
+    if device == "cpu" or ":" in device:
+        raise InputError(f"--device-map uses every GPU, but --device is {device}. Give only one.")
 
 
 def _with_usual(function: Callable[..., Any], names: Sequence[str]) -> str:

@@ -6,14 +6,15 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tllm.ops.core.errors import InputError, RunError, first_line
+from tllm.ops.core.options import RunOptions
 from tllm.ops.core.progress import progress, warn
-from tllm.ops.core.ranks import local_rank
+from tllm.ops.core.ranks import local_rank, world_size
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -28,9 +29,11 @@ def choose_device(name: str) -> torch.device:
     """`auto` is this rank's accelerator if there is one, else the CPU. Every load begins here."""
     # On CUDA, transformers would fetch kernels from the hub and run them, inside diffusers too.
     os.environ["USE_HUB_KERNELS"] = "NO"
+    if name.startswith("mps") and world_size() > 1:
+        raise InputError("Processes cannot share work on MPS. Drop torchrun, or use --device cpu.")
     if name == "auto":
         found = torch.accelerator.current_accelerator(check_available=True)
-        name = found.type if found else "cpu"
+        name = "cpu" if found is None or (found.type == "mps" and world_size() > 1) else found.type
     try:
         device = torch.device(name)
         if device.type != "cpu" and device.index is None:
@@ -87,6 +90,38 @@ def autocast(device: torch.device) -> AbstractContextManager[object]:
     return torch.autocast(device.type, torch.bfloat16) if has_bfloat16(device) else nullcontext()
 
 
+def _spread(skeleton: Any, dtype: torch.dtype) -> str | dict[str, Any]:
+    """`from_pretrained`'s `device_map` over every GPU, which never divides a block.
+
+    transformers would divide the blocks of a model that does not name them, such as DistilBERT,
+    and their residual sums then mix devices.
+    """
+    from accelerate.utils import get_balanced_memory, infer_auto_device_map
+
+    if skeleton._no_split_modules:
+        return "auto"
+    whole = set()  # the blocks, and whatever holds no blocks, such as the embeddings
+    for module in skeleton.modules():
+        if isinstance(module, nn.ModuleList):
+            whole |= {type(block).__name__ for block in module}
+        elif not any(isinstance(part, nn.ModuleList) for part in module.modules()):
+            whole.add(type(module).__name__)
+    shared = {"no_split_module_classes": sorted(whole), "dtype": dtype}
+    return dict(infer_auto_device_map(skeleton, get_balanced_memory(skeleton, **shared), **shared))
+
+
+def placement(skeleton: Any, weights: str, options: RunOptions) -> dict[str, Any]:
+    """The `dtype` and `device_map` with which `from_pretrained` loads such `weights`."""
+    device = choose_device(options.device)
+    dtype = compute_dtype(device, weights, options.dtype)
+    if device.type == "cpu":
+        return {"dtype": dtype, "device_map": None}
+    return {
+        "dtype": dtype,
+        "device_map": _spread(skeleton, dtype) if options.device_map else device,
+    }
+
+
 def empty_cache() -> None:
     """Hand the accelerator's unused memory back."""
     if (found := torch.accelerator.current_accelerator(check_available=True)) is not None:
@@ -110,6 +145,11 @@ def peak_memory() -> int | None:
 
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak if sys.platform == "darwin" else peak * 1024
+
+
+def peaks() -> dict[str, int | None]:
+    """Both peaks, as a result's details name them."""
+    return {"peak_memory_bytes": peak_memory(), "peak_device_memory_bytes": peak_device_memory()}
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -72,9 +72,9 @@ def token_scores(
 
 def loss_per_token(scores: Sequence[Tensor]) -> float:
     """Nats a token, over all the examples' tokens together."""
-    return -torch.cat(list(scores)).double().mean().item()
+    return -torch.cat(list(scores)).cpu().double().mean().item()
 
 
 def probabilities(scores: Sequence[Tensor]) -> list[float]:
     """Each example's geometric mean token probability: exp(-mean NLL)."""
-    return [row.double().mean().exp().item() for row in scores]
+    return [row.cpu().double().mean().exp().item() for row in scores]

@@ -13,7 +13,7 @@ from tllm.ops.core.checkpoints.files import Checkpoint
 from tllm.ops.core.checkpoints.structure import build_skeleton
 from tllm.ops.core.checkpoints.tensor_files import FLOAT_TYPES, read_header
 from tllm.ops.core.errors import InputError, RunError, first_line
-from tllm.ops.core.models.devices import choose_device, compute_dtype
+from tllm.ops.core.models.devices import choose_device, placement
 from tllm.ops.core.models.matmul import speed_up
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.probing import examine
@@ -105,9 +105,8 @@ def load_model(checkpoint: Checkpoint, options: RunOptions) -> Model:
     tokenizer = load_tokenizer(checkpoint)
     net = type(skeleton(checkpoint)).from_pretrained(
         checkpoint.base_folder,
-        dtype=compute_dtype(device, weights_dtype(checkpoint, options)),
-        device_map=options.device_map or (None if device.type == "cpu" else device),
         attn_implementation=None,  # the default, whatever the config names
+        **placement(skeleton(checkpoint), weights_dtype(checkpoint, options), options),
         use_safetensors=True,
         use_kernels=False,  # on CUDA the default fetches code from the hub and runs it
         trust_remote_code=False,
@@ -156,7 +155,7 @@ def _merge_adapter(net: Any, checkpoint: Checkpoint) -> Any:
             )
     try:
         with warnings.catch_warnings(action="ignore"):  # the checks below replace them
-            wrapped = PeftModel.from_pretrained(net, folder)
+            wrapped = PeftModel.from_pretrained(net, folder, torch_device="cpu")
             expected = set(get_peft_model_state_dict(wrapped, save_embedding_layers=False))
             unused = {key for key in stored.keys() - expected if ".base_layer." not in key}
             if odd := sorted((expected - stored.keys()) | unused):

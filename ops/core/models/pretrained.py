@@ -4,20 +4,35 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
-from tllm.ops.core.errors import InputError, first_line
+from tllm.ops.core.errors import InputError, RunError, first_line
+from tllm.ops.core.models.devices import placement
 from tllm.ops.core.models.matmul import speed_up
+from tllm.ops.core.options import RunOptions
+
+
+def _spread(kind: Any, folder: Path, device: torch.device) -> dict[str, Any]:
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    with torch.device("meta"):
+        skeleton = kind.from_config(config, dtype=torch.float32, trust_remote_code=False)
+    return placement(skeleton, "float32", RunOptions(device=device.type, device_map="auto"))
 
 
 def load_net(
-    kind: Any, folder: Path, name: str, device: torch.device, optional: str | None = None
+    kind: Any,
+    folder: Path,
+    name: str,
+    device: torch.device,
+    optional: str | None = None,
+    device_map: str | None = None,
 ) -> Any:
     """A frozen float32 model of an auto class. Names that start with `optional` may be missing."""
     try:
+        placed = _spread(kind, folder, device) if device_map else {"dtype": torch.float32}
         net, report = kind.from_pretrained(
             folder,
-            dtype=torch.float32,
+            **placed,
             use_safetensors=True,
             use_kernels=False,
             trust_remote_code=False,
@@ -28,16 +43,23 @@ def load_net(
     missing = sorted(k for k in report["missing_keys"] if not (optional and k.startswith(optional)))
     if missing:
         raise InputError(f"{name} lacks {missing[0]}, which would load as random weights.")
+    if any(parameter.is_meta for parameter in net.parameters()):
+        raise RunError(f"{name} does not fit on the available devices without offloading.")
     if not all(parameter.isfinite().all() for parameter in net.parameters()):
         raise InputError(f"{name} holds NaN or infinite values.")
-    return net.to(device).eval().requires_grad_(False)
+    return (net if device_map else net.to(device)).eval().requires_grad_(False)
 
 
 def load_fast_net(
-    kind: Any, folder: Path, name: str, device: torch.device, optional: str | None = None
+    kind: Any,
+    folder: Path,
+    name: str,
+    device: torch.device,
+    optional: str | None = None,
+    device_map: str | None = None,
 ) -> Any:
     """As `load_net`, with quicker products on a CPU."""
-    net = load_net(kind, folder, name, device, optional)
+    net = load_net(kind, folder, name, device, optional, device_map)
     if device.type == "cpu":
         speed_up(net)
     return net

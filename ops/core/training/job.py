@@ -7,7 +7,6 @@ from tllm.ops.core.checkpoints.files import Checkpoint
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.lifecycle.outputs import Destination, open_for_output
 from tllm.ops.core.options import RunOptions
-from tllm.ops.core.ranks import world_size
 from tllm.ops.core.settings import Place
 from tllm.ops.core.text.examples import Preview
 from tllm.ops.core.training.settings import TrainSettings
@@ -41,8 +40,6 @@ def open_job(
     """`data` is whatever the method reads, which --out must not cover."""
     if settings.epochs and settings.steps:
         raise InputError("--epochs and --steps both set the length of training. Give one.")
-    if options.device_map and world_size() > 1:
-        raise InputError("--device-map is for one process. Under torchrun, shard with FSDP.")
     checkpoint, destination = open_for_output(
         model,
         out,

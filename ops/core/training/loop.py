@@ -80,11 +80,7 @@ class Loop:
         self._weights = self._trainable.weights
         decayed, others = ([w for w in self._weights if (w.dim() > 1) == x] for x in (True, False))
         groups: list[dict[str, Any]] = [{"params": decayed}, {"params": others, "weight_decay": 0}]
-        self._adam = torch.optim.AdamW(
-            groups,
-            weight_decay=plan.weight_decay,
-            fused=all(weight.is_cpu or weight.is_cuda for weight in self._weights),
-        )
+        self._adam = torch.optim.AdamW(groups, weight_decay=plan.weight_decay, fused=True)
         # Replicas share one state, which rank 0 writes. Shards each have their own.
         self._part = ranks.rank() if self._trainable.sharded else 0
         self._log: list[LogRow] = []

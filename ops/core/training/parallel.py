@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from tllm.ops.core import ranks
 from tllm.ops.core.errors import InputError
+from tllm.ops.core.models.devices import autocast
 
 
 def wants_sharding() -> bool:
@@ -40,7 +41,7 @@ class Parallel:
     def __init__(self, module: nn.Module, blocks: Sequence[nn.Module], device: torch.device):
         self.sharded = wants_sharding()
         self._accelerator = _accelerator(device)
-        self._module = module
+        self._module, self._device = module, device
         if self.sharded:
             _shard(module, blocks, device)
         elif ranks.world_size() > 1:
@@ -53,7 +54,7 @@ class Parallel:
             yield
 
     def __call__(self, *arguments: Any) -> Any:
-        with self._accelerator.autocast():
+        with autocast(self._device):
             output = self._module(*arguments)
         if self.sharded and not torch.is_grad_enabled():
             # No backward pass will drop the gathered weights, and they are about to go stale.
@@ -76,7 +77,6 @@ class Parallel:
 
 
 def _accelerator(device: torch.device) -> Accelerator:
-    mixed = device.type == "cuda" and torch.cuda.is_bf16_supported()
     # `_shard` applies the FSDP settings, because Accelerate itself does so only on GPUs.
     hidden = {"accelerate_use_fsdp": "false", "accelerate_gradient_accumulation_steps": "1"}
     if ranks.world_size() == 1:  # schedulers export rank variables to lone processes too
@@ -86,7 +86,7 @@ def _accelerator(device: torch.device) -> Accelerator:
         return Accelerator(
             cpu=device.type == "cpu",
             device_placement=False,
-            mixed_precision="bf16" if mixed else "no",
+            mixed_precision="no",  # the device layer decides
             kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False)],
         )
 

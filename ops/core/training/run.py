@@ -14,7 +14,7 @@ from tllm.ops.core.checkpoints.files import Checkpoint, open_checkpoint
 from tllm.ops.core.lifecycle.memory import estimate
 from tllm.ops.core.lifecycle.method import Findings, Method, carry_out
 from tllm.ops.core.lifecycle.outputs import evidence_name
-from tllm.ops.core.models.devices import choose_device, peak_memory
+from tllm.ops.core.models.devices import choose_device, peaks
 from tllm.ops.core.models.likelihood import run_examples
 from tllm.ops.core.models.loading import (
     check_loadable,
@@ -183,5 +183,5 @@ class _Training(Method[Checkpoint]):
             found = self._method.measure(model, self._log)
         metrics = found.metrics | {"steps": len(self._log), "update_kept": self._kept}
         details = found.details | self._method.sizes | {"plan": self.settings} | self._details
-        details |= {"peak_memory_bytes": peak_memory(), "stages": self._timed.stages}
+        details |= peaks() | {"stages": self._timed.stages}
         return replace(found, metrics=metrics, details=details, files={"log": self._log_name})

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from tllm.ops.core import ranks
 from tllm.ops.core.errors import InputError, RunError
-from tllm.ops.core.models.devices import is_out_of_memory
+from tllm.ops.core.models.devices import is_out_of_memory, to_float64
 from tllm.ops.core.models.forward import checkpoint_blocks
 from tllm.ops.core.models.likelihood import LOG_PROBS, OutputSpec, run_examples
 from tllm.ops.core.models.model import Model
@@ -122,7 +122,7 @@ class TrainableModel:
     def dots(self, first: Vector, second: Vector) -> Tensor:
         """The inner product of each pair of tensors, over all shards."""
         products = [a.flatten() @ b.flatten() for a, b in zip(first, second, strict=True)]
-        found = torch.stack([product.to(self.model.device) for product in products]).double()
+        found = to_float64(torch.stack([product.to(self.model.device) for product in products]))
         return ranks.total(found) if self.sharded else found
 
     def norm(self, vector: Vector) -> float:

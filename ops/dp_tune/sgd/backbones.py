@@ -72,8 +72,8 @@ class Reader:
 
 def load_stock(kind: Any, checkpoint: Checkpoint, options: RunOptions) -> Any:
     spare = "pooler." if kind is AutoModel else None  # a backbone's pooler is replaced anyway
-    device = choose_device(options.device)
-    return load_fast_net(kind, checkpoint.base_folder, str(checkpoint.folder), device, spare)
+    name, device = str(checkpoint.folder), choose_device(options.device)
+    return load_fast_net(kind, checkpoint.base_folder, name, device, spare, options.device_map)
 
 
 class Backbone:
@@ -98,7 +98,7 @@ class Backbone:
         if not self._head:
             last: Tensor = states[range(len(ids)), lengths - 1].cpu()
             return last
-        mean = torch.where(mask[..., None], states, 0).sum(1) / lengths[:, None]
+        mean = torch.where(mask[..., None].to(states.device), states, 0).sum(1) / lengths[:, None]
         mixed = states[:, 0] + _MEAN_GAIN * mean
         return nn.functional.layer_norm(mixed, mixed.shape[1:]).cpu()
 

@@ -20,7 +20,7 @@ _METRICS = ("images", "reward", "distance", "reward_gain")
 _BRIGHTNESS = "brightness"
 
 
-@operation("steer diffusion", _METRICS, records=True, one_process=True)
+@operation("steer diffusion", _METRICS, records=True, one_process=True, one_device=True)
 def realign(
     model: ModelName,
     anchors: Annotated[Sequence[Place], Flag("MODEL", name="anchor")],

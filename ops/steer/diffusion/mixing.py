@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tllm.ops.core.errors import InputError
+from tllm.ops.core.models.devices import to_float64
 
 LEARNED = ("learned", "learned_range")
 
@@ -35,7 +36,8 @@ def gaussian_product(weights: Tensor, log_variances: Tensor) -> tuple[Tensor, Te
 def _with_variances(
     weights: Tensor, outputs: Tensor, scheduler: Any, timestep: Tensor, guided: bool
 ) -> Tensor:
-    predictions, variances = outputs.double().chunk(2, 2)
+    predictions, variances = to_float64(outputs).chunk(2, 2)
+    weights = weights.to(variances.device)
     if guided:  # pipelines take the variance from the prompted half of the batch
         variances = variances.chunk(2, 1)[1].repeat(1, 2, *[1] * (outputs.dim() - 2))
     if scheduler.config.variance_type == "learned":
@@ -46,7 +48,9 @@ def _with_variances(
         slope = (high - low) / 2 or 1e-12
         shares, logs = gaussian_product(weights, variances * slope)
         variance = logs / slope
-    return torch.cat([(shares * predictions).sum(0), variance], 1).to(outputs)
+    return (
+        torch.cat([(shares * predictions).sum(0), variance], 1).to(outputs.dtype).to(outputs.device)
+    )
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ _MEASURES = ("clean_accuracy", "attacked_accuracy", "obeyed")
 _METRICS = (*_MEASURES, *(f"{name}_before" for name in _MEASURES), "heads")
 
 
-@operation("steer heads", _METRICS, records=True, one_process=True)
+@operation("steer heads", _METRICS, records=True, one_process=True, one_device=True)
 def silence_heads(
     images: Images,
     out: Place,
@@ -63,7 +63,7 @@ def silence_heads(
     return carry_out(method, destination, options)
 
 
-@operation("steer heads classify", ("images", "accuracy"))
+@operation("steer heads classify", ("images", "accuracy"), one_device=True)
 def classify_images(
     images: Images,
     emit: Emit,
