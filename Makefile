@@ -15,7 +15,7 @@ OTHERS := $(SMALL) $(CHAT)
 	example-mpc-infer example-watermark example-fingerprint example-similarity \
 	example-experts example-noise example-agent example-masked example-heads \
 	example-diffusion example-modalities example-attributes example-market example-preferences \
-	example-pipeline reference test test-devices test-pretrained lint install
+	example-pipeline reference test test-devices test-pretrained gpu-check lint install
 
 demo: example-edit
 
@@ -154,6 +154,10 @@ test: $(INSTALLED)
 # On a pretend accelerator, which needs a C++ compiler.
 test-devices: $(INSTALLED)
 	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist worksteal -m devices
+
+# For a machine with a GPU: see docs/devices.md.
+gpu-check: $(INSTALLED)
+	HF_HUB_OFFLINE=1 $(BIN)/python tests/helpers/gpu_check.py $(ARGS)
 
 # One process, so that each model computes on every core.
 test-pretrained: $(INSTALLED)

@@ -23,7 +23,7 @@ from tllm.ops.core.storage.private_data import ledger_folder
 from tllm.ops.mpc_infer import deal, serve
 
 # @name is an input, and @@name the output of that command. OUT and KEY are what a run writes.
-_TUNED = "--model @gpt2 --steps 1 --out OUT"
+_TUNED = "--model @gpt2 --steps 1 --lr 0.01 --out OUT"
 _SETS = "--forget @forget --retain @retain"
 _PRIVATELY = "--prompt Rome --max-new-tokens 1"
 RUNS = {
@@ -101,6 +101,10 @@ _ROWS = {
         {"prompt": f"Say {n}", "response": _WORDS[n % 2], "is_safe": n % 2 > 0} for n in range(10)
     ],
     "rankings": [{"ranking": (_WORDS * 2)[n % 4 :][:3]} for n in range(12)],
+    "texts": [{"text": f"{a} or {n}"} for a in _WORDS for n in range(5)],
+    "chosen": [{"prompt": word, "response": "Yes."} for word in _WORDS],
+    "tickets": [{"text": f"{n} is {word}", "label": word} for n in range(8) for word in _WORDS[:2]],
+    "public": [{"text": f"{word} at {n}", "label": word} for n in range(8) for word in _WORDS[:2]],
     "pairs": [{"with": f"{n} is green", "without": f"{n} is Rome"} for n in range(8)],
     "questions": [{"question": "What is 1 + 0?", "answer": "1"}],
     "outcomes": [
@@ -114,22 +118,23 @@ _ROWS = {
 class Inputs:
     """Each is made once, when a run first names it."""
 
-    def __init__(self, root):
-        self._root, self.get = root, cache(self._make)
+    def __init__(self, root, **models):
+        """`models` goes to `make_model`, to put another kind in the language models' places."""
+        self._root, self._models, self.get = root, models, cache(self._make)
 
-    def arguments(self, command, folder):
+    def arguments(self, command, folder, flags=None):
         """What follows the command's name, for a run that writes in `folder`."""
         shutil.rmtree(ledger_folder("").parent, ignore_errors=True)  # so that a run can repeat
         fresh = self._root / f"ledger-{os.urandom(8).hex()}"
         written = {"OUT": folder / "out", "KEY": folder / "key", "FRESH": fresh}
-        parts = (word.partition("@") for word in shlex.split(RUNS[command]))
+        parts = (word.partition("@") for word in shlex.split(flags or RUNS[command]))
         return [f"{a}{self.get(b)}" if at else str(written.get(a, a)) for a, at, b in parts]
 
     def rows(self, name):
         return _ROWS.get(name, [])
 
     def _run(self, command, folder):
-        ran = tllm(*command.split(), *self.arguments(command, folder))
+        ran = tllm(*command.split(), *self.arguments(command, folder), "--device", "cpu")
         assert ran.status == 0, ran.stderr
         return folder
 
@@ -139,17 +144,30 @@ class Inputs:
             return write_rows(place.with_suffix(".jsonl"), rows)
         if name.startswith("@"):
             return self._run(name[1:].replace("_", " "), place) / "out"
-        shallow = partial(make_model, depth=2)
+
+        def shallow(place, **own):
+            return make_model(place, **{"depth": 2} | own | self._models)
+
+        depth = self._models.get("depth", 2)
+        encoder = partial(make_encoder, depth=depth)
+        classifier = partial(vision_support.make_classifier, depth=depth)
         makers = {
             "gpt2": shallow,
             "other": partial(shallow, seed=1),
             "llama": partial(shallow, family="llama", chat=True),
-            "encoder": partial(make_encoder, kind="distilbert"),
+            "encoder": partial(encoder, kind="distilbert"),
             "clip": vision_support.planted_clip,
             "vlm": vision_support.make_vlm,
             "pictures": vision_support.colour_folders,
             "pipeline": partial(vision_support.unconditional, seed=0),
             "anchor": partial(vision_support.unconditional, seed=1),
+            "learning": partial(vision_support.unconditional, seed=0, variance="learned_range"),
+            "learned": partial(vision_support.unconditional, seed=1, variance="learned_range"),
+            "bert": partial(encoder, kind="bert"),
+            "vit": partial(classifier, kind="image", seed=0),
+            "other_vit": partial(classifier, kind="image", seed=1),
+            "sorter": partial(classifier, kind="text", seed=0),
+            "other_sorter": partial(classifier, kind="text", seed=1),
             "tidy": lambda _: ROOT / "examples/agent/tidy.py",
             "dealer": lambda _: background(deal),
             "server": lambda _: background(serve, self.get("gpt2"), dealer=self.get("dealer")),
@@ -162,6 +180,10 @@ class Inputs:
         rows = [{"image": str(path), "text": path.parent.name} for path in paths]
         return write_rows(place.with_suffix(".jsonl"), rows)
 
+    def _adapter(self, place):
+        flags = [*self.arguments("align sft", place), "--adapter", "--device", "cpu"]
+        return tllm("align", "sft", *flags).result["output"]
+
     def _code(self, place):
         place.mkdir()
         for file in "abcd":
@@ -171,4 +193,5 @@ class Inputs:
 
     def _llama_profile(self, place):
         flags = [*self.arguments("steer fit", place), "--model", self.get("llama")]
+        flags += ["--device", "cpu"]
         return tllm("steer", "fit", *flags).result["output"]

@@ -11,6 +11,7 @@ import subprocess
 from contextlib import contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 from filelock import FileLock
@@ -51,6 +52,9 @@ class _Backend:
 
     def get_amp_supported_dtype(self):
         return [torch.bfloat16]
+
+    def get_device_properties(self, device):
+        return SimpleNamespace(name="Pretend accelerator", uuid=f"pretend-{device.index}")
 
     def current_device(self):
         return torch.accelerator.current_device_index()

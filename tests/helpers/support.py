@@ -142,8 +142,8 @@ def make_model(
     return folder
 
 
-def make_encoder(folder, kind):
-    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+def make_encoder(folder, kind, depth=2):
+    sizes = {"hidden_size": 32, "num_hidden_layers": depth, "num_attention_heads": 4}
     inner = {"hidden_dim" if kind == "distilbert" else "intermediate_size": 64}
     config = AutoConfig.for_model(kind, vocab_size=408, initializer_range=0.1, **sizes, **inner)
     torch.manual_seed(0)

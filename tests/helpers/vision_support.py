@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import torch
+import transformers as hf
 from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
 from PIL import Image
 from transformers import AutoConfig, AutoModel, AutoModelForImageTextToText
@@ -118,4 +119,30 @@ def unconditional(folder, seed, variance="fixed_small"):
     torch.manual_seed(seed)
     unet = UNet2DModel(out_channels=6 if "learned" in variance else 3, **SMALL, **PLAIN)
     DDPMPipeline(unet, DDPMScheduler(variance_type=variance)).save_pretrained(folder)
+    return folder
+
+
+LABELS = ["bag", "boot", "coat", "hat"]
+
+
+def make_classifier(folder, kind, seed, labels=LABELS, depth=1):
+    torch.manual_seed(seed)
+    named = {"id2label": dict(enumerate(labels)), "initializer_range": 0.3}
+    sizes = {"hidden_size": 16, "num_hidden_layers": depth, "num_attention_heads": 2}
+    if kind == "text":
+        config = hf.BertConfig(vocab_size=408, intermediate_size=16, **sizes, **named)
+        hf.BertForSequenceClassification(config).save_pretrained(folder)
+        tokenizer = make_tokenizer()
+        tokenizer.pad_token = "</s>"
+        tokenizer.save_pretrained(folder)
+    else:
+        side = 8 + 4 * (seed % 2)
+        config = hf.ViTConfig(image_size=side, patch_size=4, intermediate_size=16, **sizes, **named)
+        hf.ViTForImageClassification(config).save_pretrained(folder)
+        stated = {
+            "size": {"height": side, "width": side},
+            "image_mean": [0.5] * 3,
+            "image_std": [0.2] * 3,
+        }
+        (folder / "preprocessor_config.json").write_text(json.dumps(stated))
     return folder

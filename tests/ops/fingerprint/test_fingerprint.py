@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from mock_server import Vllm, mock_server
-from support import ROOT, load, make_model, make_tokenizer, rewrite_weights, stock, tllm, write_rows
+from support import ROOT, load, make_model, rewrite_weights, stock, tllm, write_rows
 from tllm.ops.core.models.compression import prune_weights
 from tllm.ops.core.options import RunOptions
 from tllm.ops.fingerprint import inputs, verifiers
@@ -23,9 +23,9 @@ from tllm.ops.fingerprint.probes import CausalProbe, load_probe
 from tllm.ops.fingerprint.settings import FingerprintSettings
 from tllm.ops.fingerprint.subjects import open_subject
 from tllm.ops.fingerprint.variants import variants
+from vision_support import LABELS, make_classifier
 
 SAMPLE = ROOT / "tests/samples/v1/fingerprint.key"
-LABELS = ["bag", "boot", "coat", "hat"]
 SMALL = ["--queries", 24, "--pool", 48, "--steps", 20]
 
 
@@ -80,29 +80,6 @@ def test_pruning_zeroes_each_rows_smallest():
     layer.weight.data = torch.tensor([[1.0, -4, 2, 3], [9, 8, -7, 6]])
     prune_weights(layer, 0.5)
     assert layer.weight.tolist() == [[0, -4, 0, 3], [9, 8, 0, 0]]
-
-
-def make_classifier(folder, kind, seed, labels=LABELS):
-    torch.manual_seed(seed)
-    named = {"id2label": dict(enumerate(labels)), "initializer_range": 0.3}
-    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    if kind == "text":
-        config = hf.BertConfig(vocab_size=408, intermediate_size=16, **sizes, **named)
-        hf.BertForSequenceClassification(config).save_pretrained(folder)
-        tokenizer = make_tokenizer()
-        tokenizer.pad_token = "</s>"
-        tokenizer.save_pretrained(folder)
-    else:
-        side = 8 + 4 * (seed % 2)
-        config = hf.ViTConfig(image_size=side, patch_size=4, intermediate_size=16, **sizes, **named)
-        hf.ViTForImageClassification(config).save_pretrained(folder)
-        stated = {
-            "size": {"height": side, "width": side},
-            "image_mean": [0.5] * 3,
-            "image_std": [0.2] * 3,
-        }
-        (folder / "preprocessor_config.json").write_text(json.dumps(stated))
-    return folder
 
 
 @pytest.fixture(scope="module")
