@@ -50,7 +50,7 @@ def _plan(
     sides: Sequence[ModelFiles], speakers: Sequence[Checkpoint], options: RunOptions
 ) -> dict[str, Any]:
     """Stored tensors are compared in pieces. Only adapters and prompts need a model loaded."""
-    exact = options.replace(dtype="float32")
+    exact = options.replace(dtype="float32", device="cpu")
     merged = [Footprint(s, exact).loading for s in sides if isinstance(s, Checkpoint) and s.adapter]
     peaks = [Footprint(speaker, options).reading() for speaker in speakers]
     return {"estimate": estimate(sum(merged), *peaks)} if merged or peaks else {}

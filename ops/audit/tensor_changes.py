@@ -27,7 +27,8 @@ def weights_of(files: ModelFiles, options: RunOptions) -> Weights:
     from tllm.ops.core.models.loading import load_model
     from tllm.ops.core.models.saving import changed_tensors
 
-    merged = changed_tensors(load_model(files, options.replace(dtype="float32")), files, {})
+    exact = options.replace(dtype="float32", device="cpu", device_map=None)
+    merged = changed_tensors(load_model(files, exact), files, {})
     return {**files.tensors, **{name: tensor.numpy() for name, tensor in merged.items()}}
 
 

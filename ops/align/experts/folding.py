@@ -15,7 +15,7 @@ from tllm.ops.core.models.loading import load_model, stored_weights, weights_dty
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.packing import pack
 from tllm.ops.core.models.rounding import round_change
-from tllm.ops.core.models.saving import save_checkpoint, saved_size
+from tllm.ops.core.models.saving import StoredValues, save_checkpoint, saved_size
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.progress import warn
 from tllm.ops.core.storage.publishing import Workspace
@@ -55,16 +55,19 @@ class Folding(Method[Checkpoint]):
         ((_, speaking),) = mixer.ensemble(blends)
         with speaking():
             self._wanted = _probe(mixer.model)
-        weights, changed = stored_weights(base), {}
-        for layer in mixer.layers:
-            old = weights.read(name := f"{layer}.weight").float()
+        weights, dtype = stored_weights(base), getattr(torch, weights_dtype(base, options))
+
+        def folded(name: str) -> torch.Tensor:
+            old = weights.read(name).float()
             weight = old.clone()
             for number, share in blend.experts:
-                if factors := mixer.experts[number].get(layer):
+                if factors := mixer.experts[number].get(name.removesuffix(".weight")):
                     view = weight.T if base.architecture.transposed else weight
                     view += share * factors.dense
-            changed[name] = round_change(old, weight, getattr(torch, weights_dtype(base, options)))
-        save_checkpoint(base, weights.as_stored(changed), space.staged, options.dtype)
+            return round_change(old, weight, dtype)
+
+        changed = StoredValues(base, [f"{layer}.weight" for layer in mixer.layers], folded)
+        save_checkpoint(base, changed, space.staged, options.dtype)
         return open_checkpoint(space.staged)
 
     def measure(self, saved: Checkpoint, space: Workspace) -> Findings:

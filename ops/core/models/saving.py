@@ -3,8 +3,9 @@
 import json
 import math
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -40,27 +41,56 @@ _GENERATION = "generation_config.json"
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
 
 
+class StoredValues(Mapping[str, Tensor]):
+    """Some parameters' values by stored name. Each is made when it is read, and is not kept."""
+
+    def __init__(
+        self, source: Checkpoint, parameters: Iterable[str], value: Callable[[str], Tensor]
+    ) -> None:
+        self._weights, self._value = stored_weights(source), value
+        self._owners: dict[str, list[str]] = {}  # several parameters may share a stored tensor
+        for name in parameters:
+            for stored in self._weights.names[name]:
+                self._owners.setdefault(stored, []).append(name)
+        self._latest: dict[str, Tensor] = {}  # one parameter may fill several, as experts do
+
+    def __getitem__(self, stored: str) -> Tensor:
+        if stored not in self._latest:
+            self._latest = {}
+            values = {name: self._value(name).detach().cpu() for name in self._owners[stored]}
+            self._latest = self._weights.as_stored(values)
+        return self._latest[stored]
+
+    def __contains__(self, stored: object) -> bool:
+        return stored in self._owners
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._owners)
+
+    def __len__(self) -> int:
+        return len(self._owners)
+
+
 def changed_parameters(
     model: Model, source: Checkpoint, exact: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
-    """Parameters that differ from the source's.
+    """Parameters that differ from the source's: themselves, not copies.
 
     `exact` gives, by parameter name, float32 values that the model may hold only rounded.
     """
     weights, changed = stored_weights(source), {}
     for name in weights.names:
         if name in exact or source.adapter:
-            value = exact.get(name, model.net.get_parameter(name)).detach().cpu()
-            if not torch.equal(value, weights.read(name).to(value.dtype)):
+            value = exact[name] if name in exact else model.net.get_parameter(name)
+            if not torch.equal(value.cpu(), weights.read(name).to(value.dtype)):
                 changed[name] = value
     return changed
 
 
-def changed_tensors(
-    model: Model, source: Checkpoint, exact: Mapping[str, Tensor]
-) -> dict[str, Tensor]:
+def changed_tensors(model: Model, source: Checkpoint, exact: Mapping[str, Tensor]) -> StoredValues:
     """The same, by stored name."""
-    return stored_weights(source).as_stored(changed_parameters(model, source, exact))
+    changed = changed_parameters(model, source, exact)
+    return StoredValues(source, changed, changed.__getitem__)
 
 
 def round_adapter(model: Model, source: Checkpoint, dtype: str) -> None:
@@ -82,7 +112,7 @@ def save_checkpoint(
     unrounded: Mapping[str, Tensor] = _NOTHING,
     config: Mapping[str, Any] = _NOTHING,
 ) -> None:
-    """Write a full model, one shard at a time, in the source's layout.
+    """Write a full model, one tensor at a time, in the source's layout.
 
     `unrounded` tensors are stored in float32, and may be new. `config` overrides the source's.
     """
@@ -94,13 +124,14 @@ def save_checkpoint(
         for name, value in unrounded.items()
     }
     same_layout = all(name in old and old[name].dtype == t.dtype for name, t in new.items())
-    for file in dict.fromkeys(files.values()):
-        names = [name for name in files if files[name] == file]
-        with file.open("rb") as original:
-            header = original.read(source.base_tensors[names[0]].start) if same_layout else None
-        _write(
-            folder / file.name, {n: new[n] for n in names}, old, {**changed, **unrounded}, header
-        )
+    headers: dict[Path, bytes | None] = {}
+    for name, file in files.items():
+        if folder / file.name not in headers:
+            with file.open("rb") as original:
+                header = original.read(source.base_tensors[name].start) if same_layout else None
+            headers[folder / file.name] = header
+    wanted = {name: replace(new[name], file=folder / file.name) for name, file in files.items()}
+    _write(headers, wanted, old, [unrounded, changed])
     index = source.base_folder / INDEX_FILE
     _copy(source.companions() | source.evidence(), folder)
     if index.exists() and same_layout:
@@ -123,7 +154,8 @@ def save_checkpoint(
 def save_patch(source: Checkpoint, changed: Mapping[str, Tensor], folder: Path) -> None:
     """Write only the tensors that differ from the full model beneath."""
     tensors = {n: t for n, t in source.tensors.items() if n in changed or n in source.patched}
-    _write(folder / PATCH_WEIGHTS, tensors, tensors, changed, None)
+    wanted = {name: replace(t, file=folder / PATCH_WEIGHTS) for name, t in tensors.items()}
+    _write({folder / PATCH_WEIGHTS: None}, wanted, tensors, [changed])
     base = base_reference(source)
     description = {"format_version": PATCH_VERSION, "base": base, "base_weights": source.base_hash}
     _write_json(folder / PATCH_FILE, description)
@@ -143,7 +175,7 @@ def save_adapter(
         "inference_mode": True,
     }
     _write_json(folder / "adapter_config.json", {**settings, **stated})
-    content = save({name: t.contiguous() for name, t in tensors.items()}, {"format": "pt"})
+    content = save({name: t.cpu().contiguous() for name, t in tensors.items()}, {"format": "pt"})
     (folder / "adapter_model.safetensors").write_bytes(content)
     _copy(source.evidence(), folder)
 
@@ -185,26 +217,45 @@ def _recast(stored: StoredTensor, code: str | None) -> StoredTensor:
 
 
 def _write(
-    path: Path,
+    files: Mapping[Path, bytes | None],
     wanted: Mapping[str, StoredTensor],
     old: Mapping[str, StoredTensor],
-    changed: Mapping[str, Tensor],
-    header: bytes | None,
+    changes: Sequence[Mapping[str, Tensor]],
 ) -> None:
-    """`wanted` gives the file's names, types and shapes."""
-    entries = ((name, t.dtype, t.shape, t.size) for name, t in wanted.items())
-    with path.open("xb") as file:
-        file.write(header or build_header(entries))
-        for name, stored in wanted.items():
-            if name not in changed and stored.dtype == old[name].dtype:
-                file.writelines(old[name].chunks())
-                continue
-            dtype = FLOAT_TYPES[stored.dtype]
-            value = changed[name] if name in changed else read_tensor(old[name])
-            value = value.to(getattr(torch, dtype)).contiguous()
-            if not value.isfinite().all():
-                raise RunError(f"{name} is not finite in {dtype}, so nothing was saved.")
-            file.write(value.view(-1).view(torch.uint8).numpy().data)
+    """`files` have a header or get one. `wanted` gives each tensor's file, type and shape.
+
+    Changes are taken once each and in their own order, so that none has to wait in memory.
+    """
+    waiting = {}
+    for path, header in files.items():
+        own = {name: stored for name, stored in wanted.items() if stored.file == path}
+        header = header or build_header((n, t.dtype, t.shape, t.size) for n, t in own.items())
+        with path.open("xb") as file:
+            file.write(header)
+        starts = accumulate((stored.size for stored in own.values()), initial=len(header))
+        waiting |= dict(zip(own, starts, strict=False))
+
+    def put(name: str, pieces: Iterable[bytes | memoryview]) -> None:
+        with wanted[name].file.open("r+b") as file:
+            file.seek(waiting.pop(name))
+            file.writelines(pieces)
+
+    for changed in changes:
+        for name in filter(waiting.__contains__, changed):
+            put(name, [_encode(name, changed[name], wanted[name])])
+    for name in list(waiting):
+        if wanted[name].dtype == old[name].dtype:
+            put(name, old[name].chunks())
+        else:
+            put(name, [_encode(name, read_tensor(old[name]), wanted[name])])
+
+
+def _encode(name: str, value: Tensor, stored: StoredTensor) -> memoryview:
+    dtype = FLOAT_TYPES[stored.dtype]
+    value = value.detach().to("cpu", getattr(torch, dtype)).contiguous()
+    if value.numel() and not torch.stack(value.aminmax()).isfinite().all():
+        raise RunError(f"{name} is not finite in {dtype}, so nothing was saved.")
+    return value.view(-1).view(torch.uint8).numpy().data
 
 
 def _copy(files: Mapping[str, Path], folder: Path) -> None:

@@ -99,7 +99,7 @@ class LoraUpdate:
         self._down, self._up, self._transposed = down, up, transposed
 
     def added_to(self, weight: Tensor) -> Tensor:
-        update = _SCALE * self._up @ self._down
+        update = _SCALE * self._up.to(weight) @ self._down.to(weight)
         return weight + (update.T if self._transposed else update)
 
 

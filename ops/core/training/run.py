@@ -23,7 +23,7 @@ from tllm.ops.core.models.loading import (
     skeleton,
 )
 from tllm.ops.core.models.model import Model
-from tllm.ops.core.models.saving import changed_parameters, saved_size
+from tllm.ops.core.models.saving import saved_size
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.progress import Stopwatch, log
 from tllm.ops.core.results import Result
@@ -32,7 +32,7 @@ from tllm.ops.core.storage.publishing import Workspace
 from tllm.ops.core.storage.resume import ResumeState
 from tllm.ops.core.text.examples import Formatter
 from tllm.ops.core.text.tokens import Encoder
-from tllm.ops.core.training.export import export
+from tllm.ops.core.training.export import export, merged_weights
 from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.core.training.loop import DivergedError, Loop
 from tllm.ops.core.training.memory import WorkingSet, training_peak
@@ -144,7 +144,7 @@ class _Training(Method[Checkpoint]):
         with ranks.joined(choose_device(options.device)), ExitStack() as stack:
             with timed("prepare"):
                 model = load_for_training(source, options, plan)
-                merged = {n: t.clone() for n, t in changed_parameters(model, source, {}).items()}
+                merged = merged_weights(model, source)
                 method.observe(model)
                 checkpointing = job.settings.gradient_checkpointing
                 trainable = TrainableModel(

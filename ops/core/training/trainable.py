@@ -101,8 +101,11 @@ class TrainableModel:
         return list(map(local, self._parameters.values()))
 
     def tuned(self) -> dict[str, Tensor]:
-        """The trainable parameters, whole and on the CPU, by name."""
-        return {name: whole(parameter) for name, parameter in self._parameters.items()}
+        """The trainable parameters themselves, by name. Shards are gathered, for rank 0 alone."""
+        if not self.sharded:
+            return {name: parameter.detach() for name, parameter in self._parameters.items()}
+        gathered = ((name, whole(parameter)) for name, parameter in self._parameters.items())
+        return {name: value for name, value in gathered if ranks.rank() == 0}
 
     def copy(self) -> Vector:
         return [weight.clone() for weight in self.weights]

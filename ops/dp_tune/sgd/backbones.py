@@ -1,7 +1,8 @@
 """A frozen model as a source of features, and how a linear head on them becomes a checkpoint."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -82,7 +83,7 @@ class Backbone:
     def __init__(self, checkpoint: Checkpoint, options: RunOptions) -> None:
         self._checkpoint, shape = checkpoint, checkpoint.architecture
         self._head = _ENCODER_HEADS[shape.model_type] if shape.is_encoder else ()
-        self._merged: dict[str, Tensor] = {}
+        self._merged: Mapping[str, Tensor] = {}
         if self._head:
             self._net = load_stock(AutoModel, checkpoint, options)
         else:
@@ -102,13 +103,13 @@ class Backbone:
         mixed = states[:, 0] + _MEAN_GAIN * mean
         return nn.functional.layer_norm(mixed, mixed.shape[1:]).cpu()
 
-    def with_head(self, head: Tensor) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    def with_head(self, head: Tensor) -> tuple[Mapping[str, Tensor], dict[str, Any]]:
         """The tensors and config with which stock transformers gives features @ headᵀ."""
         classifiers: Any = AutoModelForSequenceClassification._model_mapping
         name = classifiers[type(skeleton(self._checkpoint).config)].__name__
         config: dict[str, Any] = {"architectures": [name]}
         if not self._head:
-            return self._merged | {"score.weight": head}, config
+            return ChainMap({"score.weight": head}, self._merged), config
         depth, width = self._checkpoint.architecture.depth, head.shape[1]
         stored = next(name for name in self._checkpoint.tensors if "encoder.layer.0." in name)
         prefix, eye = stored.partition("encoder.layer.")[0], torch.eye(width)

@@ -13,11 +13,10 @@ from tllm.ops.core.checkpoints.files import Checkpoint
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.models.likelihood import loss_per_token, token_scores
 from tllm.ops.core.models.loading import load_tokenizer
-from tllm.ops.core.models.saving import changed_parameters
 from tllm.ops.core.text.examples import Example, Formatter, Preview, running_text
 from tllm.ops.core.text.seed_prompts import TEXT_STARTS
 from tllm.ops.core.text.tokens import Encoder
-from tllm.ops.core.training.export import export
+from tllm.ops.core.training.export import export, merged_weights
 from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.core.training.memory import WorkingSet
 from tllm.ops.core.training.parameters import unfreeze
@@ -68,9 +67,7 @@ class Causal(PerSampleGradModel):
         self._words = private_formatter(job.checkpoint, job.settings.chat, job.settings.window)
         self._model = model = load_for_training(job.checkpoint, job.options, plan)
         refuse_mixing(model)
-        self._merged = {
-            n: t.clone() for n, t in changed_parameters(model, job.checkpoint, {}).items()
-        }
+        self._merged = merged_weights(model, job.checkpoint)
         unfreeze(model.net, model.architecture, plan, job.options.seed)
         self._parameters = {n: p for n, p in model.net.named_parameters() if p.requires_grad}
         self.weights = [parameter.detach() for parameter in self._parameters.values()]
@@ -151,7 +148,7 @@ class Causal(PerSampleGradModel):
         return loss_per_token(token_scores(self._model, examples, "Scoring public rows"))
 
     def save(self, folder: Path) -> float:
-        tuned = {name: parameter.detach().cpu() for name, parameter in self._parameters.items()}
+        tuned = {name: parameter.detach() for name, parameter in self._parameters.items()}
         return export(self._job, self._plan, tuned, self._merged, folder)
 
     def default_rate(self, steps: int) -> float:

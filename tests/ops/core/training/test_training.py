@@ -10,6 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from peft import PeftModel
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing import assert_close
 
 from support import (
@@ -24,6 +25,7 @@ from support import (
     torchrun,
     weights,
 )
+from tllm.ops.core.training import export
 from tllm.ops.core.training import run as run_module
 from tllm.ops.core.training.batching import batch_at, micro_batches
 from tllm.ops.core.training.settings import TrainSettings, make_plan
@@ -226,3 +228,28 @@ def test_micro_batches_keep_to_the_budget_and_share_out_evenly(lengths, budget, 
     assert sorted(row for group in groups for row in group) == list(range(len(lengths)))
     assert len(groups) % ranks == 0
     assert all(len(g) == 1 or sum(lengths[row] for row in g) <= budget for g in groups)
+
+
+def test_saving_lets_go_of_each_tensor_before_it_makes_the_next(sft, tmp_path, monkeypatch):
+    made, most, round_change = [], [], export.round_change
+
+    def watched(*arguments):
+        most.append(sum(not storage.expired() for storage in made))
+        rounded = round_change(*arguments)
+        made.append(StorageWeakRef(rounded.untyped_storage()))
+        return rounded
+
+    assert sft("--steps", 1, "--adapter", out="adapter").status == 0
+    monkeypatch.setattr(export, "round_change", watched)
+    assert sft("--steps", 1, "--lora-rank", 2, model=tmp_path / "adapter").status == 0
+    assert most == [0] * 4 * 7  # the layers of four blocks, once each
+
+
+@pytest.mark.parametrize("flags", [(), ("--lora-targets", "q_proj")])
+def test_a_merged_adapter_does_not_count_as_trainings_own_change(sft, tiny, tmp_path, flags):
+    assert sft("--steps", 2, "--adapter", out="adapter").status == 0
+    idle = sft("--steps", 1, "--lr", 1e-30, *flags, model=tmp_path / "adapter")
+    assert (idle.status, "changed no weight" in idle.stderr) == (1, True)
+    assert sft("--steps", 1, "--lr", 1e-6, *flags, model=tmp_path / "adapter").status == 0
+    expected = PeftModel.from_pretrained(stock(tiny("llama")), tmp_path / "adapter")(TOKENS).logits
+    assert_close(stock(tmp_path / "out")(TOKENS).logits, expected, atol=5e-3, rtol=0)
