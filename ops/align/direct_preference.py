@@ -82,6 +82,9 @@ class DPO(TrainingMethod):
         size = self.plan.batch_size
         return _Preferring(trainable, trained, self._start, self._beta, size, self._seed)
 
+    def observe_again(self, exact: Model) -> None:
+        self._start = torch.tensor(log_probabilities(exact, self._examples))
+
     def measure(self, saved: Model, log: Sequence[LogRow]) -> Findings:
         numbers = range(len(self._examples) // 2)
         sets = {"": subsample(numbers[: self._pairs], SCORED_ROWS), "eval_": numbers[self._pairs :]}

@@ -1,5 +1,6 @@
 """Distillation on benign prompts, and how far it moves the student towards its teacher."""
 
+import gc
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -20,10 +21,11 @@ from tllm.ops.core.text.conversations import Turn
 from tllm.ops.core.text.examples import Example
 from tllm.ops.core.text.prompts import Prompt
 from tllm.ops.core.text.samples import Sample
+from tllm.ops.core.training.frozen_base import is_coarse, load_for_scoring, load_for_training
 from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.core.training.loop import Loop
 from tllm.ops.core.training.memory import WorkingSet
-from tllm.ops.core.training.run import load_for_training
+from tllm.ops.core.training.parameters import unfreeze
 from tllm.ops.core.training.steps import LogRow
 from tllm.ops.core.training.trainable import TrainableModel
 
@@ -99,6 +101,13 @@ class Distillation(SFT):
         trainable = TrainableModel(model, self.plan, job.options.seed, checkpointing=checkpointing)
         with torch.enable_grad():
             Loop(SFT(job, own, [], closed=False).train_step(trainable), self.plan).run()
+        if is_coarse(self.plan.base_dtype):  # like the result, it is read on the stored base
+            tuned, options = trainable.tuned(), job.options
+            del model, trainable
+            gc.collect()
+            model = load_for_scoring(job.checkpoint, options, self.plan.base_dtype)
+            unfreeze(model.net, model.architecture, self.plan, options.seed)
+            model.net.load_state_dict(tuned, strict=False)
         return self._states(model)
 
     def measure(self, saved: Model, log: Sequence[LogRow]) -> Findings:

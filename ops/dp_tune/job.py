@@ -119,8 +119,11 @@ def _labels(units: Sequence[Unit], settings: PrivacySettings) -> list[str]:
         if settings.labels:
             raise InputError("--labels is for a classifier, but the rows have no 'label'.")
         return []
-    if settings.full or settings.adapter or settings.lora_rank or settings.lora_targets:
-        raise InputError("A classifier tunes only its head. Drop --full, --adapter and LoRA flags.")
+    lora = settings.lora_rank or settings.lora_targets or settings.base_dtype != "auto"
+    if settings.full or settings.adapter or lora:
+        raise InputError(
+            "A classifier tunes only its head. Drop --full, --adapter, --base-dtype and LoRA flags."
+        )
     labels = label_list(units, settings.labels)
     if not settings.labels:
         check_common(units)

@@ -18,12 +18,13 @@ from tllm.ops.core.lifecycle.operation import current_call
 from tllm.ops.core.lifecycle.outputs import evidence_name
 from tllm.ops.core.models.devices import choose_device
 from tllm.ops.core.models.likelihood import loss_per_token, token_scores
-from tllm.ops.core.models.loading import check_loadable, load_model, skeleton
+from tllm.ops.core.models.loading import check_loadable, skeleton
 from tllm.ops.core.progress import log, warn
 from tllm.ops.core.secure_random import SecureRandom
 from tllm.ops.core.storage.publishing import Workspace
 from tllm.ops.core.storage.resume import ResumeState
 from tllm.ops.core.text.examples import PREVIEWED
+from tllm.ops.core.training.frozen_base import load_for_scoring
 from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.core.training.loop import Loop
 from tllm.ops.core.training.memory import training_peak
@@ -75,6 +76,7 @@ class PrivateTuning(Method[Checkpoint]):
             "epsilon_before": spent(request.ledger.charges, allowance.delta),
             "lora_rank": plan.lora_rank if request.task == "causal" else 0,
             "modules": plan.modules,
+            "base_dtype": plan.base_dtype,
         }
         self._details = {"ledger": str(request.ledger.path), "plan": self.settings}
 
@@ -229,6 +231,6 @@ def _measure(
         accuracy = mean_of(correct(job, saved, request.public))
         return {"eval_accuracy": accuracy.value}, uncertainty({"eval_accuracy": accuracy})
     words = private_formatter(saved, job.settings.chat, job.settings.window)
-    model = load_model(saved, job.options.replace(dtype="auto"))
+    model = load_for_scoring(saved, job.options, job.settings.base_dtype)
     scores = token_scores(model, all_examples(words, request.public), "Scoring")
     return {"eval_loss": loss_per_token(scores)}, {}

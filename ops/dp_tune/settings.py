@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.options import DEFAULT_MODEL, unnamed_model
 from tllm.ops.core.settings import Names, Settings
-from tllm.ops.core.training.settings import DEFAULT_WINDOW, TrainSettings
+from tllm.ops.core.training.settings import DEFAULT_WINDOW, BaseDtype, TrainSettings
 
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 Clipping = Literal["fixed", "automatic"]
@@ -55,6 +55,8 @@ class PrivacySettings(Settings):
     """Layers for LoRA. Default: all linear."""
     adapter: bool = False
     """Save a PEFT adapter."""
+    base_dtype: BaseDtype = "auto"
+    """Type to hold LoRA's frozen base in while training; nf4 is QLoRA's 4 bits."""
     full: bool = False
     """Tune every weight, which is slow."""
     micro_batch_tokens: Annotated[int, Field(gt=7)] = 1024
@@ -73,6 +75,8 @@ class PrivacySettings(Settings):
     def check(self) -> None:
         if self.full and (self.lora_rank or self.lora_targets or self.adapter):
             raise InputError("--full tunes every weight, so it takes no LoRA flag or --adapter.")
+        if self.full and self.base_dtype != "auto":
+            raise InputError("--base-dtype is for LoRA, and --full has none. Drop one.")
         if self.clip and self.clipping == "automatic":
             raise InputError("--clipping automatic has no bound. Drop --clip.")
 
@@ -88,6 +92,7 @@ class PrivacySettings(Settings):
             else self.lora_rank,
             lora_targets=self.lora_targets,
             adapter=self.adapter,
+            base_dtype=self.base_dtype,
             micro_batch_tokens=self.micro_batch_tokens,
             window=self.window,
             chat=self.chat,

@@ -12,9 +12,9 @@ from tllm.ops.core.models.loading import load_model
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.progress import warn
 from tllm.ops.core.text.examples import Example
+from tllm.ops.core.training.frozen_base import load_for_training
 from tllm.ops.core.training.loop import Loop
 from tllm.ops.core.training.memory import WorkingSet, training_peak
-from tllm.ops.core.training.run import load_for_training
 from tllm.ops.core.training.settings import TrainPlan, TrainSettings, make_plan
 from tllm.ops.core.training.steps import SFT_DEFAULTS, SFTStep
 from tllm.ops.core.training.trainable import TrainableModel

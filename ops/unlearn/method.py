@@ -137,6 +137,11 @@ class Unlearning(TrainingMethod):
             self._details["probe"] = {"layer": probe.layer, "accuracy": probe.accuracy}
         return Unlikelihood(recipe, probe)
 
+    def observe_again(self, exact: Model) -> None:
+        self._forget_before = row_probabilities(exact, self._reported.examples, "forget")
+        self._retain_before = row_probabilities(exact, self._reported_retain, "retain")
+        self._text_before = loss_per_token(token_scores(exact, reported(self._text), "Perplexity"))
+
     def measure(self, saved: Model, log: Sequence[LogRow]) -> Findings:
         forget = Knowledge(saved, self._reported)
         retain = row_probabilities(saved, self._reported_retain, "retain")

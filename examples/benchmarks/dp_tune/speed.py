@@ -23,9 +23,10 @@ from inputs import wikitext
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.secure_random import SecureRandom
 from tllm.ops.core.text.examples import Example, running_text
+from tllm.ops.core.training.frozen_base import load_for_training
 from tllm.ops.core.training.job import open_job
 from tllm.ops.core.training.parameters import unfreeze
-from tllm.ops.core.training.run import formatter, load_for_training
+from tllm.ops.core.training.run import formatter
 from tllm.ops.core.training.steps import cross_entropy
 from tllm.ops.core.training.trainable import TrainableModel
 from tllm.ops.dp_tune import PrivacySettings

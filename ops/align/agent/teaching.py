@@ -86,6 +86,9 @@ class Teaching(TrainingMethod):
     def train_step(self, trainable: TrainableModel) -> TrainStep:
         return self._inner.train_step(trainable)
 
+    def observe_again(self, exact: Model) -> None:
+        self._inner.observe_again(exact)
+
     def measure(self, saved: Model, log: Sequence[LogRow]) -> Findings:
         fitted = self._inner.measure(saved, log)
         metrics = {"loss": fitted.metrics["loss"]} | self._logged

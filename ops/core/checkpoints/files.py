@@ -242,7 +242,10 @@ def _open_folder(folder: Path, hub_name: str | None, base: str | None, depth: in
 def _plain_config(path: Path, where: str) -> dict[str, Any]:
     config = read_json(path)
     if config.get("quantization_config"):
-        raise InputError(f"{where}: quantised (quantization_config). Use the unquantised model.")
+        raise InputError(
+            f"{where}: quantised (quantization_config). Use the unquantised model. To train in "
+            "as little memory, add --base-dtype nf4 --adapter; PEFT loads that adapter on either."
+        )
     if named := re.search(r'"\w*_implementation": [^,]*?"[^",]*/[^"]*"', json.dumps(config)):
         raise InputError(f"{where}: its config would run code from the hub. Remove {named[0]}.")
     return config

@@ -37,6 +37,7 @@ _ROUTER = re.compile("Router|Gating$|Gate$")
 _NORM = re.compile("(RMS|Layer)Norm$")
 _NORM_AFTER_MLP = re.compile(r"post_?(feedforward|mlp|ffn|norm2)|^final_layer_norm$")
 _MIXER_OUTPUT = re.compile(r"(\b|_)(o|o_b|out|output|c)(_proj)?(\.linear|\.dense)?$|\.dense$")
+_PLAIN = {"FalconLinear", "Linear4bit"}
 _KERNEL_LOOKUP = "transformers.utils.import_utils.is_flash_attn_kernel_fallback_available"
 _SKELETONS: dict[bytes, Any] = {}  # a command asks for the same one several times
 
@@ -170,8 +171,8 @@ def _dense_layers(
         routing = own in {"experts", "gate", "router", "shared_expert_gate"} or _is_a(
             child, _ROUTER
         )
-        # A subclass may do anything with its weight. Falcon's is the usual product.
-        if type(child) in {nn.Linear, Conv1D} or type(child).__name__ == "FalconLinear":
+        # A subclass may do anything with its weight. Falcon's and bitsandbytes' multiply.
+        if type(child) in {nn.Linear, Conv1D} or type(child).__name__ in _PLAIN:
             if not routing:
                 yield f"{name}.{own}", child, mixing
         elif not routing and not _is_a(child, _NORM):

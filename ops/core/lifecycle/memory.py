@@ -11,6 +11,7 @@ from tllm.ops.core.checkpoints.files import Checkpoint, ModelFiles
 from tllm.ops.core.options import RunOptions
 
 if TYPE_CHECKING:
+    import torch
     from torch import nn
 
 LIBRARIES = 700 * 2**20  # torch and transformers in main memory; on a GPU, its context and kernels
@@ -21,13 +22,15 @@ MemoryEstimate = dict[str, int]
 class Footprint:
     """The bytes that one language model takes, and that each kind of work on it adds."""
 
-    def __init__(self, checkpoint: Checkpoint, options: RunOptions) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, options: RunOptions, dtype: "torch.dtype | None" = None
+    ) -> None:
         from tllm.ops.core.models.devices import choose_device, compute_dtype, has_bfloat16
         from tllm.ops.core.models.loading import skeleton, weights_dtype
 
         device, net = choose_device(options.device), skeleton(checkpoint)
         self.net, self.shape, self.autocasts = net, checkpoint.architecture, has_bfloat16(device)
-        dtype = compute_dtype(device, weights_dtype(checkpoint, options), options.dtype)
+        dtype = dtype or compute_dtype(device, weights_dtype(checkpoint, options), options.dtype)
         self.itemsize: int = dtype.itemsize
         self.parameters: int = sum(parameter.numel() for parameter in net.parameters())
         self.blocks: list[nn.Module] = list(map(net.get_submodule, self.shape.blocks))
@@ -36,15 +39,12 @@ class Footprint:
         self._cached = _cached(config) * len(self.blocks)
         # The files are mapped, so they count too wherever the model is a converted copy of them.
         converted = checkpoint.dtype != "float32" or self.shape.transposed
-        self.files = (device.type == "cpu") * converted * _stored_bytes(checkpoint)
+        self.mapped = (device.type == "cpu") * _stored_bytes(checkpoint)
+        self.loading: int = self.weights + converted * self.mapped
 
     @property
     def weights(self) -> int:
         return self.itemsize * self.parameters
-
-    @property
-    def loading(self) -> int:
-        return self.weights + self.files
 
     def logits(self, tokens: int) -> int:
         return 4 * tokens * self.shape.vocabulary
@@ -57,6 +57,12 @@ class Footprint:
     def reading(self, longest: int = 0) -> int:
         """The peak in scoring rows of up to `longest` tokens."""
         return max(self.loading, self.weights + self.one_pass(longest))
+
+    def streaming(self, longest: int) -> int:
+        """As `reading`, with only one block at a time on the device."""
+        sizes = [sum(p.numel() for p in block.parameters()) for block in self.blocks]
+        resident = self.parameters - sum(sizes) + max(sizes)
+        return self.mapped + self.itemsize * resident + self.one_pass(longest)
 
     def generating(self, rows: int, new: int, prompt: int = USUAL_TOKENS) -> int:
         """The peak in adding `new` tokens to a batch of prompts."""

@@ -1,11 +1,15 @@
 """Every choice that depends on the device: which one, its number types, and its memory."""
 
 import inspect
+import logging
 import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, TypeVar
 
 import torch
@@ -25,10 +29,31 @@ _NO_MEMORY = re.compile(
 )
 
 
+@cache
+def _keep_bitsandbytes_off_the_hub() -> None:
+    """It has no switch for this, and PEFT imports it wherever it is installed.
+
+    It fetches a kernel on a CPU with AVX-512 BF16 and on MPS, and manages without if that fails.
+    """
+    if not (find_spec("bitsandbytes") and find_spec("kernels")):
+        return
+    kernels: Any = import_module("kernels")
+    fetch = kernels.get_kernel
+
+    def get_kernel(repo_id: str, *arguments: Any, **named: Any) -> Any:
+        if "bitsandbytes" in repo_id:
+            raise ImportError("tllm runs no code from the hub")
+        return fetch(repo_id, *arguments, **named)
+
+    kernels.get_kernel = get_kernel
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+
+
 def choose_device(name: str) -> torch.device:
     """`auto` is this rank's accelerator if there is one, else the CPU. Every load begins here."""
     # On CUDA, transformers would fetch kernels from the hub and run them, inside diffusers too.
     os.environ["USE_HUB_KERNELS"] = "NO"
+    _keep_bitsandbytes_off_the_hub()
     if name.startswith("mps") and world_size() > 1:
         raise InputError("Processes cannot share work on MPS. Drop torchrun, or use --device cpu.")
     if name == "auto":
@@ -110,10 +135,12 @@ def _spread(skeleton: Any, dtype: torch.dtype) -> str | dict[str, Any]:
     return dict(infer_auto_device_map(skeleton, get_balanced_memory(skeleton, **shared), **shared))
 
 
-def placement(skeleton: Any, weights: str, options: RunOptions) -> dict[str, Any]:
+def placement(
+    skeleton: Any, weights: str, options: RunOptions, dtype: torch.dtype | None = None
+) -> dict[str, Any]:
     """The `dtype` and `device_map` with which `from_pretrained` loads such `weights`."""
     device = choose_device(options.device)
-    dtype = compute_dtype(device, weights, options.dtype)
+    dtype = dtype or compute_dtype(device, weights, options.dtype)
     if device.type == "cpu":
         return {"dtype": dtype, "device_map": None}
     return {
@@ -126,6 +153,18 @@ def empty_cache() -> None:
     """Hand the accelerator's unused memory back."""
     if (found := torch.accelerator.current_accelerator(check_available=True)) is not None:
         getattr(torch.get_device_module(found), "empty_cache", torch.accelerator.empty_cache)()
+
+
+def free_memory(options: RunOptions) -> int | None:
+    """Bytes that are free on the accelerators that a model would take, if they can tell."""
+    if (device := choose_device(options.device)).type == "cpu":
+        return None
+    empty_cache()
+    indices = range(torch.accelerator.device_count()) if options.device_map else [device.index]
+    try:
+        return sum(torch.accelerator.get_memory_info(index)[0] for index in indices)
+    except RuntimeError:
+        return None
 
 
 def peak_device_memory() -> int | None:

@@ -98,15 +98,28 @@ def weights_dtype(checkpoint: Checkpoint, options: RunOptions) -> str:
     return checkpoint.dtype if options.dtype == "auto" else options.dtype
 
 
-def load_model(checkpoint: Checkpoint, options: RunOptions) -> Model:
-    """The frozen model, with any patch applied and any adapter merged."""
-    device = choose_device(options.device)
+def load_model(
+    checkpoint: Checkpoint, options: RunOptions, dtype: torch.dtype | None = None
+) -> Model:
+    """The frozen model, with any patch applied and any adapter merged.
+
+    `dtype` overrides the device's choice.
+    """
     check_loadable(checkpoint, options)
     tokenizer = load_tokenizer(checkpoint)
+    placed = placement(skeleton(checkpoint), weights_dtype(checkpoint, options), options, dtype)
+    net = load_net(checkpoint, **placed)
+    if placed["device_map"] is None:
+        speed_up(net)
+    return examine(net, tokenizer, checkpoint.architecture, str(checkpoint.folder))
+
+
+def load_net(checkpoint: Checkpoint, **placed: Any) -> Any:
+    """Its modules alone. `placed` tells `from_pretrained` where and how to hold the weights."""
     net = type(skeleton(checkpoint)).from_pretrained(
         checkpoint.base_folder,
         attn_implementation=None,  # the default, whatever the config names
-        **placement(skeleton(checkpoint), weights_dtype(checkpoint, options), options),
+        **placed,
         use_safetensors=True,
         use_kernels=False,  # on CUDA the default fetches code from the hub and runs it
         trust_remote_code=False,
@@ -124,10 +137,7 @@ def load_model(checkpoint: Checkpoint, options: RunOptions) -> Model:
     for name, parameter in net.named_parameters():
         if parameter.numel() and not torch.stack(parameter.aminmax()).isfinite().all():
             raise InputError(f"{checkpoint.folder}: {name} holds NaN or infinite values.")
-    if device.type == "cpu" and options.device_map is None:
-        speed_up(net)
-    net.eval().requires_grad_(False)
-    return examine(net, tokenizer, checkpoint.architecture, str(checkpoint.folder))
+    return net.eval().requires_grad_(False)
 
 
 def _merge_layer(layer: Any) -> None:

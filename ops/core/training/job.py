@@ -55,4 +55,8 @@ def open_job(
             f"--adapter needs a full model beneath it, and {checkpoint.folder} is not one. "
             "Drop --adapter to get a merged checkpoint."
         )
+    if settings.base_dtype != "auto":
+        from tllm.ops.core.training.frozen_base import check_base  # torch takes seconds to import
+
+        check_base(checkpoint, options, settings.base_dtype)
     return TrainingJob(checkpoint=checkpoint, settings=settings, options=options, out=destination)

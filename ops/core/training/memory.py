@@ -9,9 +9,12 @@ from tllm.ops.core.checkpoints.files import Checkpoint
 from tllm.ops.core.lifecycle.memory import Footprint
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.text.examples import Example
+from tllm.ops.core.training.frozen_base import base_type, is_streamed, quantised_size
 from tllm.ops.core.training.parallel import wants_sharding
 from tllm.ops.core.training.parameters import linear_layers
 from tllm.ops.core.training.settings import TrainPlan
+
+_NF4_BYTES = 0.52  # of a weight, with its share of the scales
 
 
 @dataclass(frozen=True)
@@ -54,16 +57,23 @@ def training_peak(
     checkpointing: bool = False,
 ) -> float:
     """The most bytes in loading, training and scoring."""
-    model = Footprint(source, options if plan.lora_rank else options.replace(dtype="float32"))
+    base = plan.base_dtype
+    model = Footprint(source, options, base_type(options, plan))
+    weights, loading = float(model.weights), float(model.loading)
+    if base == "nf4":
+        weights -= (model.itemsize - _NF4_BYTES) * quantised_size(source)
+        loading = weights + model.mapped
     tuned, (tokens, scored) = tuned_size(model, plan), step.tokens(plan)
-    held = model.weights + 4 * tuned * (bool(plan.lora_rank) + 2 + step.vectors)
-    if model.autocasts and not plan.lora_rank:
+    held = weights + 4 * tuned * (bool(plan.lora_rank) + 2 + step.vectors)
+    if model.autocasts and model.itemsize == 4 and base != "nf4":
         held += 2 * model.parameters  # autocast's copy in 16 bits
-    # On a GPU states have 16 bits, but norms keep float32 ones, and each LoRA a copy of its input.
-    kept = tokens * (3 if model.autocasts else 4) * sum(model.states)
+    # Beside states in 16 bits, norms keep float32 ones, and each LoRA a copy of its input.
+    kept: float = tokens * (3 if model.autocasts or model.itemsize == 2 else 4) * sum(model.states)
     if checkpointing:
         kept = kept / len(model.blocks) + 4 * tokens * model.shape.width * len(model.blocks)
     shards = ranks.world_size() if wants_sharding() else 1
     training = held / shards + kept + step.logits * model.logits(scored)
-    scoring = (Footprint(other, options).reading(tokens) for other in (source, *step.others))
-    return max(model.loading, training, *scoring) + (step.models - 1) * model.weights
+    saved = Footprint(source, options)
+    scoring = saved.streaming if is_streamed(source, options, base) else saved.reading
+    others = (Footprint(other, options).reading(tokens) for other in step.others)
+    return max(loading, training, scoring(tokens), *others) + (step.models - 1) * weights

@@ -1,5 +1,6 @@
 """Training as a method: load, train, save, reload and measure."""
 
+import gc
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -18,13 +19,11 @@ from tllm.ops.core.models.devices import choose_device, peaks
 from tllm.ops.core.models.likelihood import run_examples
 from tllm.ops.core.models.loading import (
     check_loadable,
-    load_model,
     load_tokenizer,
     skeleton,
 )
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.saving import saved_size
-from tllm.ops.core.options import RunOptions
 from tllm.ops.core.progress import Stopwatch, log
 from tllm.ops.core.results import Result
 from tllm.ops.core.storage import cache
@@ -33,6 +32,7 @@ from tllm.ops.core.storage.resume import ResumeState
 from tllm.ops.core.text.examples import Formatter
 from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.training.export import export, merged_weights
+from tllm.ops.core.training.frozen_base import is_coarse, load_for_scoring, load_for_training
 from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.core.training.loop import DivergedError, Loop
 from tllm.ops.core.training.memory import WorkingSet, training_peak
@@ -67,6 +67,10 @@ class TrainingMethod(ABC):
     def trained(self) -> None:  # noqa: B027
         """Take what is needed from the training step, and let go of it."""
 
+    def observe_again(self, exact: Model) -> None:
+        """Training saw a rounded base. Measure anew, on the stored one, what `measure` compares."""
+        self.observe(exact)
+
     @abstractmethod
     def measure(self, saved: Model, log: Sequence[LogRow]) -> Findings:
         """Score the reloaded output, on rank 0 alone."""
@@ -85,11 +89,6 @@ def tune(job: TrainingJob, method: TrainingMethod) -> Result:
 
 def needed_bytes(job: TrainingJob) -> int:
     return 0 if job.settings.adapter else saved_size(job.checkpoint, job.options.dtype)
-
-
-def load_for_training(source: Checkpoint, options: RunOptions, plan: TrainPlan) -> Model:
-    """Tuned weights are float32, or small steps would round away. A LoRA's base need not be."""
-    return load_model(source, options if plan.lora_rank else options.replace(dtype="float32"))
 
 
 class _Training(Method[Checkpoint]):
@@ -178,9 +177,12 @@ class _Training(Method[Checkpoint]):
 
     def measure(self, saved: Checkpoint, space: Workspace) -> Findings:
         log.info("Scoring the saved files.")
+        options, base = self._job.options, self._method.plan.base_dtype
         with self._timed("evaluate"):
-            model = load_model(saved, self._job.options.replace(dtype="auto"))
-            found = self._method.measure(model, self._log)
+            if is_coarse(base):
+                self._method.observe_again(load_for_scoring(self._job.checkpoint, options, base))
+                gc.collect()
+            found = self._method.measure(load_for_scoring(saved, options, base), self._log)
         metrics = found.metrics | {"steps": len(self._log), "update_kept": self._kept}
         details = found.details | self._method.sizes | {"plan": self.settings} | self._details
         details |= peaks() | {"stages": self._timed.stages}

@@ -10,6 +10,7 @@ from tllm.ops.core.checkpoints.architectures import Architecture
 from tllm.ops.core.settings import Settings, Share
 
 Schedule = Literal["linear", "cosine", "constant"]
+BaseDtype = Literal["auto", "float32", "bfloat16", "nf4"]
 DEFAULT_WINDOW = 256
 _DEFAULT_RANK = 16
 _REFERENCE_WIDTH = 4096  # published rates are for 7B models; Adam's best rate goes as 1 / width
@@ -41,6 +42,8 @@ class TrainSettings(Settings):
     """Layers for LoRA, such as q_proj,v_proj. Default: all linear."""
     adapter: bool = False
     """Save a PEFT adapter, not a merged model. Implies LoRA."""
+    base_dtype: BaseDtype = "auto"
+    """Type to hold the frozen base in while training; nf4 is QLoRA's 4 bits. Implies LoRA."""
     micro_batch_tokens: Annotated[int, Field(gt=7)] = 1024
     """Tokens run at once; gradients accumulate over a batch."""
     gradient_checkpointing: bool = False
@@ -55,7 +58,8 @@ class TrainSettings(Settings):
     @property
     def rank(self) -> int:
         """LoRA's, or 0 to tune the weights themselves."""
-        return self.lora_rank or _DEFAULT_RANK * bool(self.adapter or self.lora_targets)
+        implied = self.adapter or self.lora_targets or self.base_dtype != "auto"
+        return self.lora_rank or _DEFAULT_RANK * bool(implied)
 
     @property
     def modules(self) -> tuple[str, ...]:
@@ -87,6 +91,7 @@ class TrainPlan:
     lora_rank: int  # 0 tunes the weights themselves
     modules: tuple[str, ...]  # ends of the names of the linear layers to tune; none means all
     micro_batch_tokens: int
+    base_dtype: BaseDtype = "auto"
 
     @classmethod
     def constant(cls, steps: int, lr: float) -> "TrainPlan":
@@ -136,4 +141,5 @@ def make_plan(
         lora_rank=rank,
         modules=settings.modules,
         micro_batch_tokens=settings.micro_batch_tokens,
+        base_dtype=settings.base_dtype,
     )

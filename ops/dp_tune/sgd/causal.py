@@ -17,10 +17,10 @@ from tllm.ops.core.text.examples import Example, Formatter, Preview, running_tex
 from tllm.ops.core.text.seed_prompts import TEXT_STARTS
 from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.training.export import export, merged_weights
+from tllm.ops.core.training.frozen_base import load_for_training
 from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.core.training.memory import WorkingSet
 from tllm.ops.core.training.parameters import unfreeze
-from tllm.ops.core.training.run import load_for_training
 from tllm.ops.core.training.settings import TrainPlan
 from tllm.ops.dp_tune.data import Unit
 from tllm.ops.dp_tune.sgd.per_sample import (

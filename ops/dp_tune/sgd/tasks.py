@@ -25,6 +25,7 @@ def training_plan(job: TrainingJob, steps: int, batch_size: int, lr: float = 0.0
         lora_rank=settings.lora_rank or 0,
         modules=settings.modules,
         micro_batch_tokens=settings.micro_batch_tokens,
+        base_dtype=settings.base_dtype,
     )
 
 
