@@ -9,12 +9,17 @@ from agreement import CASES, LANGUAGE, ON_CPU, SERVICES, VISION, command_of, dif
 from every_command import RUNS, Inputs
 from pretend_accelerator import plugged_in, products
 from support import tllm
+from tllm.ops.core.checkpoints.files import open_checkpoint
+from tllm.ops.core.generation.readers import takes_batches
+from tllm.ops.core.models import probing
+from tllm.ops.core.models.loading import load_model
+from tllm.ops.core.options import RunOptions
 
 pytestmark = pytest.mark.devices
 
 SPREAD = ("--device-map", "auto")
 SMALLEST = [case for case in RUNS if case not in ON_CPU]
-SLOW = {"unlearn: prism", "watermark embed: optimised", "dp-tune: full"}
+SLOW = {"unlearn: prism", "watermark embed: optimised", "watermark verify", "dp-tune: full"}
 
 
 @pytest.fixture(scope="session")
@@ -68,6 +73,29 @@ def test_across_two_devices(agrees, case):
 )
 def test_other_models_across_two_devices(agrees, case):
     assert agrees(case, *SPREAD, depth=8) == [True, True]
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "granitemoehybrid"])
+@pytest.mark.parametrize(
+    "case", ["edit", "generate: steered", "eval", "align sft: adapter", "dp-tune"]
+)
+def test_experts_and_hybrids_across_two_devices(agrees, case, family):
+    assert agrees(case, *SPREAD, float64=False, family=family, depth=4) == [True, True]
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "granitemoehybrid"])
+@pytest.mark.parametrize("device_map", [None, "auto"])
+def test_a_device_loses_no_speed_up(inputs, family, device_map, monkeypatch):
+    """A speed-up that fails its check is dropped quietly, so results would not show this."""
+    monkeypatch.setattr(probing, "_FOUND", {})
+    checkpoint = open_checkpoint(inputs(family=family, depth=4).get("gpt2"))
+
+    def traits(**options):
+        takes_batches(model := load_model(checkpoint, RunOptions(**options)), 8)
+        return model.traits
+
+    with plugged_in(float64=False):
+        assert traits(device_map=device_map) == traits(device="cpu")
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,12 @@ import shutil
 from functools import cache, partial
 
 import numpy as np
+import torch
+from model_types import tiny_net
 
 import vision_support
 from support import (
+    CONFIGS,
     FACTS,
     FORGET,
     RETAIN,
@@ -16,6 +19,7 @@ from support import (
     background,
     make_encoder,
     make_model,
+    make_tokenizer,
     tllm,
     write_rows,
 )
@@ -115,6 +119,12 @@ _ROWS = {
 }
 
 
+def _any_model(folder, family, depth, seed=0, dtype=torch.float32, chat=False):
+    tiny_net(family, depth, seed).to(dtype).save_pretrained(folder)
+    make_tokenizer(chat=chat).save_pretrained(folder)
+    return folder
+
+
 class Inputs:
     """Each is made once, when a run first names it."""
 
@@ -146,7 +156,8 @@ class Inputs:
             return self._run(name[1:].replace("_", " "), place) / "out"
 
         def shallow(place, **own):
-            return make_model(place, **{"depth": 2} | own | self._models)
+            choices = {"family": "gpt2", "depth": 2} | own | self._models
+            return (make_model if choices["family"] in CONFIGS else _any_model)(place, **choices)
 
         depth = self._models.get("depth", 2)
         encoder = partial(make_encoder, depth=depth)

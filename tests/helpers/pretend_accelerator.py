@@ -88,15 +88,21 @@ def _convolve_backward(gradient, x, weight, *settings):
     return tuple(None if part is None else part.to(x.device) for part in found)
 
 
+def _histogram(x, *settings):
+    """A GPU counts integers too, and mixtures of experts rely on that."""
+    return x.cpu().double().histc(*settings).to(x.dtype).to(x.device)
+
+
 @cache
 def _install():
     torch.ops.load_library(_built())
     torch.utils.rename_privateuse1_backend("sim")
     torch._register_device_module("sim", _Backend())
-    # The CPU has no kernels under these names to fall back on.
+    # The CPU has no such kernels to fall back on.
     operators = torch.library.Library("aten", "IMPL")
     operators.impl("convolution_overrideable", _convolve, "PrivateUse1")
     operators.impl("convolution_backward_overrideable", _convolve_backward, "PrivateUse1")
+    operators.impl("histc", _histogram, "PrivateUse1")
     return operators  # they last as long as this object
 
 
