@@ -146,6 +146,9 @@ example-pipeline: $(INSTALLED)
 reference: $(INSTALLED)
 	$(BIN)/python docs/reference.py > docs/reference.md
 
+# These compare with stock transformers on the CPU, also on a machine with a GPU.
+test test-pretrained: export TLLM_DEVICE = cpu
+
 # The tests start many processes, and each would compile tllm again.
 test: export PYTHONDONTWRITEBYTECODE =
 test: $(INSTALLED)

@@ -53,7 +53,7 @@ CASES = RUNS | {
     "steer heads: gradient": "--model @clip --images @pictures --template {} --first-layer 1 "
     "--ranking gradient --out OUT",
     "steer diffusion: variance": "--model @learning --anchor @learned --strength 0.5 --steps 2 "
-    "--samples 1 --reward brightness --out OUT",
+    "--samples 2 --reward brightness --out OUT",
     "watermark embed: optimised": f"{_TUNED} --corpus @code --key KEY --require p_value<=1",
     "fingerprint create: snapshots": f"--model @gpt2 --independent @other {_KEY}",
     "fingerprint create: images": f"--model @vit --independent @other_vit {_KEY}",

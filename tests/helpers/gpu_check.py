@@ -33,7 +33,8 @@ def report(name, wrong):
 
 
 def _agrees(case, inputs, folder, device, *flags, rounded=False):
-    flags += ("--device", str(device)) * (not flags and case not in ON_CPU - _PRIVATE)
+    if case not in ON_CPU or case in _PRIVATE:
+        flags += ("--device", device.type if "--device-map" in flags else str(device))
     # Training would use mixed precision, whose rounding could hide a fault.
     exact = mock.patch.object(devices, "has_bfloat16", return_value=False)
     try:

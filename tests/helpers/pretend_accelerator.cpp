@@ -248,6 +248,8 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("view", native::view);
   m.impl("unfold", native::unfold);
   m.impl("_reshape_alias", native::_reshape_alias);
+  // torch's stand-in for this one fails on channels-last images.
+  m.impl("native_group_norm", torch::CppFunction::makeFromBoxedFunction<&check_and_run>());
 }
 
 TORCH_LIBRARY_IMPL(_, PrivateUse1, m) {

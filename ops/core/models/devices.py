@@ -50,10 +50,12 @@ def _keep_bitsandbytes_off_the_hub() -> None:
 
 
 def choose_device(name: str) -> torch.device:
-    """`auto` is this rank's accelerator if there is one, else the CPU. Every load begins here."""
+    """`auto` is $TLLM_DEVICE, or this rank's accelerator, or the CPU. Every load begins here."""
     # On CUDA, transformers would fetch kernels from the hub and run them, inside diffusers too.
     os.environ["USE_HUB_KERNELS"] = "NO"
     _keep_bitsandbytes_off_the_hub()
+    if name == "auto":
+        name = os.environ.get("TLLM_DEVICE") or name
     if name.startswith("mps") and world_size() > 1:
         raise InputError("Processes cannot share work on MPS. Drop torchrun, or use --device cpu.")
     if name == "auto":

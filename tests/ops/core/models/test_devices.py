@@ -43,6 +43,30 @@ def test_auto_is_this_ranks_accelerator(monkeypatch):
     assert devices.choose_device("auto") == CPU
 
 
+def test_a_variable_names_the_default_and_a_flag_wins(monkeypatch):
+    with plugged_in() as device, monkeypatch.context() as patch:
+        patch.setenv("TLLM_DEVICE", "cpu")
+        assert (devices.choose_device("auto"), devices.choose_device("sim")) == (CPU, device)
+
+
+def test_ranks_do_not_share_mps(monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("mps"))
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert devices.choose_device("auto") == CPU
+    with pytest.raises(InputError, match="Drop torchrun"):
+        devices.choose_device("mps")
+
+
+@pytest.mark.parametrize(
+    ("chip", "native"), [("Apple M1", False), ("Apple M1 Max", False), ("Apple M2 Pro", True)]
+)
+def test_apples_first_chips_only_emulate_bfloat16(monkeypatch, chip, native):
+    monkeypatch.setattr(torch.backends.mps, "get_name", lambda: chip)
+    monkeypatch.setattr(torch.backends.mps, "is_macos_or_newer", lambda *_: True)
+    assert devices.has_bfloat16(torch.device("mps")) == native
+
+
 @pytest.mark.parametrize("float64", [True, False])
 def test_float64_goes_to_the_cpu_only_if_it_must(float64):
     with plugged_in(float64=float64) as device:
