@@ -5,7 +5,17 @@ from functools import cache
 import pytest
 import torch
 
-from agreement import CASES, LANGUAGE, ON_CPU, SERVICES, VISION, command_of, differences, run
+from agreement import (
+    CASES,
+    COARSE,
+    LANGUAGE,
+    ON_CPU,
+    SERVICES,
+    VISION,
+    command_of,
+    differences,
+    run,
+)
 from every_command import RUNS, Inputs
 from pretend_accelerator import plugged_in, products
 from support import tllm
@@ -40,7 +50,7 @@ def agrees(inputs, tmp_path_factory):
         wanted, before = on_cpu(case, **models), products()
         with plugged_in(float64=float64, bfloat16=bfloat16):
             found = run(case, inputs(**models), folder, "--debug", *flags)
-        wrong = differences(wanted, found, rounded=bfloat16)
+        wrong = differences(wanted, found, rounded=bfloat16 or case in COARSE)
         assert not wrong, "\n".join(wrong)
         return [now > then for now, then in zip(products(), before, strict=True)]
 

@@ -10,6 +10,7 @@ from random import Random
 from tempfile import TemporaryDirectory
 from unittest import mock
 
+import torch
 from safetensors.torch import load_file
 
 from every_command import RUNS
@@ -46,6 +47,8 @@ CASES = RUNS | {
     "eval: unlearning": f"--model @@align_sft {_SETS} --relearn --relearn-steps 1 --quantize",
     "diff: answers": "@gpt2 @@align_sft --prompts @forget --max-new-tokens 2",
     "align sft: adapter": f"{_TUNED} --data @forget --adapter --gradient-checkpointing",
+    "align sft: 16-bit base": f"{_TUNED} --data @forget --base-dtype bfloat16",
+    "align sft: 4-bit base": f"{_TUNED} --data @forget --base-dtype nf4",
     "align experts: routers": f"{RUNS['align experts']} {_REWARDS} --steps 1",
     "align modalities: tokens": f"{RUNS['align modalities']} --epochs 1 --token-weight 0.1",
     "align attributes: baselines": "--model @vlm --data @pictures --epochs 0.5 --out OUT",
@@ -64,6 +67,8 @@ CASES = RUNS | {
 ON_CPU = {"inspect", "diff", "align experts", "steer export", "simulate-market"}
 ON_CPU |= {"dp-tune plan", "dp-tune account", "fingerprint transfer"}
 ON_CPU |= {c for c in RUNS if c.startswith(("align agent ", "align preferences", "mpc-infer"))}
+# These round on every device, so they agree only as bfloat16 does.
+COARSE = {"align sft: 16-bit base", "align sft: 4-bit base"}
 # These run until they are stopped. `mpc-infer` starts both.
 SERVICES = {"mpc-infer dealer", "mpc-infer serve"}
 _VISION = ("align modalities", "align attributes", "steer heads", "steer diffusion")
@@ -116,7 +121,8 @@ def run(case, inputs, folder, *flags):
     source = Path(arguments[1] if arguments[0] == "--model" else folder / "none")
     folder.mkdir()
     try:
-        with _repeatable():
+        # bitsandbytes would compile its fallbacks, once for each shape.
+        with _repeatable(), torch.compiler.set_stance("force_eager"):
             ran = tllm(*command.split(), *arguments, "--json", "--quiet", *flags)
         before, after = _tensors(source), _tensors(folder / "out")
     finally:

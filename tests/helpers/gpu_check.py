@@ -12,7 +12,7 @@ import torch
 import transformers
 
 import edit_timing
-from agreement import CASES, LANGUAGE, ON_CPU, SERVICES, differences, run
+from agreement import CASES, COARSE, LANGUAGE, ON_CPU, SERVICES, differences, run
 from every_command import Inputs
 from support import ROOT
 from tllm.ops.core.errors import InputError
@@ -40,7 +40,8 @@ def _agrees(case, inputs, folder, device, *flags, rounded=False):
     try:
         wanted = run(case, inputs, folder, "--device", "cpu")
         with nullcontext() if rounded else exact:
-            return differences(wanted, run(case, inputs, folder, *flags), rounded=rounded)
+            found = run(case, inputs, folder, *flags)
+        return differences(wanted, found, rounded=rounded or case in COARSE)
     except Exception as error:  # the other commands should still be tried
         return [repr(error)]
 
