@@ -14,7 +14,7 @@ MODEL ?= $(SMALL)
 .SECONDARY:
 .DELETE_ON_ERROR:
 
-BENCHMARKS := data faq edit unlearn steer dp-tune mpc-infer watermark fingerprint similarity noise masked \
+BENCHMARKS := model-types data faq edit unlearn steer dp-tune mpc-infer watermark fingerprint similarity noise masked \
 	agent experts heads diffusion modalities attributes market preferences interference
 .PHONY: all $(BENCHMARKS)
 all: $(BENCHMARKS)

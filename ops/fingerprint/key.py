@@ -26,7 +26,7 @@ class FingerprintKey(Key):
     names: list[str]
     prompts: list[str]
     calibration: dict[Access, list[float]]  # scores of independent models that fitting never saw
-    start_tokens: int = 0  # such as BOS, which changes the answers to queries this short
+    start_tokens: int | None = None  # such as BOS, which changes the answers to queries this short
 
 
 def bucket(answer: str, kind: Kind) -> int:

@@ -1,6 +1,7 @@
 """What it takes for a model type to count as working. Every check is against stock transformers."""
 
 import shlex
+import shutil
 from functools import cache
 
 import torch
@@ -9,11 +10,12 @@ from torch.testing import assert_close
 from transformers import AutoConfig
 
 from every_command import Inputs
-from support import load, make_tokenizer, tllm, weights
+from support import FACT, load, make_tokenizer, tllm, weights, write_rows
 from tllm.ops.core.generation.decoding import generate
 from tllm.ops.core.models.forward import final_states
 from tllm.ops.core.models.packing import pack
 from tllm.ops.core.options import Sampling
+from tllm.ops.core.storage.private_data import ledger_folder
 
 # The first are short enough to be packed. The others pass every window and chunk of a tiny model.
 SHORT = [[*range(5, 12)], [5, 6, 7, 40, 41], [9]]
@@ -50,7 +52,7 @@ def whole_stock(folder):
     """With any vision tower. A tensor that is missing or left over is a failure."""
     kind = stock_class(AutoConfig.from_pretrained(folder))
     net, info = kind.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
-    assert not info["missing_keys"] and not info["unexpected_keys"], info
+    assert not [*info["missing_keys"], *info["unexpected_keys"]], info
     return net.eval().requires_grad_(False)
 
 
@@ -88,7 +90,7 @@ class Trial(Inputs):
         written = {"OUT": place / "out", "KEY": place / "key", "FRESH": place / "ledger"}
         parts = (word.partition("@") for word in shlex.split(line))
         words = [f"{a}{self.get(b)}" if at else written.get(a, a) for a, at, b in parts]
-        self.forget_budgets()
+        shutil.rmtree(ledger_folder("").parent, ignore_errors=True)  # the rows repeat
         ran = tllm(*words)
         assert ran.status == 0, ran.stderr.strip().splitlines()[-1]
         return ran
@@ -101,6 +103,8 @@ class Trial(Inputs):
         }
         if name in lines:
             return self.run(lines[name], name).result["output"]
+        if name == "fact":
+            return write_rows(self._root / "fact.jsonl", [FACT])
         return self._base if name == "base" else self._shared.get(name)
 
     def check_tuning(self):
@@ -112,6 +116,14 @@ class Trial(Inputs):
         before, after = whole_stock(self._base), whole_stock(tuned)
         assert self._loss(after) < self._loss(before) - 0.05, "The tuning was lost."
         check_logits(load(tuned), after)
+
+    def check_edit(self):
+        """Stock transformers gives the new answer, which it did not give before."""
+        line = "edit --model @base --facts @fact --no-chat --collapse-ratio 1e9 --out OUT"
+        edited = whole_stock(self.run(line, "edit").result["output"])
+        asked, (answer,) = _tokenizer()([FACT["prompt"], f" {FACT['target']}"]).input_ids
+        assert stock_logits(whole_stock(self._base), asked)[-1].argmax() != answer
+        assert stock_logits(edited, asked)[-1].argmax() == answer, "The edit was lost."
 
     def _loss(self, net):
         losses = []
