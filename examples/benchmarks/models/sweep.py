@@ -4,6 +4,7 @@ python -m models.sweep run FILE [TYPE ...]   adds a JSON line for each type that
 python -m models.sweep table FILE
 """
 
+import gc
 import json
 import logging
 import os
@@ -83,6 +84,8 @@ def run(file: Path, kinds: list[str]) -> None:
         os.environ |= {"TLLM_CACHE": f"{root}/cache", "TLLM_STATE": f"{root}/state"}
         shared = Inputs(root)
         for kind in (kind for kind in kinds if kind not in done):
+            gc.collect()
+            gc.freeze()  # or each command's own collection would search all that is imported
             with tempfile.TemporaryDirectory() as own:
                 row = try_type(kind, Path(own).resolve(), shared)
             with file.open("a") as results:
