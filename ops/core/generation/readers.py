@@ -13,7 +13,7 @@ from tllm.ops.core.checkpoints.structure import text_config
 from tllm.ops.core.models.forward import head_inputs
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.packing import Tokens
-from tllm.ops.core.models.probing import agree, holds, probe_sequences
+from tllm.ops.core.models.probing import agree, holds, in_float32, probe_sequences, stock_states
 from tllm.ops.core.text.tokens import common_length
 
 _SPARE_TOKENS = 32
@@ -149,11 +149,13 @@ def rescaled_after(model: Model) -> int | None:
 def takes_batches(model: Model, longest: int) -> bool:
     """Whether texts that grow to `longest` tokens may be read together."""
     if model.traits.reader is None:
-        model.traits.reader = "uncached"
-        if model.traits.batches and holds(lambda: _agrees(model, _Batched(model, True), 2)):
+        with in_float32(model):
+            batched = holds(lambda: _agrees(model, _Batched(model, True), 2, torch.float32))
+        if batched and model.traits.batches:
             model.traits.reader = "batched"
-        elif holds(partial(_agrees, model, _Alone(model, True), 1)):
-            model.traits.reader = "cached"
+        else:
+            cached = holds(partial(_agrees, model, _Alone(model, True), 1, model.net.dtype))
+            model.traits.reader = "cached" if cached else "uncached"
     return model.traits.reader == "batched" and longest <= (rescaled_after(model) or longest)
 
 
@@ -164,13 +166,12 @@ def new_reader(model: Model, longest: int, *, sharing: bool) -> StepReader:
 
 
 @torch.no_grad()
-def _agrees(model: Model, reader: StepReader, count: int) -> bool:
+def _agrees(model: Model, reader: StepReader, count: int, dtype: torch.dtype) -> bool:
     """Whether it gives what stock passes over the whole texts do, also once rows are reordered."""
     texts = probe_sequences(model)[:count]
     steps = [reader.start([text[:-_CHECKED_STEPS] for text in texts], _CHECKED_STEPS).flip(0)]
     reader.keep(list(reversed(range(count))))
     texts.reverse()
     steps += [reader.advance([text[at] for text in texts]) for at in range(-_CHECKED_STEPS, 0)]
-    whole = (head_inputs(model, input_ids=torch.tensor([text]))[0] for text in texts)
-    expected = torch.stack([states[-len(steps) :] for states in whole], 1)
-    return agree(torch.stack(steps), expected, model.net.dtype)
+    expected = [states[-len(steps) :] for states in stock_states(model, texts)]
+    return agree(torch.stack(steps, 1).unbind(), expected, dtype)

@@ -5,8 +5,8 @@ A speed-up is used only if it gives what those passes give.
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -31,6 +31,7 @@ _LENGTHS = re.compile(
 )
 _COUNTED_FROM_START = re.compile("floor")  # these count a pass's tokens, whatever their positions
 _RAMP = (2.0**-10, 2.0**24, -3.0, 0.5, 20.0)  # small, huge, then values to check with
+_FLOAT32_ERROR, _HALF_ERROR = 2e-4, 0.15  # of a state's length
 _SHARED = 3  # tokens that the two sequences begin with alike
 _FOUND: dict[tuple[object, ...], Traits] = {}
 
@@ -55,26 +56,64 @@ def examine(net: Any, tokenizer: Any, shape: Architecture, where: str) -> Model:
 def probe_sequences(model: Model) -> list[list[int]]:
     """Two sequences of unlike length, from plain text, so that no token has a special role."""
     ids = model.tokenizer("Every word here is as plain as any other.", add_special_tokens=False)
-    tokens = [token % model.architecture.vocabulary for token in ids.input_ids * 11]
-    return [tokens[:11], tokens[:_SHARED] + tokens[6:10][::-1]]
+    tokens = [token % model.architecture.vocabulary for token in ids.input_ids * 15]
+    return [tokens[:15], tokens[:_SHARED] + tokens[2:10][::-1]]
 
 
-def agree(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
-    """Whether two sets of rows differ only as sums taken in another order do."""
-    errors = (found.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)
+def agree(found: Sequence[Tensor], expected: Sequence[Tensor], dtype: torch.dtype) -> bool:
+    """Whether each sequence's states [tokens, d], computed in `dtype`, differ only by rounding."""
+    errors = [
+        (a.float() - b.float()).norm(dim=-1) / b.float().norm(dim=-1).clamp(min=1e-30)
+        for a, b in zip(found, expected, strict=True)
+    ]
     if dtype == torch.float32:
-        return bool(errors.nan_to_num(0, 1).max() <= 2e-4 and found.isfinite().all())
-    return bool(errors.mean() <= 0.05)  # in 16 bits a router's near tie may fall either way
+        return all(bool(own.max() <= _FLOAT32_ERROR) for own in errors)
+    # A router's near tie may fall either way, hence the median.
+    return all(bool(own.median() <= _HALF_ERROR) for own in errors)
 
 
 def holds(check: Callable[[], bool]) -> bool:
     """A model that was not written for a speed-up may fail in any way."""
     try:
         return check()
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise
+    except Exception:
         return False
+
+
+@contextmanager
+def in_float32(model: Model) -> Iterator[None]:
+    """Rounding to 16 bits can hide a real fault. Only one block at a time takes the extra room."""
+    narrow: dict[Tensor, Tensor] = {}
+
+    def widen(parameters: Iterable[Tensor]) -> None:
+        for parameter in parameters:
+            if parameter.dtype in {torch.bfloat16, torch.float16}:
+                narrow[parameter], parameter.data = parameter.data, parameter.data.float()
+
+    def restore(parameters: Iterable[Tensor]) -> None:
+        for parameter in parameters:
+            parameter.data = narrow.pop(parameter, parameter.data)
+
+    net = model.net
+    if net.dtype == torch.float32:
+        yield
+        return
+    tables = [module for module in net.modules() if isinstance(module, nn.Embedding)]
+    large = nn.ModuleList([*model.blocks, *tables, net.get_output_embeddings()])
+    with ExitStack() as stack:
+        stack.callback(restore, net.parameters())
+        widen(set(net.parameters()) - set(large.parameters()))
+        for table in tables:
+            stack.enter_context(table.register_forward_hook(lambda _, x, out: out.float()))
+        for block in model.blocks:
+            stack.enter_context(block.register_forward_pre_hook(lambda b, _: widen(b.parameters())))
+            stack.enter_context(block.register_forward_hook(lambda b, *_: restore(b.parameters())))
+        yield
+
+
+def stock_states(model: Model, sequences: Iterable[Sequence[int]]) -> list[Tensor]:
+    """The reference: each sequence alone, in one stock pass."""
+    return [head_inputs(model, input_ids=torch.tensor([tokens]))[0] for tokens in sequences]
 
 
 @torch.no_grad()
@@ -83,35 +122,39 @@ def _find_traits(model: Model) -> None:
     first, calls = _watch_pass(model, sequences[0])
     if model.architecture.is_encoder:
         return
-    expected = [first, head_inputs(model, input_ids=torch.tensor(sequences[1:]))[0]]
-    if not agree(expected[1][:_SHARED], first[:_SHARED], dtype):
+    expected = [first, *stock_states(model, sequences[1:])]
+    if not agree([expected[1][:_SHARED]], [first[:_SHARED]], dtype):
         raise InputError("lets a token see later ones, so it gives no likelihood of a text")
 
-    def matches(length: int) -> bool:
+    def matches(length: int, dtype: torch.dtype) -> bool:
         tree = pack([sequence[:length] for sequence in sequences])
-        nodes = [node for path in tree.paths for node in path]
-        wanted = torch.cat([states[:length] for states in expected])
-        return agree(final_states(model, tree)[nodes], wanted, dtype)
+        final, wanted = final_states(model, tree), [states[:length] for states in expected]
+        return agree([final[path] for path in tree.paths], wanted, dtype)
 
-    def replays(length: int) -> bool:
-        tree = pack([sequence[:length] for sequence in sequences])
+    def packs() -> bool:
+        if dtype != torch.float32:
+            expected[:] = stock_states(model, sequences)
+        return matches(traits.reach, torch.float32)
+
+    def replays() -> bool:
+        tree = pack([sequence[: traits.reach] for sequence in sequences])
         again = Replay(model, tree, model.architecture.depth - 1)(torch.tensor(tree.paths[1][2:]))
-        return agree(again, expected[1][2:length], dtype)
+        return agree([again], [expected[1][2 : traits.reach]], torch.float32)
 
     config = text_config(model.net).to_dict()
     traits.batches, traits.reach = True, len(first)
-    traits.batches = holds(partial(matches, len(first)))
+    traits.batches = holds(partial(matches, len(first), dtype))
     traits.reach = min([model.architecture.context, *_numbers(config, _LENGTHS)])
-    traits.most_packed = min([_MOST_PACKED, *_numbers(config, _COUNTED_FROM_START)])
-    # Rounding could hide a little state that flows from one branch into the next.
-    stateful = any(
-        isinstance(module, nn.Conv1d) for block in model.blocks for module in block.modules()
-    )
-    checkable = traits.reach > _SHARED + 1 and traits.most_packed >= sum(map(len, sequences))
-    if stateful or not (traits.batches and checkable and holds(partial(matches, traits.reach))):
-        traits.most_packed = 0
-    traits.replays = traits.most_packed > 0 and set(calls.values()) == {1}
-    traits.replays = traits.replays and holds(partial(replays, traits.reach))
+    most = min([_MOST_PACKED, *_numbers(config, _COUNTED_FROM_START)])
+    # A convolution carries state from one branch into the next, however little.
+    convolves = any(isinstance(m, nn.Conv1d) for block in model.blocks for m in block.modules())
+    if convolves or not traits.batches or traits.reach <= _SHARED + 1 or most < 2 * len(first):
+        return
+    # Each check runs with its speed-up switched on.
+    traits.most_packed, traits.replays = most, True
+    with in_float32(model):
+        traits.most_packed *= holds(packs)
+        traits.replays = traits.most_packed > 0 and set(calls.values()) == {1} and holds(replays)
 
 
 def _numbers(config: Mapping[str, Any], keys: re.Pattern[str]) -> Iterator[int]:
@@ -164,7 +207,6 @@ def _read_ramp(model: Model, given: Tensor, logits: Tensor) -> None:
     expected = given * traits.scale
     if huge < traits.scale * _RAMP[1] / 2:
         traits.cap, expected = huge, torch.tanh(expected / huge) * huge
-    if not torch.allclose(
-        logits[:, ~banned], expected, rtol=1e-2 * (model.net.dtype != torch.float32) + 1e-5
-    ):
+    slack = 1e-5 if model.net.dtype == torch.float32 else 1e-2
+    if not torch.allclose(logits[:, ~banned], expected, rtol=slack):
         raise InputError("does more to its logits than scale, cap or mask them")
