@@ -34,7 +34,7 @@ _SIZES = {
     r"(sliding|attention)_window(_size)?|window_size|local_attention|.*chunk_size": 8,
     r"num_kv_shared_layers|num_nextn_predict_layers": 0,
     r"attn_layer_period|expert_layer_period|layer_group_size": 2,
-    r"attn_layer_offset": 1,
+    r"attn_layer_offset|hc_sinkhorn_iters": 1,
     r"image_size": 32,
     r"patch_size": 16,
 }

@@ -7,7 +7,7 @@ from operator import methodcaller
 import torch
 from torch import Tensor
 
-from tllm.ops.core.generation.readers import StepReader, new_reader, takes_batches
+from tllm.ops.core.generation.readers import StepReader, new_reader, together
 from tllm.ops.core.models.devices import Backoff
 from tllm.ops.core.models.forward import steered
 from tllm.ops.core.models.model import Model
@@ -38,12 +38,14 @@ def generate(
 ) -> Iterator[list[int]]:
     """Yield each prompt's continuation, in order, without its end-of-text token."""
     backoff = Backoff()
-    if prompts and not takes_batches(model, max(map(len, prompts)) + sampling.max_new_tokens):
-        batch_size = 1
 
     def run(batch: Sequence[Tokens]) -> list[list[int]]:
-        *_, answers = _steps(model, batch, sampling, generator, steer, ensemble, until)
-        return answers
+        found: dict[int, list[int]] = {}
+        for places in together(model, batch, sampling.max_new_tokens):
+            group = [batch[place] for place in places]
+            *_, answers = _steps(model, group, sampling, generator, steer, ensemble, until)
+            found.update(zip(places, answers, strict=True))
+        return [found[place] for place in range(len(batch))]
 
     for start in range(0, len(prompts), batch_size):
         for answers in backoff(run, prompts[start : start + batch_size]):

@@ -17,7 +17,7 @@ from tllm.ops.core.models.probing import agree, holds, in_float32, probe_sequenc
 from tllm.ops.core.text.tokens import common_length
 
 _SPARE_TOKENS = 32
-_CHECKED_STEPS = 2
+_CHECKED_STEPS = 3
 
 
 class StepReader(Protocol):
@@ -103,23 +103,25 @@ class _Batched:
             self._cache.reorder_cache(torch.tensor(rows))  # type: ignore[arg-type]
 
 
-class _Alone:
-    """One row, with the cache that the model makes for itself, or with none."""
+class _Unpadded:
+    """Rows of one length, with the cache that the model makes for itself, or with none."""
 
     def __init__(self, model: Model, cached: bool) -> None:
         self._model, self._cached, self._rescaled = model, cached, rescaled_after(model)
-        self._tokens: list[int] = []
         self._cache: dict[str, Any] = {}
 
     def start(self, prompts: Sequence[Tokens], room: int) -> Tensor:
-        (prompt,) = prompts
-        return self.advance(prompt)
+        self._tokens = torch.tensor(prompts, device=self._model.device)
+        return self._read()
 
     def advance(self, tokens: Sequence[int]) -> Tensor:
-        if len(self._tokens) == self._rescaled:  # every cached key now has other positions
+        if self._tokens.shape[1] == self._rescaled:  # every cached key now has other positions
             self._cache = {}
-        self._tokens += tokens
-        ids = torch.tensor([tokens if self._cache else self._tokens], device=self._model.device)
+        self._tokens = torch.cat([self._tokens, self._tokens.new_tensor(tokens)[:, None]], 1)
+        return self._read()
+
+    def _read(self) -> Tensor:
+        ids = self._tokens[:, -1:] if self._cache else self._tokens
         if not self._cached:
             return head_inputs(self._model, input_ids=ids)[:, -1]
         found = []
@@ -135,7 +137,8 @@ class _Alone:
         return found[0]
 
     def keep(self, rows: list[int]) -> None:
-        """There is only one."""
+        if rows != list(range(len(self._tokens))):  # not every cache can be reordered
+            self._tokens, self._cache = self._tokens[rows], {}
 
 
 def rescaled_after(model: Model) -> int | None:
@@ -146,32 +149,42 @@ def rescaled_after(model: Model) -> int | None:
     return next((kind["original_max_position_embeddings"] for kind in long), None)
 
 
-def takes_batches(model: Model, longest: int) -> bool:
-    """Whether texts that grow to `longest` tokens may be read together."""
+def together(model: Model, prompts: Sequence[Tokens], room: int) -> list[list[int]]:
+    """The places of the prompts, in groups that one reader can take."""
+    if _takes_padding(model, max(map(len, prompts)) + room):
+        return [list(range(len(prompts)))]
+    groups: dict[int, list[int]] = {}
+    for place, prompt in enumerate(prompts):
+        groups.setdefault(len(prompt) if model.traits.batches else place, []).append(place)
+    return list(groups.values())
+
+
+def _takes_padding(model: Model, longest: int) -> bool:
     if model.traits.reader is None:
+        texts = probe_sequences(model)
         with in_float32(model):
-            batched = holds(lambda: _agrees(model, _Batched(model, True), 2, torch.float32))
+            batched = holds(lambda: _agrees(model, _Batched(model, True), texts, torch.float32))
         if batched and model.traits.batches:
             model.traits.reader = "batched"
         else:
-            cached = holds(partial(_agrees, model, _Alone(model, True), 1, model.net.dtype))
+            alike = [text[: len(texts[1])] for text in texts[: 1 + model.traits.batches]]
+            cached = holds(partial(_agrees, model, _Unpadded(model, True), alike, model.net.dtype))
             model.traits.reader = "cached" if cached else "uncached"
     return model.traits.reader == "batched" and longest <= (rescaled_after(model) or longest)
 
 
 def new_reader(model: Model, longest: int, *, sharing: bool) -> StepReader:
-    if takes_batches(model, longest):
+    if _takes_padding(model, longest):
         return _Batched(model, sharing)
-    return _Alone(model, model.traits.reader != "uncached")
+    return _Unpadded(model, model.traits.reader != "uncached")
 
 
 @torch.no_grad()
-def _agrees(model: Model, reader: StepReader, count: int, dtype: torch.dtype) -> bool:
+def _agrees(model: Model, reader: StepReader, texts: list[list[int]], dtype: torch.dtype) -> bool:
     """Whether it gives what stock passes over the whole texts do, also once rows are reordered."""
-    texts = probe_sequences(model)[:count]
     steps = [reader.start([text[:-_CHECKED_STEPS] for text in texts], _CHECKED_STEPS).flip(0)]
-    reader.keep(list(reversed(range(count))))
-    texts.reverse()
+    reader.keep(list(reversed(range(len(texts)))))
+    texts = texts[::-1]
     steps += [reader.advance([text[at] for text in texts]) for at in range(-_CHECKED_STEPS, 0)]
     expected = [states[-len(steps) :] for states in stock_states(model, texts)]
     return agree(torch.stack(steps, 1).unbind(), expected, dtype)
