@@ -62,7 +62,7 @@ _MENDED = {
     "emu3": {"vocabulary_map": {"<image>": 407, "<|extra_200|>": 406}},
     "emu3_vqgan": {"base_channels": 32, "channel_multiplier": [1], "num_res_blocks": 1},
     "falcon_h1": {"mamba_d_ssm": 64},
-    "gemma3n_text": {"intermediate_size": [48] * 4},
+    "gemma3n_text": {"intermediate_size": [48] * 4, "pad_token_id": VOCABULARY - 1},
     "gemma4_text": _GLOBAL_LAYERS,
     "gemma4_unified_text": _GLOBAL_LAYERS,
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
