@@ -36,7 +36,7 @@ def load_tensors(path: Path) -> dict[str, Tensor]:
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Any:
-    folder = checkpoint.tokenizer_folder
+    folder, _ = checkpoint.tokenizer_folder, checkpoint.architecture  # which refuses other models
     try:
         config = AutoConfig.from_pretrained(checkpoint.base_folder, trust_remote_code=False)
         tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
