@@ -1,6 +1,7 @@
 """The unlearn operation: check everything that can be checked without torch, then train."""
 
 from tllm.ops.core.checkpoints.files import open_checkpoint
+from tllm.ops.core.errors import InputError
 from tllm.ops.core.lifecycle.claims import TEXT
 from tllm.ops.core.lifecycle.operation import operation
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
@@ -53,6 +54,11 @@ def unlearn(
         reference: A model that never saw the forget set, to compare.
         eval_text: Text for perplexity. Default: the model's own samples.
     """
+    if training.base_dtype == "nf4":
+        raise InputError(
+            "Rounding to 4 bits hides part of what a model knows, so unlearning there leaves it "
+            "in the saved weights. Use --base-dtype bfloat16."
+        )
     forgotten = FORGET.take(forget)
     kept = RETAIN.take(retain)
     overlap = check_overlap(forgotten, kept)

@@ -1,6 +1,6 @@
 """How a model is held in training, and how it is scored where only a coarser copy of it fits."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -53,6 +53,8 @@ def check_base(source: Checkpoint, options: RunOptions, base: BaseDtype) -> None
     import_extra("bitsandbytes", "qlora")
     blocks = map(skeleton(source).get_submodule, source.architecture.blocks)
     share = quantised_size(source) / sum(p.numel() for block in blocks for p in block.parameters())
+    if not share:
+        raise InputError("No layer of this model can be held in nf4. Use --base-dtype bfloat16.")
     if share < 0.5:
         warn(
             f"nf4 saves little here: bitsandbytes takes only {share:.0%} of the blocks' weights, "
@@ -136,14 +138,34 @@ def load_for_scoring(checkpoint: Checkpoint, options: RunOptions, base: BaseDtyp
         return tensor.to(device, dtype if tensor.dtype == stored else tensor.dtype)
 
     blocks = list(map(net.get_submodule, shape.blocks))
-    streamed = {id(parameter) for block in blocks for parameter in block.parameters()}
-    for tensor in chain(net.parameters(), net.buffers()):
-        if id(tensor) not in streamed:
-            tensor.data = placed(tensor.data)
+    streamed = {module for block in blocks for module in block.modules()}
+    _move([module for module in net.modules() if module not in streamed], placed)
     for block in blocks:
         block.forward = partial(_visit, block, block.forward, placed)
     net.eval().requires_grad_(False)
     return examine(net, load_tokenizer(checkpoint), shape, str(checkpoint.folder))
+
+
+def _move(
+    modules: Iterable[nn.Module], placed: Callable[[Tensor], Tensor]
+) -> list[tuple[nn.Module, str, Tensor]]:
+    """Replace the modules' own tensors, keeping ties. Returns those that they had."""
+    had: list[tuple[nn.Module, str, Tensor]] = [
+        (module, name, tensor)
+        for module in modules
+        for name, tensor in chain(
+            module.named_parameters(recurse=False), module.named_buffers(recurse=False)
+        )
+    ]
+    moved: dict[int, Tensor] = {}
+    for module, name, tensor in had:
+        if id(tensor) not in moved:
+            value = placed(tensor.detach())
+            moved[id(tensor)] = (
+                nn.Parameter(value, False) if isinstance(tensor, nn.Parameter) else value
+            )
+        setattr(module, name, moved[id(tensor)])
+    return had
 
 
 def _visit(
@@ -155,11 +177,9 @@ def _visit(
     **named: Any,
 ) -> Any:
     """Run a block with its weights on the device for that long."""
-    resting = [(parameter, parameter.data) for parameter in block.parameters()]
+    resting = _move(block.modules(), placed)
     try:
-        for parameter, value in resting:
-            parameter.data = placed(value)
         return forward(*arguments, **named)
     finally:
-        for parameter, value in resting:
-            parameter.data = value
+        for module, name, tensor in resting:
+            setattr(module, name, tensor)

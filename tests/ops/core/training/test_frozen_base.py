@@ -10,6 +10,7 @@ from peft import PeftModel
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
+from pretend_accelerator import plugged_in
 from support import FORGET, RETAIN, examples_of, stock, stock_log_probs, tllm, weights, write_rows
 from tllm.ops.core.models.devices import choose_device
 
@@ -87,15 +88,28 @@ def test_gradients_flow_where_bitsandbytes_would_repack_for_inference(sft, monke
 
 
 def test_rounding_the_base_is_not_taken_for_trainings_effect(tiny, data, tmp_path):
-    flags = ["--model", tiny("llama"), "--base-dtype", "nf4", "--steps", 1, "--lr", 1e-7]
+    flags = ["--model", tiny("llama"), "--steps", 1, "--lr", 1e-7, "--base-dtype", "nf4"]
     sets = ["--forget", data / "forget.jsonl", "--retain", data / "retain.jsonl"]
-    sets += ["--method", "npo", "--forget-target", 1]
-    found = tllm("unlearn", *flags, *sets, "--out", tmp_path / "a").result["metrics"]
-    assert [found["retain_kept"], found["perplexity_ratio"]] == pytest.approx([1, 1], abs=2e-4)
-    assert found["forget_probability_before"] == pytest.approx(found["forget_probability"], 2e-4)
+    sets += ["--method", "npo", "--forget-target", 1, "--out", tmp_path / "a"]
+    assert "Use --base-dtype bfloat16" in tllm("unlearn", *flags, *sets).stderr
+    found = tllm("unlearn", *flags[:-1], "bfloat16", *sets).result["metrics"]
+    assert [found["retain_kept"], found["perplexity_ratio"]] == pytest.approx([1, 1], abs=5e-5)
+    assert found["forget_probability_before"] == pytest.approx(found["forget_probability"], 5e-5)
     pairs = write_rows(tmp_path / "p.jsonl", [{"prompt": "Hi", "chosen": "Yes", "rejected": "No"}])
     ran = tllm("align", "dpo", *flags, "--data", pairs, "--out", tmp_path / "b")
     assert ran.result["metrics"]["margin"] == pytest.approx(0, abs=2e-4)
+
+
+@pytest.mark.devices
+def test_a_device_that_fits_only_the_rounded_base_still_scores(sft, tiny):
+    source = tiny("llama", wide=True, depth=12)
+    flags = ["--base-dtype", "bfloat16", "--lora-rank", 1, "--gradient-checkpointing"]
+    flags += ["--adapter", "--micro-batch-tokens", 64, "--steps", 1, "--batch-size", 2]
+    expected = sft(*flags, "--device", "cpu", model=source, out="cpu").result["metrics"]["loss"]
+    with plugged_in(memory=(source / "model.safetensors").stat().st_size):
+        ran = sft(*flags, "--device", "sim", model=source)
+    assert ran.status == 0, ran.stderr
+    assert ran.result["metrics"]["loss"] == pytest.approx(expected, 0.02)
 
 
 def test_bitsandbytes_gets_no_kernel_from_the_hub():
