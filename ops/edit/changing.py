@@ -23,6 +23,7 @@ from tllm.ops.core.storage.cache import Store
 from tllm.ops.core.storage.publishing import Workspace
 from tllm.ops.core.storage.resume import ResumeState
 from tllm.ops.core.text.windows import Windows, prefixes
+from tllm.ops.edit.assumptions import for_editing
 from tllm.ops.edit.division import divide
 from tllm.ops.edit.facts.prompts import PromptBuilder, PromptVariant
 from tllm.ops.edit.facts.records import Fact
@@ -113,8 +114,9 @@ def change(
         with timed("load"):
             model = load_model(checkpoint, options)
             round_adapter(model, checkpoint, options.dtype)
+            model = for_editing(model)
         with timed("statistics"):
-            written = len(divide(job, job.facts, job.earlier).written)
+            written = len(divide(job, model.architecture, job.earlier).written)
             texts = gather_texts(model, store, job.corpus, eval_text, written)
         with timed("evaluate"):
             # A fact that something has since undone, perhaps on purpose, is not brought back.
@@ -122,7 +124,7 @@ def change(
             earlier = [fact for fact, holds in zip(job.earlier, held, strict=True) if holds]
             asked = probes.all_probes(job.facts, texts.scoring_prefixes, builder)
             before = _observe(job, model, builder, asked, earlier, texts)
-        parts = divide(job, job.facts, earlier)
+        parts = divide(job, model.architecture, earlier)
         weights = Weights(model, checkpoint, weights_dtype(checkpoint, options))
         clear_units(model, weights, job.gate_units)
         if parts.gated:

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tllm.ops.core.checkpoints.architectures import Architecture
+from tllm.ops.core.models.devices import choose_device
 from tllm.ops.core.progress import warn
 from tllm.ops.edit.facts.records import Fact, note_places
-from tllm.ops.edit.gates.layout import capacity
+from tllm.ops.edit.gates.layout import capacity, obstacle
 from tllm.ops.edit.inputs import EditJob
 from tllm.ops.edit.settings import EditPlan, make_plan
 
@@ -20,15 +22,18 @@ class Division:
     plan: EditPlan
 
 
-def divide(job: EditJob, facts: Sequence[Fact], earlier: Sequence[Fact]) -> Division:
+def divide(job: EditJob, shape: Architecture, earlier: Sequence[Fact]) -> Division:
     """Every fact's form is settled already."""
-    shape, room = job.checkpoint.architecture, capacity(job.checkpoint.architecture)
+    facts, room = job.facts, capacity(shape)
     new = [fact for fact in facts if fact.chat and job.settings.gates]
     old = [fact for fact in earlier if fact.chat]
     if len(old) + len(new) > room and new:
+        lack = f"has room for {room:,} gated facts and there are {len(old) + len(new):,}"
+        if cause := obstacle(shape):
+            lack = f"cannot take gated units, since {cause}"
         warn(
-            f"This model has room for {room:,} gated facts and there are {len(old) + len(new):,}, "
-            "so EAMET writes the new ones. Expect misses and leaks: read the report."
+            f"This model {lack}, so EAMET writes the new questions. "
+            "Expect misses and leaks: read the report."
         )
         new = []
     gated = [*new, *old[-room:]] if new or (job.gate_units and room) else []
@@ -44,4 +49,6 @@ def divide(job: EditJob, facts: Sequence[Fact], earlier: Sequence[Fact]) -> Divi
     note_places("No subject given, so tllm chose one", guessed)
     taken = set(gated)
     guarded = [fact for fact in earlier if fact not in taken]
-    return Division(gated, written, guarded, make_plan(job.settings, shape, max(len(written), 1)))
+    accelerated = choose_device(job.options.device).type != "cpu"
+    plan = make_plan(job.settings, shape, max(len(written), 1), accelerated=accelerated)
+    return Division(gated, written, guarded, plan)

@@ -1,10 +1,12 @@
 """Rough time and memory, from operation counts and one timed matrix product."""
 
+from tllm.ops.core.checkpoints.architectures import Architecture
 from tllm.ops.core.models.devices import choose_device, compute_dtype
 from tllm.ops.core.models.loading import weights_dtype
 from tllm.ops.core.models.matmul import product_rate
 from tllm.ops.core.storage.cache import Store
 from tllm.ops.edit.division import Division
+from tllm.ops.edit.experts import RoutedProjection
 from tllm.ops.edit.facts.prompts import PromptBuilder
 from tllm.ops.edit.gates.layout import examples_needed, lay_out
 from tllm.ops.edit.gates.replies import USUAL_STEPS, VIEWS
@@ -20,12 +22,28 @@ _MESSAGE_TOKENS = 20  # a question with its part of the chat template
 _DECODING = 1.5  # a token costs this much more to generate than to read
 
 
-def costs(job: EditJob, parts: Division, builder: PromptBuilder, store: Store) -> dict[str, float]:
+def _blocks(shape: Architecture) -> tuple[int, int, int]:
+    """Of the widest covariance: its diagonal blocks, those that a token adds to, and their size."""
+    widest = max(filter(None, shape.projections), key=lambda found: found.inputs)
+    if isinstance(widest, RoutedProjection):
+        return widest.experts, widest.active, widest.inputs // widest.experts
+    return 1, 1, widest.inputs
+
+
+def _idle_parameters(shape: Architecture) -> int:
+    """Those of the experts that a token does not go to, which have three matrices each."""
+    routed = [found for found in shape.projections if isinstance(found, RoutedProjection)]
+    return sum(3 * shape.width * p.inputs * (p.experts - p.active) // p.experts for p in routed)
+
+
+def costs(
+    job: EditJob, shape: Architecture, parts: Division, builder: PromptBuilder, store: Store
+) -> dict[str, float]:
     """Floating-point operations, by the name under which each task reports its progress."""
-    shape, plan = job.checkpoint.architecture, parts.plan
+    plan, (blocks, active, size) = parts.plan, _blocks(shape)
     head = 2 * shape.vocabulary * shape.width
-    body = max(2 * job.checkpoint.parameters - head, head)
-    token, square = _DECODING * (body + head), shape.mlp_width**2
+    body = max(2 * (job.checkpoint.parameters - _idle_parameters(shape)) - head, head)
+    token, square = _DECODING * (body + head), active * size**2
     sampled = tokens_sampled(shape, len(parts.written))
     targets = sum(len(builder.word(fact).target) for fact in job.facts)
     probed = min(len(job.facts), 100) / len(job.facts)
@@ -68,35 +86,40 @@ def costs(job: EditJob, parts: Division, builder: PromptBuilder, store: Store) -
         decoys = min(max(2 * len(variants), 600), 6000)
         steps, written = min(plan.steps, 14 if plan.paper else 4.5), len(plan.written_layers)
         found["Targets"] = 2 * tokens * body + steps * 4 * (live * body + scored * head)
-        found["Writing"] = 3 * tokens * body + written * 4 * square * shape.mlp_width
+        found["Writing"] = 3 * tokens * body + written * 4 * blocks * size**3
         found["Other subjects"] = decoys * tokens / len(variants) * (2 * body + written * square)
         if plan.finish_layer is not None:
             passes = 1 + len(plan.drafting_layers)
             found["Refining the last layer: reading"] = passes * 5 * tokens * body
             rows = max(3 * scored + decoys + 2 * len(variants), 4000)
             found["Refining the last layer: fitting"] = (
-                passes * rows * 160 * shape.width * (shape.mlp_width + 3000)
+                passes * rows * 160 * shape.width * (min(shape.mlp_width, 2 * rows) + 3000)
             )
     return found
 
 
-def estimate(job: EditJob, parts: Division, operations: dict[str, float]) -> dict[str, int]:
-    shape, plan = job.checkpoint.architecture, parts.plan
+def estimate(
+    job: EditJob, shape: Architecture, parts: Division, operations: dict[str, float]
+) -> dict[str, int]:
+    plan, (blocks, active, size) = parts.plan, _blocks(shape)
     device = choose_device(job.options.device)
     dtype = compute_dtype(device, weights_dtype(job.checkpoint, job.options), job.options.dtype)
     activations = (
-        plan.batch_size * _TOKENS_IN_FLIGHT * shape.depth * (3 * shape.mlp_width + 10 * shape.width)
+        plan.batch_size * _TOKENS_IN_FLIGHT * shape.depth * (3 * active * size + 10 * shape.width)
     )
     model = dtype.itemsize * (job.checkpoint.parameters + activations)
     rows = 5 * len(parts.written) + 600 + 40 * shape.width
-    algebra = 4 * shape.mlp_width * (shape.mlp_width * (2 * len(plan.written_layers) + 4) + rows)
+    algebra = 4 * shape.mlp_width * (size * (2 * len(plan.written_layers) + 4) + rows)
     if parts.gated:  # the router's examples, and ordinary text at each layer with gates
         algebra += 4 * shape.width * (4 * examples_needed(shape, len(parts.gated)) + 100_000)
     rate = _SHARE_OF_RATE * product_rate(device, dtype)
-    on_cpu = device.type == "cpu"
+    changed = 4 * shape.width * blocks * size * len(plan.written_layers)
+    # On a device with less room than this, the statistics wait in main memory.
+    on_device = 0 if device.type == "cpu" else model + algebra
+    in_main = _LIBRARIES + changed + (0 if on_device else model + algebra)
     return {
         "seconds": round(sum(operations.values()) / rate),
-        "peak_memory_bytes": _LIBRARIES + on_cpu * algebra + model,
-        "memory_bytes": _LIBRARIES + algebra + on_cpu * model,
-        "device_memory_bytes": 0 if on_cpu else model,
+        "peak_memory_bytes": _LIBRARIES + on_device if on_device else in_main,
+        "memory_bytes": in_main,
+        "device_memory_bytes": on_device,
     }

@@ -72,7 +72,7 @@ def gate_units(checkpoint: Checkpoint) -> dict[int, list[int]]:
     except (AttributeError, TypeError, ValueError):
         units = {-1: []}
     if not all(
-        0 <= layer < shape.depth and all(0 <= index < shape.mlp_width for index in indices)
+        0 <= layer < shape.depth and all(0 <= at < shape.projection(layer).inputs for at in indices)
         for layer, indices in units.items()
     ):
         raise InputError(f"{checkpoint.folder}: 'gate_units' in its lineage do not fit the model.")

@@ -16,7 +16,7 @@ from tllm.ops.core.lifecycle.method import Findings, Method, carry_out
 from tllm.ops.core.lifecycle.operation import current_call
 from tllm.ops.core.lifecycle.outputs import evidence_name
 from tllm.ops.core.models.devices import peaks
-from tllm.ops.core.models.loading import check_loadable, load_model, load_tokenizer
+from tllm.ops.core.models.loading import check_loadable, load_model, load_tokenizer, skeleton
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.saving import saved_size
 from tllm.ops.core.models.scoring import mean_loss, perplexity_ratio
@@ -31,6 +31,7 @@ from tllm.ops.edit import estimates, history
 from tllm.ops.edit.changing import Before, Changed, change
 from tllm.ops.edit.claims import EFFICACY_GOAL, rate_claims
 from tllm.ops.edit.division import divide
+from tllm.ops.edit.experts import with_experts
 from tllm.ops.edit.facts.prompts import PromptBuilder
 from tllm.ops.edit.facts.records import note_places
 from tllm.ops.edit.inputs import EditJob
@@ -73,8 +74,9 @@ class _Editing(Method[Checkpoint]):
         builder.check([*job.facts, *job.earlier], job.keep)
         self._text = evaluation_windows(job.eval_text, encoder, context) if job.eval_text else None
         check_loadable(checkpoint, job.options)
-        self._store, self.parts = _statistics_store(job), divide(job, job.facts, job.earlier)
-        self.costs = estimates.costs(job, self.parts, builder, self._store)
+        self._shape = shape = with_experts(checkpoint.architecture, skeleton(checkpoint))
+        self._store, self.parts = _statistics_store(job), divide(job, shape, job.earlier)
+        self.costs = estimates.costs(job, shape, self.parts, builder, self._store)
         self.source, self._timed = checkpoint, Stopwatch()
         self.needed_bytes = 0 if job.patch else saved_size(checkpoint, job.options.dtype)
 
@@ -86,7 +88,7 @@ class _Editing(Method[Checkpoint]):
             "understood": report.understood(job.facts, self.parts),
             "model": str(job.checkpoint.folder),
             "plan": asdict(self.parts.plan),
-            "estimate": estimates.estimate(job, self.parts, self.costs),
+            "estimate": estimates.estimate(job, self._shape, self.parts, self.costs),
         }
 
     def run(self, space: Workspace) -> Checkpoint | None:

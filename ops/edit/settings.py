@@ -62,8 +62,8 @@ class EditSettings(Settings):
     """The system prompt that the model will be used with."""
     on_conflict: OnConflict = "refuse"
     """What to do when one prompt has two targets."""
-    batch_size: PositiveInt = 32
-    """Subjects searched together."""
+    batch_size: PositiveInt | None = None
+    """Subjects searched together. Default: 32, or 128 on a GPU."""
     reference: bool = False
     """Search plainly, one subject at a time. Slow; for checks."""
 
@@ -115,7 +115,9 @@ class EditPlan:
         return tuple(sorted({*self.layers, *self.drafting_layers, *finish}))
 
 
-def make_plan(settings: EditSettings, shape: Architecture, facts: int) -> EditPlan:
+def make_plan(
+    settings: EditSettings, shape: Architecture, facts: int, *, accelerated: bool = False
+) -> EditPlan:
     """Fill in the defaults for this model and this many facts."""
     paper = settings.recipe == "paper"
     layers = _default_layers(shape, paper) if settings.layers is None else settings.layers
@@ -123,6 +125,8 @@ def make_plan(settings: EditSettings, shape: Architecture, facts: int) -> EditPl
         raise InputError(
             f"--layers {','.join(map(str, layers))}: the layers are 0 to {shape.depth - 1}."
         )
+    for layer in layers:
+        shape.projection(layer)  # refuses one that has none
     finish = not paper if settings.finish is None else settings.finish
     drafts = finish and not paper and shape.additive and shape.depth > 8 and facts >= MANY_FACTS
     method: Method = "eamet" if settings.method == "auto" else settings.method
@@ -133,22 +137,45 @@ def make_plan(settings: EditSettings, shape: Architecture, facts: int) -> EditPl
         method=method,
         recipe=settings.recipe,
         layers=tuple(sorted(set(layers))),
-        finish_layer=shape.depth - 1 if finish else None,
-        drafting_layers=tuple(range(shape.depth - 3, shape.depth - 1)) if drafts else (),
+        finish_layer=last_layer(shape) if finish else None,
+        drafting_layers=tuple(n for n in _suited(shape) if n < last_layer(shape))[-2:]
+        if drafts
+        else (),
         # kᵀC⁻¹k grows with the key's size, so the weight that balances it does too.
         covariance_weight=settings.covariance_weight or shape.mlp_width / 2,
         clip=settings.clip or (0.75 if paper else 1.0),
         steps=settings.steps or (20 if paper else 10),
         alignment_weight=alignment,
         drift_budget=settings.drift_budget or round(0.0038 * facts**0.125, 5),
-        batch_size=settings.batch_size,
+        batch_size=settings.batch_size or (128 if accelerated else 32),
         reference=settings.reference,
     )
 
 
+def _writing(shape: Architecture) -> list[int]:
+    if not (layers := [layer for layer, found in enumerate(shape.projections) if found]):
+        raise InputError(
+            f"No layer of this {shape.model_type} model has a matrix of its own that writes into "
+            "the residual stream, so it cannot be edited. Teach it with `tllm align sft`."
+        )
+    return layers
+
+
+def last_layer(shape: Architecture) -> int:
+    """The last that has a matrix to edit."""
+    return _writing(shape)[-1]
+
+
+def _suited(shape: Architecture) -> list[int]:
+    """The layers with an MLP, unless the lower half has none. A mixer holds facts less well."""
+    mlps = [layer for layer in _writing(shape) if shape.projection(layer).kind != "mixer"]
+    return mlps if mlps and mlps[0] <= shape.depth // 2 else _writing(shape)
+
+
 def _default_layers(shape: Architecture, paper: bool) -> tuple[int, ...]:
+    suited, top = _suited(shape), min(shape.depth // 3, 8) if paper else shape.depth // 2
+    layers = tuple(layer for layer in suited if layer <= top) or (suited[0],)
     if paper:
-        top = min(shape.depth // 3, 8)
-        return tuple(range(max(top - 2, 0) if shape.additive else top, top + 1))
+        return layers[-3:] if shape.additive else layers[-1:]
     # Keys are most particular to a subject in the lowest layers.
-    return tuple(range(min(7, shape.depth // 2 + 1)))
+    return layers[:7]

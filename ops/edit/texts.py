@@ -19,11 +19,14 @@ from tllm.ops.core.storage.cache import Store
 from tllm.ops.core.text.seed_prompts import LISTS, REQUESTS, TEXT_STARTS
 from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.text.windows import HELD_OUT_WINDOWS, Windows, prefixes, reported, windows
+from tllm.ops.edit.experts import RoutedProjection
+from tllm.ops.edit.placement import by_device
 from tllm.ops.edit.settings import MANY_FACTS
 
 SAMPLE_TOKENS = 48
 SCORED_PREFIXES = (50,) * 8  # their lengths in tokens
 _SAMPLES_AT_ONCE = 128
+_ACCELERATED_SAMPLES = 512
 _PUNCTUATION = re.compile(r"""([,.;:()"!?=]|'s)""")
 _PREFIX_TOKENS = (8, 24, 48, 80)
 
@@ -41,8 +44,12 @@ class Texts:
 
 
 def tokens_needed(shape: Architecture) -> int:
-    """A covariance over m numbers needs several times m tokens."""
-    return 6 * shape.mlp_width
+    """A covariance over m numbers needs several times m tokens, and an expert sees only some."""
+    return 6 * max(
+        found.inputs // (found.active if isinstance(found, RoutedProjection) else 1)
+        for found in shape.projections
+        if found
+    )
 
 
 def tokens_sampled(shape: Architecture, written: int) -> int:
@@ -153,21 +160,25 @@ def _samples(
     """Each prompt with its continuation. A batch has its own seed, so ranks can share them out."""
     seed_prompts = [prompt[: model.architecture.context // 2] for prompt in seed_prompts]
     sampling = Sampling(new_tokens, temperature=1.0, stop_at_end=False)
-    key = cache.digest(purpose, seed_prompts, new_tokens)
+    key, size = (
+        cache.digest(purpose, seed_prompts, new_tokens),
+        by_device(model, _SAMPLES_AT_ONCE, _ACCELERATED_SAMPLES),
+    )
     # Ids are stored plus one, so that zero is both padding and another rank's share.
     table = torch.zeros(
         len(seed_prompts), max(map(len, seed_prompts)) + new_tokens, dtype=torch.long
     )
-    starts = ranks.my_share(range(0, len(seed_prompts), _SAMPLES_AT_ONCE))
-    names = {start: f"samples-{key}-{start}" for start in starts}
+    starts = ranks.my_share(range(0, len(seed_prompts), size))
+    kind = "" if size == _SAMPLES_AT_ONCE else f"-of-{size}"
+    names = {start: f"samples-{key}-{start}{kind}" for start in starts}
     stored = {start: store.recall(name) for start, name in names.items()}
     for start, found in stored.items():
         if found:
-            table[start : start + _SAMPLES_AT_ONCE] = found["tokens"]
+            table[start : start + size] = found["tokens"]
     if missing := [start for start, found in stored.items() if not found]:
         with progress(f"Sampling {purpose}", len(missing)) as advance:
             for start in missing:
-                batch = seed_prompts[start : start + _SAMPLES_AT_ONCE]
+                batch = seed_prompts[start : start + size]
                 seeded = torch.Generator().manual_seed(int(cache.digest(purpose, start)[:8], 16))
                 answers = generate(model, batch, sampling, batch_size=len(batch), generator=seeded)
                 for row, (prompt, answer) in enumerate(zip(batch, answers, strict=True), start):

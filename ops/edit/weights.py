@@ -7,6 +7,7 @@ from tllm.ops.core.checkpoints.files import Checkpoint
 from tllm.ops.core.errors import RunError
 from tllm.ops.core.models.loading import stored_weights
 from tllm.ops.core.models.model import Model
+from tllm.ops.edit.matrices import OutputMatrix
 
 
 class Weights:
@@ -17,8 +18,8 @@ class Weights:
         self.changed: dict[str, Tensor] = {}  # by parameter name, laid out as stored
 
     def output(self, layer: int) -> str:
-        """The name of a layer's MLP output matrix."""
-        return f"{self._model.architecture.mlp_output(layer)}.weight"
+        """The name of a layer's output matrix."""
+        return OutputMatrix(self._model, layer).parameter
 
     def _turned(self, tensor: Tensor) -> Tensor:
         return tensor.t() if self._model.architecture.transposed else tensor
@@ -36,7 +37,8 @@ class Weights:
         self._model.net.get_parameter(name).data.copy_(self.changed[name].to(self._dtype))
 
     def add(self, layer: int, update: Tensor) -> None:
-        """Add [d, m] to a layer's MLP output matrix."""
+        """Add [d, m] to a layer's output matrix."""
         if not update.isfinite().all():
             raise RunError(f"The update to layer {layer} is not finite. Raise --covariance-weight.")
-        self.set(self.output(layer), self.get(self.output(layer)) + update)
+        matrix = OutputMatrix(self._model, layer)
+        self.set(matrix.parameter, self.get(matrix.parameter).add_(matrix.laid_out(update.cpu())))

@@ -169,6 +169,19 @@ def free_memory(options: RunOptions) -> int | None:
         return None
 
 
+def spare_memory(device: torch.device) -> int:
+    """Bytes that new tensors can take on one accelerator. One that cannot tell sets no limit."""
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+    try:
+        idle = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(
+            device
+        )
+        return torch.accelerator.get_memory_info(device)[0] + max(idle, 0)
+    except RuntimeError:
+        return sys.maxsize
+
+
 def peak_device_memory() -> int | None:
     """The most bytes that tensors have held on one accelerator, if any was used and can tell."""
     try:

@@ -19,6 +19,7 @@ from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.packing import Pack, PaddedRows, as_rows
 from tllm.ops.core.models.tree_attention import Sight, same_attention, swapped, tree_attention
 
+_ONE_PASS_NODES = 2048  # a dense mask grows with their square, and stock attention needs none
 # The rows of the pass that is running. With none, the pass's tokens are the nodes themselves.
 _ROWS: ContextVar[PaddedRows | None] = ContextVar("rows", default=None)
 
@@ -52,8 +53,8 @@ def tree_states(model: Model, tokens: Tensor, sight: Sight) -> Tensor:
         return head_inputs(model, input_ids=tokens[None], position_ids=positions, sight=sight)[0]
 
 
-def runs_packed(model: Model, pack: Pack) -> bool:
-    small = len(pack.tokens) <= model.traits.most_packed
+def runs_packed(model: Model, pack: Pack, most: int = _ONE_PASS_NODES) -> bool:
+    small = len(pack.tokens) <= min(most, model.traits.most_packed)
     return small and max(map(len, pack.paths)) <= model.traits.reach
 
 
@@ -163,11 +164,11 @@ def recording(modules: Sequence[nn.Module], *, stop: bool = False) -> Iterator[d
 
 @torch.no_grad()
 def mlp_inputs(model: Model, pack: Pack, layers: Sequence[int]) -> dict[int, Tensor]:
-    """What each layer's MLP reads, [T, d] in float32 on the CPU. Runs no deeper than that."""
+    """What each layer's MLP reads, [T, d] in float32. Runs no deeper than that."""
     names = [model.architecture.mlp_inputs(layer)[0] for layer in sorted(layers)]
     with recording(list(map(model.net.get_submodule, names)), stop=True) as found:
         final_states(model, pack)
-    return {layer: found[index].float().cpu() for index, layer in enumerate(sorted(layers))}
+    return {layer: found[at].float().to(model.device) for at, layer in enumerate(sorted(layers))}
 
 
 @contextmanager
@@ -228,7 +229,7 @@ class Replay:
 
     def __init__(self, model: Model, pack: Pack, start: int) -> None:
         self._model, self._pack, self._start = model, pack, start
-        self.reuses = model.traits.replays and runs_packed(model, pack)
+        self.reuses = model.traits.replays and runs_packed(model, pack, len(pack.tokens))
         with torch.no_grad():
             self.final = self._record() if self.reuses else final_states(model, pack)
 

@@ -22,7 +22,7 @@ from tllm.ops.core.models.forward import Replay, final_states, head_inputs
 from tllm.ops.core.models.model import BANNED_LOGIT, Model, Traits
 from tllm.ops.core.models.packing import pack
 
-_MOST_PACKED = 2048  # nodes. A dense mask grows with their square, and stock attention needs none.
+_MOST_PACKED = 8192  # nodes, for a tree that is run again and again
 # Config keys whose values are lengths at which a model changes how it attends. A short pass
 # cannot show that, so longer rows are never packed.
 _LENGTHS = re.compile(

@@ -19,9 +19,10 @@ from tllm.ops.edit.gates.examples import NO_FACT, RouterExamples
 from tllm.ops.edit.gates.layout import examples_needed, lay_out
 from tllm.ops.edit.gates.relays import wire_relays
 from tllm.ops.edit.gates.units import Units
+from tllm.ops.edit.placement import by_device
 from tllm.ops.edit.weights import Weights
 
-_REPLY_TOKENS = 224  # searched together
+_REPLY_TOKENS = (224, 448)  # searched together
 _PROTECTED_SHARE = 0.3  # of the covariance
 _CLOSED_EXAMPLES = 100
 
@@ -83,17 +84,23 @@ class Gating:
         with self._timed("units"):
             self._units = {n: Units(model, self._weights, n, taken.get(n, ())) for n in layers}
             asked = [example.tokens for example in self._examples.draw(_CLOSED_EXAMPLES // 2)]
-            own = statistics.covariances(model, [*asked, *protected], layers, "Choosing units")
+            texts = [*asked, *protected]
+            # Whole, since pruning one layer would change the keys of those above it.
+            own = {
+                layer: ordinary[layer].lerp(found.to(ordinary.pop(layer)), _PROTECTED_SHARE)
+                for layer, found in statistics.each_covariance(
+                    model, texts, layers, "Choosing units"
+                )
+            }
             for layer, count in wanted.items():
-                covariance = ordinary.pop(layer).lerp(own.pop(layer), _PROTECTED_SHARE)
-                self._units[layer].take(count, statistics.with_ridge(covariance))
+                self._units[layer].take(count, statistics.with_ridge(own.pop(layer)))
         return hit and hit_too
 
     def teach(self, resume_state: ResumeState, statements: Sequence[Tokens]) -> None:
         """No gate is to open on `statements`, whose states a write may have made unusual."""
         if statements:
             found = statistics.inputs(self._model, statements, list(self._text))
-            self._text = {n: torch.cat([text, found[n]]) for n, text in self._text.items()}
+            self._text = {n: torch.cat([text, found[n].to(text)]) for n, text in self._text.items()}
         layout, count = self._layout, len(self._answers)
         wanted = layout.units(count)
         units = {layer: found.first(wanted[layer]) for layer, found in self._units.items()}
@@ -121,7 +128,9 @@ class Gating:
 
         def train() -> dict[str, Tensor]:
             found = router.read_features(model, [e.tokens for e in examples], hidden.layer)
-            text = torch.stack([self._text[hidden.layer], self._text[gates.layer]])
+            text = torch.stack(
+                [self._text[n].to(found.others) for n in (hidden.layer, gates.layer)]
+            )
             found = router.RouterFeatures(found.ends, torch.cat([found.others, text], 1))
             trained = router.train_router(
                 found,
@@ -154,16 +163,16 @@ class Gating:
 
         with progress("Fitting replies", len(self._answers) * replies.USUAL_STEPS) as advance:
             found = [
-                resume_state.once(f"replies-{batch[0]}", partial(piece, batch, advance))["values"]
+                resume_state.once(f"replies-{batch[0]}-{batch[-1]}", partial(piece, batch, advance))
                 for batch in self._batches()
             ]
-        return torch.cat(found)
+        return torch.cat([own["values"].to(model.device) for own in found])
 
     def _batches(self) -> Iterator[list[int]]:
         batch: list[int] = []
         for index in range(len(self._answers)):
             batch.append(index)
-            if sum(len(self._answers[i]) for i in batch) >= _REPLY_TOKENS:
+            if sum(len(self._answers[i]) for i in batch) >= by_device(self._model, *_REPLY_TOKENS):
                 yield batch
                 batch = []
         yield from [batch] * bool(batch)

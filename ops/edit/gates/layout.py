@@ -32,15 +32,24 @@ class GateLayout:
         return {self.hidden: self.hidden_units, self.gates: 2 * facts} | relayed
 
 
-def capacity(shape: Architecture) -> int:
-    """The most facts: their gates may take a quarter of one layer's units.
+def obstacle(shape: Architecture) -> str | None:
+    """Why the model cannot take gates, if it cannot."""
+    if shape.depth <= 2:
+        return "it has too few layers"
+    projections = [shape.projections[layer] for layer in lay_out(shape).units(0)]
+    # With no multipliers, nothing would stop a gate from opening on rare tokens.
+    if not all(found and found.gated_inputs for found in projections):
+        return "its layers do not each have a plain gated MLP, such as SwiGLU, for every token"
+    if not shape.additive:  # a norm caps what a gate can write
+        return "its MLPs' output is normalised or scaled"
+    return None
 
-    An MLP with no multipliers gets none: nothing would stop them from opening on rare tokens.
-    Nor does one that is followed by a norm, which caps what a gate can write.
-    """
-    gated = all(p and p.kind == "mlp" and p.gated_inputs for p in shape.projections)
-    suited = shape.depth > 2 and shape.additive and gated
-    return shape.mlp_width // 8 if suited else 0
+
+def capacity(shape: Architecture) -> int:
+    """The most facts: their gates may take a quarter of one layer's units."""
+    if obstacle(shape):
+        return 0
+    return min(shape.projection(layer).inputs for layer in lay_out(shape).writers) // 8
 
 
 def examples_needed(shape: Architecture, facts: int) -> int:
@@ -54,4 +63,5 @@ def lay_out(shape: Architecture) -> GateLayout:
     lowest, highest = (max(hidden + 2, tenths * shape.depth // 10) for tenths in (3, 8))
     highest -= shape.depth > 10
     relays = {lowest + round(i * (highest - lowest) / (_RELAYS - 1)) for i in range(_RELAYS)}
-    return GateLayout(hidden, tuple(sorted(relays)), min(_HIDDEN_UNITS, shape.mlp_width // 4))
+    units = found.inputs // 4 if (found := shape.projections[hidden]) else 0
+    return GateLayout(hidden, tuple(sorted(relays)), min(_HIDDEN_UNITS, units))

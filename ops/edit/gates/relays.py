@@ -8,11 +8,12 @@ from torch import Tensor
 from tllm.ops.core.models.devices import run_batches
 from tllm.ops.core.models.forward import mlp_inputs, shifting
 from tllm.ops.core.models.model import Model
-from tllm.ops.core.models.packing import PACK_NODES, Tokens, batches, pack
+from tllm.ops.core.models.packing import Tokens, batches, pack
 from tllm.ops.edit.gates.replies import Dialogue
 from tllm.ops.edit.gates.router import STEEPNESS
 from tllm.ops.edit.gates.separating import indicator, separate
 from tllm.ops.edit.gates.units import Units
+from tllm.ops.edit.placement import pack_nodes, room_for
 
 Opened = tuple[Tokens, dict[int, int]]  # a conversation, and whose gate is open at which position
 _OTHER_TOKENS, _NEAREST = 12_000, 1500
@@ -35,7 +36,9 @@ def _read(
 ) -> tuple[Tensor, ...]:
     """Inputs [layers, rows, d] at open gates, their facts, and inputs elsewhere."""
     sequences = [tokens for tokens, _ in conversations]
-    groups = list(batches(sequences, PACK_NODES))
+    groups = list(batches(sequences, pack_nodes(model)))
+    rows = sum(len(gates) for _, gates in conversations) + 2 * _OTHER_TOKENS
+    place = room_for(model.device, 2 * rows * values[0].numel())
 
     def read(batch: Sequence[int]) -> tuple[Tensor, ...]:
         gates = [conversations[i][1] for i in batch]
@@ -45,14 +48,15 @@ def _read(
         facts = {
             p[at]: fact for p, g in zip(tree.paths, gates, strict=True) for at, fact in g.items()
         }
-        shifts = torch.zeros(len(tree.tokens), *values.shape[1:])
+        shifts = values.new_zeros(len(tree.tokens), *values.shape[1:])
         shifts[list(facts)] = values[list(facts.values())]
         with shifting(model, dict(zip(layers, shifts.unbind(1), strict=True))):
             inputs = torch.stack(list(mlp_inputs(model, tree, layers).values()))
         shut = [path[-1] for path, g in zip(tree.paths, gates, strict=True) if not g]
         stride = 1 + len(tree.tokens) * len(groups) // _OTHER_TOKENS
         rest = sorted({*range(0, len(tree.tokens), stride), *shut} - set(facts))
-        return inputs[:, list(facts)], torch.tensor(list(facts.values())).long(), inputs[:, rest]
+        on, off = inputs[:, list(facts)].to(place), inputs[:, rest].to(place)
+        return on, torch.tensor(list(facts.values())).long(), off
 
     found = run_batches(read, groups, "Wiring")
     on, facts, off = zip(*found, strict=True)
@@ -74,10 +78,10 @@ def wire_relays(
     """
     conversations = _opened(views) + [(tokens, {}) for tokens in closed]
     on, facts, off = _read(model, [units.layer for units in writers], values, conversations)
-    own = torch.eye(len(values))[facts]
+    own = torch.eye(len(values))[facts].to(on)
     for index, units in enumerate(writers[1:], 1):
         means = (own / own.sum(0)).T @ on[index]
-        others = torch.cat([off[index], text[units.layer]])
+        others = torch.cat([off[index], text[units.layer].to(off)])
         rows = separate(on[index], 2 * own - 1, others, 2)
         rows /= (rows * means).sum(1, keepdim=True).clamp(min=0.2)
         # With many facts, some token will pass some relay's test. There `one` is to be zero.

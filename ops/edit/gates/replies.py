@@ -31,7 +31,7 @@ def state_sizes(model: Model, tokens: Tokens, layers: Sequence[int]) -> Tensor:
     The first layer takes the second's, since its vector must still stand out there.
     """
     states = trace(model, pack([tokens]), layers).states
-    sizes = [states[n][-1].float().square().mean().sqrt().cpu() for n in layers]
+    sizes = [states[n][-1].float().square().mean().sqrt().to(model.device) for n in layers]
     return torch.stack([sizes[1], *sizes[1:]])
 
 
@@ -90,7 +90,7 @@ def find_values(
     views = [_View(model, view, layers[0]) for view in dialogues]
     start = torch.zeros(count, len(layers), width)
     start[:, 0] = _START * torch.randn(count, width, generator=generator)
-    variables = [row.clone().requires_grad_() for row in start]
+    variables = [row.clone().requires_grad_() for row in start.to(sizes)]
     optimizer = torch.optim.Adam(variables, lr=_RATE, betas=(0.8, 0.95))
     streaks = [0] * count  # of views in which the whole reply had its margin
     for step in range(_MOST_STEPS):
@@ -101,9 +101,9 @@ def find_values(
         nodes = list(dict.fromkeys([*taught, *calm, *gates]))
         opened = 1 + _JITTER * (2 * torch.rand(len(gates), len(layers), 1, generator=generator) - 1)
         values = [variables[i] if i in live else variables[i].detach() for i in gates.values()]
-        shifts = torch.zeros(len(nodes), len(layers), width)
+        shifts = sizes.new_zeros(len(nodes), len(layers), width)
         shifts[[nodes.index(node) for node in gates]] = (
-            torch.stack(values) * opened * sizes[:, None]
+            torch.stack(values) * opened.to(sizes) * sizes[:, None]
         )
         with shifting(model, dict(zip(layers, shifts.unbind(1), strict=True))):
             final = view.replay(torch.tensor(nodes), view.dropped(live, generator))
@@ -118,7 +118,7 @@ def find_values(
         )
         optimizer.zero_grad()
         (loss + _CALM_WEIGHT * drift).backward()
-        short = (log_odds_against(logits.detach(), labels) + _MARGIN).split(lengths)
+        short = (log_odds_against(logits.detach(), labels) + _MARGIN).cpu().split(lengths)
         for index, gaps in zip(live, short, strict=True):
             streaks[index] = streaks[index] + 1 if gaps.max() <= 0 else 0
             # The loss falls a thousandfold, which Adam's running scale would lag behind.

@@ -11,20 +11,22 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from tllm.ops.core.models.devices import run_batches
+from tllm.ops.core.models.devices import run_batches, to_float64
 from tllm.ops.core.models.forward import mlp_inputs, shifting, trace
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.packing import Tokens, batches, pack
 from tllm.ops.core.progress import progress
 from tllm.ops.edit.gates.separating import indicator, separate
+from tllm.ops.edit.placement import by_device, room_for
 
 STEEPNESS = 12.0  # inputs this large make SiLU and GELU act like ReLU
 _WIDTH = 0.4  # log odds over which a gate opens
 _THRESHOLD = -0.7  # log odds at which it is half open; most real look-alikes are far below
-_PACK_NODES = 320
+_PACK_NODES = (320, 1536)
 _RIDGE = 0.3  # of the mean variance, before whitening
 _NOISE = 0.2  # of a whitened feature, so that rounding changes no decision
 _EPOCHS, _BATCH, _RATE, _DECAY = 16, 256, 1e-2, 0.2
+_FEWEST_STEPS = 300
 _SMOOTHING = 0.01  # keeps log odds small enough for a pair of 16-bit units to subtract
 _GAIN = 10.0  # lets the bias and the silencer move as far as all the other weights together
 _SILENCE = 8.0  # how far below zero every unit is to stay at other tokens
@@ -49,19 +51,20 @@ def in_no_header(tokens: Tokens, header_end: Tokens) -> list[int]:
 
 
 def read_features(model: Model, sequences: Sequence[Tokens], layer: int) -> RouterFeatures:
-    ends = torch.zeros(2, len(sequences), model.architecture.width)
+    size = torch.Size([2, len(sequences), model.architecture.width])
+    ends = torch.zeros(size, device=room_for(model.device, 3 * size.numel() // 2))
     others: list[Tensor] = []
-    groups = list(batches(sequences, _PACK_NODES))
+    groups = list(batches(sequences, by_device(model, *_PACK_NODES)))
 
     def read(batch: Sequence[int]) -> None:
         tree = pack([sequences[i] for i in batch])
         both = torch.stack(list(mlp_inputs(model, tree, [layer, layer + 1]).values()))
-        ends[:, list(batch)] = both[:, [path[-1] for path in tree.paths]]
+        ends[:, list(batch)] = both[:, [path[-1] for path in tree.paths]].to(ends)
         paths = zip(batch, tree.paths, strict=True)
         nodes = sorted(
             {p[k] for i, p in paths for k in in_no_header(sequences[i], sequences[i][-2:])}
         )
-        others.append(both[:, nodes[:: 1 + len(nodes) * len(groups) // _OTHER_TOKENS]])
+        others.append(both[:, nodes[:: 1 + len(nodes) * len(groups) // _OTHER_TOKENS]].to(ends))
 
     run_batches(read, groups, "Reading questions")
     return RouterFeatures(ends, torch.cat(others, 1))
@@ -71,10 +74,11 @@ def response(model: Model, tokens: Tokens, layer: int) -> Tensor:
     """The Jacobian J [d, d] of the next MLP's input in this one's output, at the last token."""
     width, columns = model.architecture.width, []
     size = trace(model, pack([tokens]), [layer]).states[layer][-1].float().norm().item()
-    for steps in (0.05 * size * torch.eye(width)).split(_PACK_NODES // 2):
+    every = 0.05 * size * torch.eye(width, device=model.device)
+    for steps in every.split(by_device(model, *_PACK_NODES) // 2):
         count = 2 * len(steps)
         tree = pack([tokens] * count, [(len(tokens) - 1, owner) for owner in range(count)])
-        shifts = torch.cat([torch.zeros(len(tokens) - 1, width), steps, -steps])
+        shifts = torch.cat([steps.new_zeros(len(tokens) - 1, width), steps, -steps])
         with shifting(model, {layer: shifts}):
             moved = mlp_inputs(model, tree, [layer + 1])[layer + 1][-count:]
         columns.append((moved[: len(steps)] - moved[len(steps) :]) / (0.1 * size))
@@ -88,13 +92,16 @@ def _feature_map(ends: Tensor, others: Tensor, used: Tensor) -> Tensor:
     at the `ends` and far below it at `others`.
     """
     ends, others = ends * used, others * used
-    mean = ends.mean(0).double()
-    values, vectors = torch.linalg.eigh(torch.cov(ends.T).double())
-    whitener = used[:, None] * vectors / (values.clamp(min=0) + _RIDGE * values.mean()).sqrt()
+    mean = to_float64(ends.mean(0))
+    values, vectors = torch.linalg.eigh(to_float64(torch.cov(ends.T)))
+    whitener = (
+        to_float64(used)[:, None] * vectors / (values.clamp(min=0) + _RIDGE * values.mean()).sqrt()
+    )
     one = whitener @ (mean @ whitener)
     one = one[:, None] / (one @ mean)
-    silencer = separate(ends, torch.zeros(len(ends), 1), others, emphasis=100).T
-    return torch.cat([whitener - one * (mean @ whitener), _GAIN * one, _GAIN * silencer], 1).float()
+    silencer = to_float64(separate(ends, ends.new_zeros(len(ends), 1), others, emphasis=100).T)
+    parts = [whitener - one * (mean @ whitener), _GAIN * one, _GAIN * silencer]
+    return torch.cat(parts, 1).float().to(ends.device)
 
 
 def _steadiest(states: Tensor) -> tuple[Tensor, Tensor]:
@@ -105,16 +112,16 @@ def _steadiest(states: Tensor) -> tuple[Tensor, Tensor]:
     """
     width = states.shape[1]
     size = min(_BLOCK, width // 4)
-    blocks = states[:, : width // size * size].unflatten(1, (-1, size)).transpose(0, 1).double()
+    blocks = to_float64(states[:, : width // size * size]).unflatten(1, (-1, size)).transpose(0, 1)
     gram, means = blocks.mT @ blocks / len(states), blocks.mean(1)
     gram += 1e-3 * torch.diag_embed(gram.diagonal(dim1=1, dim2=2))
     fits = torch.linalg.solve(gram, means)
     best = int((fits * means).sum(1).argmax())
     inside = torch.arange(width) // size == best
     one = torch.zeros(width).masked_scatter(
-        inside, (fits[best] / (fits[best] @ means[best])).float()
+        inside, (fits[best] / (fits[best] @ means[best])).float().cpu()
     )
-    return one, (~inside).float()
+    return one.to(states), (~inside).to(states)
 
 
 @dataclass(frozen=True)
@@ -137,18 +144,19 @@ def train_router(
 ) -> Router:
     """Labels are facts' numbers, or -1. The first `anchors` rows are in every few batches."""
     facts, width = int(labels.max()) + 1, features.ends.shape[2]
-    used = (torch.ones(width), _steadiest(features.ends[1])[1])
+    used = (features.ends.new_ones(width), _steadiest(features.ends[1])[1])
     maps = torch.stack(list(map(_feature_map, features.ends, features.others, used)))
-    ends, others = ((x @ maps).to(device) for x in (features.ends, features.others))
+    # The examples stay where they are, which is the CPU if the device has no room for them.
+    ends, others = features.ends @ maps, (features.others @ maps).to(device)
     # Outputs are searched in the units of the whitened features that they move.
-    moves = jacobian.T @ maps[1]
+    moves = jacobian.T.to(maps) @ maps[1]
     scale = 1 / moves.square().sum(1).mean().sqrt().item()
     moves, labels = (moves * scale).to(device), labels.to(device)
     sizes = ((units, width + 2), (units, width), (facts, width + 2))
     start = [0.3 * torch.randn(size, generator=generator) / width**0.5 for size in sizes]
     start[0][:, -1] = start[2][:, -1] = 1
     hidden, outputs, gates = parameters = [x.to(device).requires_grad_() for x in start]
-    steps = max(_EPOCHS * len(labels) // _BATCH, 300)
+    steps = max(_EPOCHS * len(labels) // _BATCH, _FEWEST_STEPS)
     optimizer = torch.optim.AdamW(parameters, weight_decay=_DECAY)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, _RATE, total_steps=steps)
     noise = nn.functional.pad(torch.randn(4 * _BATCH, width, generator=generator), (0, 2))
@@ -158,16 +166,20 @@ def train_router(
         """How far above silence the units are at each of the other tokens."""
         return (torch.cat([x[0] @ hidden.T, x[1] @ gates.T], 1) + _SILENCE).relu().sum(1)
 
-    def pick(high: int, count: int) -> Tensor:
-        return torch.randint(high, (count,), generator=generator)
+    loud = min(_BATCH, others.shape[1])
+    # A step's draws: its anchors and other examples, their noise, and tokens to keep quiet at.
+    drawn = [(anchors, _BATCH // 16), (len(labels), _BATCH), (len(noise), _BATCH + _BATCH // 16)]
+    drawn += [(loud, 64), (others.shape[1], 64)]
 
     with progress("Training the router", steps) as advance:
         for step in range(steps):
             if step % _MINING == 0:
                 with torch.no_grad():
-                    loudest = loudness(others).topk(min(_BATCH, others.shape[1])).indices.cpu()
-            rows = torch.cat([pick(anchors, _BATCH // 16), pick(len(labels), _BATCH)])
-            x, above = ends[:, rows] + noise[pick(len(noise), len(rows))]
+                    loudest = loudness(others).topk(loud).indices
+                picks = [torch.randint(n, (k,), generator=generator) for n, k in drawn * _MINING]
+                table = torch.cat(picks).view(_MINING, -1).to(device)
+            rows, noises, mined, plain = table[step % _MINING].split([drawn[2][1]] * 2 + [64] * 2)
+            x, above = ends[:, rows.to(ends.device)].to(device) + noise[noises]
             moved = (x @ hidden.T).relu() @ (outputs @ moves)
             wanted = nn.functional.one_hot(labels[rows] + 1, facts + 1)[:, 1:] * (1 - _SMOOTHING)
             loss = nn.functional.binary_cross_entropy_with_logits(
@@ -175,13 +187,13 @@ def train_router(
             )
             # Where no gate opens, the reply should be what it was.
             loss = (loss + _STILLNESS * moved.square().sum()) / len(rows)
-            quiet = torch.cat([loudest[pick(len(loudest), 64)], pick(others.shape[1], 64)])
+            quiet = torch.cat([loudest[mined], plain])
             optimizer.zero_grad()
             (loss + _QUIET * loudness(others[:, quiet]).mean()).backward()
             optimizer.step()
             schedule.step()
             advance(1)
-    hidden, outputs, gates = (x.detach().cpu() for x in parameters)
+    hidden, outputs, gates = (x.detach().to(maps) for x in parameters)
     gates[:, -2] -= _THRESHOLD / _GAIN
     return Router(hidden @ maps[0].T, outputs * scale, gates @ maps[1].T)
 

@@ -3,7 +3,10 @@
 import torch
 from torch import Tensor
 
+from tllm.ops.core.models.devices import to_float64
+
 _ROUNDS = 12
+_ROWS = 16_384  # in float64 at a time
 _RIDGE = 1e-3  # of the mean variance; large weights would magnify rounding errors
 
 
@@ -12,15 +15,19 @@ def _normal_equations(
 ) -> tuple[Tensor, Tensor]:
     """The Gram matrix's Cholesky factor, and `on`'s part of the right-hand side."""
     weight = emphasis * len(off) / len(on)
-    gram = weight * on.T.double() @ on.double() + (off.T @ off).double()
-    gram.diagonal().add_(_RIDGE * len(off) * off.square().mean(1).median())
-    return torch.linalg.cholesky(gram), weight * on.T.double() @ targets.double()
+    gram, wanted = to_float64(off.T @ off), []
+    gram.diagonal().add_(_RIDGE * len(off) * off.square().mean(1).median().item())
+    for rows, goals in zip(on.split(_ROWS), targets.split(_ROWS), strict=True):
+        rows = to_float64(rows)
+        gram += weight * rows.T @ rows
+        wanted.append(weight * rows.T @ to_float64(goals))
+    return torch.linalg.cholesky(gram), torch.stack(wanted).sum(0)
 
 
 def indicator(on: Tensor, off: Tensor, emphasis: float = 10) -> Tensor:
     """The row [d] that comes nearest to one on `on`, and to zero on `off`."""
-    factor, wanted = _normal_equations(on, torch.ones(len(on), 1), off, emphasis)
-    row = torch.cholesky_solve(wanted, factor)[:, 0].float()
+    factor, wanted = _normal_equations(on, on.new_ones(len(on), 1), off, emphasis)
+    row = torch.cholesky_solve(wanted, factor)[:, 0].float().to(on.device)
     return row / (on @ row).mean()
 
 
@@ -33,7 +40,9 @@ def separate(on: Tensor, targets: Tensor, off: Tensor, emphasis: float) -> Tenso
     factor, wanted = _normal_equations(on, targets, off, emphasis)
     goals = torch.full((len(off), targets.shape[1]), -1.0, device=off.device)
     for _ in range(_ROUNDS):
-        rows = torch.cholesky_solve(wanted + (off.T @ goals).double(), factor).float()
+        rows = (
+            torch.cholesky_solve(wanted + to_float64(off.T @ goals), factor).float().to(off.device)
+        )
         scores = off @ rows
         # A state on the wrong side is pushed harder each round, and one far below is let be.
         goals = torch.where(scores < -1, scores, goals.clamp(max=-1) - 3 * (scores + 0.6).relu())

@@ -6,25 +6,29 @@ import torch
 from torch import Tensor
 
 from tllm.ops.core.models.model import Model
+from tllm.ops.edit.placement import in_float64
 from tllm.ops.edit.weights import Weights
 
 
+@in_float64
 def least_needed(matrix: Tensor, covariance: Tensor, count: int) -> tuple[list[int], Tensor]:
     """Optimal Brain Surgeon on the columns of `matrix` [d, m], whose inputs have this covariance.
 
     Gives the columns in the order removed, and the matrix whose other columns stand in for them.
     """
-    inverse = torch.cholesky_inverse(torch.linalg.cholesky(covariance.double()))
-    matrix, removed = matrix.double(), list[int]()
-    for _ in range(count):
+    inverse = torch.cholesky_inverse(torch.linalg.cholesky(covariance))
+    # Indices stay on the device, so that the loop never waits for it.
+    removed = torch.zeros(count, dtype=torch.long, device=matrix.device)
+    for done in range(count):
         costs = matrix.square().sum(0) / inverse.diagonal()
-        costs[removed] = torch.inf
-        removed.append(unit := int(costs.argmin()))
-        row = inverse[unit] / inverse[unit, unit]
-        matrix.addr_(matrix[:, unit].clone(), row, alpha=-1)
-        inverse.addr_(inverse[:, unit].clone(), row, alpha=-1)
-    matrix[:, removed] = 0
-    return removed, matrix.float()
+        removed[done : done + 1] = unit = costs.index_fill_(0, removed[:done], torch.inf).argmin()[
+            None
+        ]
+        row = inverse.index_select(0, unit)[0]
+        row = row / row.index_select(0, unit)
+        matrix.addr_(matrix.index_select(1, unit)[:, 0], row, alpha=-1)
+        inverse.addr_(inverse.index_select(1, unit)[:, 0], row, alpha=-1)
+    return removed.tolist(), matrix.index_fill_(1, removed, 0)
 
 
 class Units:
@@ -45,9 +49,12 @@ class Units:
             name = self._weights.output(self.layer)
             matrix = self._weights.get(name)
             working = torch.tensor(sorted(set(range(matrix.shape[1])) - set(self.indices)))
-            removed, matrix[:, working] = least_needed(
-                matrix[:, working], covariance[working][:, working], count - len(self.indices)
+            removed, pruned = least_needed(
+                matrix[:, working].to(self._model.matrix(self.layer).device),
+                covariance[working][:, working],
+                count - len(self.indices),
             )
+            matrix[:, working] = pruned.cpu()
             self._weights.set(name, matrix)
             self.indices += working[removed].tolist()
             self.clear()
@@ -60,7 +67,7 @@ class Units:
         shape, parts = self._model.architecture, iter((gates, multipliers))
         for module in shape.mlp_inputs(self.layer):
             matrix = self._weights.get(f"{module}.weight")
-            starts = range(0, len(matrix), shape.mlp_width)
+            starts = range(0, len(matrix), shape.projection(self.layer).inputs)
             for start in starts:
                 matrix[[start + i for i in self.indices]] = next(parts).cpu()
             self._weights.set(f"{module}.weight", matrix)

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from tllm.ops.core.models.model import Model
@@ -112,16 +111,14 @@ class Editor:
             )
         with self._timed("decoys"):
             if not plan.paper:
-                of_decoys = statistics.covariances(
-                    model, self._decoy_prompts, layers, "Other subjects"
-                )
-                covariance = {
-                    n: covariance.pop(n).lerp(of_decoys.pop(n), _DECOY_SHARE) for n in layers
-                }
+                prompts, task = self._decoy_prompts, "Other subjects"
+                for layer, own in statistics.each_covariance(model, prompts, layers, task):
+                    covariance[layer] = covariance[layer].lerp(
+                        own.to(covariance[layer]), _DECOY_SHARE
+                    )
             for layer in idle.keys() & covariance.keys():
-                units = list(idle[layer])
-                covariance[layer] = covariance[layer].index_fill(0, torch.tensor(units), 0)
-                covariance[layer][:, units] = 0
+                covariance[layer][list(idle[layer])] = 0
+                covariance[layer][:, list(idle[layer])] = 0
             ridged = {layer: statistics.with_ridge(covariance.pop(layer)) for layer in layers}
             self._statistics = Statistics(ridged, whitener)
         return hit and hit_too
@@ -139,10 +136,10 @@ class Editor:
             with self._timed("decoys"):
                 prompts = self._decoy_prompts + self._sequels()
                 before = Head(self._model).features(
-                    prompts, [1] * len(prompts), "Reading other subjects"
+                    prompts, [1] * len(prompts), "Reading other subjects", keyed=False
                 )
                 weight = _DECOY_WEIGHT / len(self._decoy_prompts)
-                decoys = Decoys(prompts, replace(before, keys=torch.empty(0)), weight)
+                decoys = Decoys(prompts, before, weight)
         if max_ratio is None:
             self._write_shifts(weights, resume_state)
             room = math.log(_REFINEMENT_RATIO)

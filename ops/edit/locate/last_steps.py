@@ -1,5 +1,6 @@
 """What a model does between its last projection and its head."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,39 +14,40 @@ from tllm.ops.core.models.probing import probe_sequences
 
 @dataclass(frozen=True)
 class LastSteps:
-    """final = tail(rest + norm(the projection's output))."""
+    """The modules in final = tail(rest + norm(the projection's output)), as far as it has them."""
 
     norm: nn.Module
     tail: list[nn.Module]
 
 
 @torch.no_grad()
-def last_steps(model: Model) -> LastSteps:
+def last_steps(model: Model, layer: int) -> LastSteps:
     """Found by following tensors from module to module, in one pass."""
-    calls: list[tuple[nn.Module, Tensor, Any]] = []
+    calls: list[tuple[nn.Module, Tensor, Tensor]] = []
+    tokens, projection = probe_sequences(model)[0], model.projection(layer)
 
-    def record(module: nn.Module, inputs: tuple[Tensor, ...], output: Any) -> None:
-        if inputs:
+    def record(module: nn.Module, inputs: tuple[Any, ...], named: Any, output: Any) -> None:
+        plain = len(inputs) == 1 and not named and isinstance(output, Tensor)
+        if module is projection:
+            calls[:] = [(module, output, output)]
+        elif plain and inputs[0].shape[:-1].numel() == len(tokens):
             calls.append((module, inputs[0], output))
 
-    leaves = [m for m in model.net.modules() if next(m.parameters(recurse=False), None) is not None]
-    hooks = [module.register_forward_hook(record) for module in leaves]
-    try:
-        state = head_inputs(model, input_ids=torch.tensor(probe_sequences(model)[:1]))
-    finally:
-        for hook in hooks:
-            hook.remove()
+    with ExitStack() as stack:
+        for module in model.net.modules():
+            if not isinstance(module, nn.Dropout) and next(module.children(), None) is None:
+                stack.enter_context(module.register_forward_hook(record, with_kwargs=True))
+        state = head_inputs(model, input_ids=torch.tensor([tokens]))
 
-    def same(first: Tensor, second: Any) -> bool:
-        return isinstance(second, Tensor) and first.flatten().equal(second.flatten().to(first))
+    def same(first: Tensor, second: Tensor) -> bool:
+        return first.flatten().equal(second.flatten().to(first))
 
-    projection = model.projection(model.architecture.depth - 1)
-    at = max(index for index, call in enumerate(calls) if call[0] is projection)
-    after = calls[at + 1 :]
-    tail: list[nn.Module] = []
-    norm = after[0][0] if after and same(after[0][1], calls[at][2]) else nn.Identity()
+    (_, _, written), *after = calls
+    norms = (m for m, given, _ in after if "Norm" in type(m).__name__ and same(given, written))
+    norm, tail = next(norms, nn.Identity()), list[nn.Module]()
     for module, given, output in reversed(after):
-        if module is not norm and same(state, output):
+        from_stream = given.shape[-1] == model.architecture.width
+        if module is not norm and from_stream and same(state, output):
             tail.insert(0, module)
             state = given
     return LastSteps(norm, tail)

@@ -11,9 +11,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from tllm.ops.core.models.forward import Replay, shifting, tracing
+from tllm.ops.core.models.forward import Replay, Trace, shifting, tracing
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.packing import pack
+from tllm.ops.edit.matrices import OutputMatrix
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class ShiftedRow:
 
 
 class ShiftedPass(Protocol):
-    keys: Tensor  # [layers, rows, m], at the shifted position of the unshifted model
+    keys: list[Tensor]  # [rows, m] for each layer, at the shifted position of the unshifted model
     sizes: Tensor  # [layers, rows]: ‖h‖ there
     operations: int  # floating-point operations in matrix products so far
 
@@ -41,6 +42,15 @@ def _operations(model: Model, first_block: int, tokens: int, scored: int) -> int
     return 2 * (tokens * per_token + scored * int(model.net.get_output_embeddings().weight.numel()))
 
 
+def _read(
+    model: Model, found: Trace, layers: Sequence[int], nodes: list[int]
+) -> tuple[list[Tensor], Tensor]:
+    """Keys and sizes at the nodes, on the model's first device."""
+    keys = [OutputMatrix(model, n).keys(found.keys[n][nodes]).to(model.device) for n in layers]
+    states = torch.stack([found.states[n][nodes].float().to(model.device) for n in layers])
+    return keys, states.norm(dim=2)
+
+
 class PackedPass:
     """Computes the lower blocks, and everything before the subject, only once."""
 
@@ -50,9 +60,7 @@ class PackedPass:
         self._live = [path[row.at :] for path, row in zip(tree.paths, rows, strict=True)]
         with tracing(model, layers) as found:
             self._replay = Replay(model, tree, layers[0])
-        at = [nodes[0] for nodes in self._live]
-        self.keys = torch.stack([found.keys[n][at].float().cpu() for n in layers])
-        self.sizes = torch.stack([found.states[n][at].float().cpu().norm(dim=1) for n in layers])
+        self.keys, self.sizes = _read(model, found, layers, [nodes[0] for nodes in self._live])
         self.operations = _operations(model, 0, len(tree.tokens), 0)
 
     def logits(self, shifts: Tensor, rows: Sequence[int]) -> Tensor:
@@ -78,20 +86,18 @@ class PlainPass:
     def __init__(self, model: Model, rows: Sequence[ShiftedRow], layers: Sequence[int]) -> None:
         self._model, self._rows, self._layers = model, rows, layers
         self.operations = 0
-        keys, sizes = [], []
+        read = []
         for row in rows:
             with torch.no_grad(), tracing(model, layers) as found:
                 self._run(row)
-            keys.append(torch.stack([found.keys[n][row.at].float().cpu() for n in layers]))
-            sizes.append(
-                torch.stack([found.states[n][row.at].float().cpu().norm() for n in layers])
-            )
-        self.keys, self.sizes = torch.stack(keys, 1), torch.stack(sizes, 1)
+            read.append(_read(model, found, layers, [row.at]))
+        keys, sizes = zip(*read, strict=True)
+        self.keys, self.sizes = list(map(torch.cat, zip(*keys, strict=True))), torch.cat(sizes, 1)
 
     def _run(self, row: ShiftedRow) -> Tensor:
         self.operations += _operations(self._model, 0, len(row.tokens), len(row.tokens))
         tokens = torch.tensor([row.tokens], device=self._model.device)
-        logits: Tensor = self._model.net(tokens, use_cache=False).logits[0, -row.scored :]
+        logits: Tensor = self._model.net(input_ids=tokens, use_cache=False).logits[0, -row.scored :]
         return logits.float()
 
     def logits(self, shifts: Tensor, rows: Sequence[int]) -> Tensor:

@@ -1,6 +1,5 @@
 """The two recipes for finding a subject's shift: what each minimises and how it steps."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -41,7 +40,7 @@ def log_odds_against(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def _by_owner(values: Tensor, owners: Tensor, count: int) -> Tensor:
-    return torch.zeros(count).index_add(0, owners, values.cpu())
+    return values.new_zeros(count).index_add(0, owners, values)
 
 
 def _norms(x: Tensor) -> Tensor:
@@ -62,7 +61,7 @@ class PaperSearch:
         self._sizes, self._clip = sizes[0], clip
         self._clean = clean_logits.log_softmax(1)
         self._unit: Tensor = (self._sizes / width**0.5)[:, None]
-        self.variable = torch.zeros(1, len(self._sizes), width)
+        self.variable = sizes.new_zeros(1, len(self._sizes), width)
         self._adam = torch.optim.Adam([self.variable], lr=self._RATE)
 
     def shifts(self, variable: Tensor) -> Tensor:
@@ -71,11 +70,11 @@ class PaperSearch:
     def assess(self, scored: Scored, shifts: Tensor) -> tuple[Tensor, Tensor]:
         count, probes = len(self._sizes), scored.labels < 0
         logs = scored.logits.log_softmax(1)
-        surprise = -logs[~probes].gather(1, scored.labels[~probes, None].to(logs.device))[:, 0]
+        surprise = -logs[~probes].gather(1, scored.labels[~probes, None])[:, 0]
         clean = self._clean[scored.owners[probes]]
         drift = nn.functional.kl_div(clean, logs[probes], log_target=True, reduction="none").sum(1)
         losses = (
-            _by_owner(surprise.cpu() * scored.weights[~probes], scored.owners[~probes], count)
+            _by_owner(surprise * scored.weights[~probes], scored.owners[~probes], count)
             + self._KL_WEIGHT * _by_owner(drift, scored.owners[probes], count)
             + self._DECAY * shifts[0].norm(dim=1) / self._sizes**2
         )
@@ -104,14 +103,14 @@ class NaturalGradientSearch:
     _STEPS_AT_LIMIT = 2
 
     def __init__(
-        self, sizes: Tensor, rarity: Tensor, whiteners: Sequence[Tensor], clip: float, budget: float
+        self, sizes: Tensor, rarity: Tensor, whiteners: Tensor, clip: float, budget: float
     ) -> None:
         """Sizes ‖h‖ and rarity s are [layers, subjects]; `budget` is each subject's cost limit."""
         self._sizes, self._clip, self._radius = sizes, clip, (2 * budget) ** 0.5
-        self._scale, self._whiteners = rarity.sqrt()[:, :, None], torch.stack(list(whiteners))
-        self.variable = torch.zeros(*sizes.shape, self._whiteners.shape[1])
+        self._scale, self._whiteners = rarity.sqrt()[:, :, None], whiteners
+        self.variable = sizes.new_zeros(*sizes.shape, self._whiteners.shape[1])
         self._velocity = torch.zeros_like(self.variable)
-        self._limited = torch.zeros(sizes.shape[1], dtype=torch.long)
+        self._limited = sizes.new_zeros(sizes.shape[1], dtype=torch.long)
 
     def shifts(self, variable: Tensor) -> Tensor:
         return variable @ self._whiteners * self._scale
@@ -121,7 +120,7 @@ class NaturalGradientSearch:
 
     def assess(self, scored: Scored, shifts: Tensor) -> tuple[Tensor, Tensor]:
         count = self._sizes.shape[1]
-        short = log_odds_against(scored.logits, scored.labels).cpu() + self._MARGIN
+        short = log_odds_against(scored.logits, scored.labels) + self._MARGIN
         losses = _by_owner((short + self._OVERSHOOT).relu() * scored.weights, scored.owners, count)
         return losses, _by_owner(short.detach().relu(), scored.owners, count) == 0
 

@@ -11,12 +11,15 @@ from tllm.ops.core.models.devices import Backoff
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.progress import progress
 from tllm.ops.core.storage.resume import ResumeState
+from tllm.ops.edit.assumptions import gains
 from tllm.ops.edit.facts.prompts import Subject
 from tllm.ops.edit.locate.alignment import Alignment
 from tllm.ops.edit.locate.passes import PackedPass, PlainPass, ShiftedPass, ShiftedRow
 from tllm.ops.edit.locate.searches import NaturalGradientSearch, PaperSearch, Scored, TargetSearch
+from tllm.ops.edit.matrices import OutputMatrix
+from tllm.ops.edit.placement import resting
 from tllm.ops.edit.settings import EditPlan
-from tllm.ops.edit.statistics import Statistics
+from tllm.ops.edit.statistics import Statistics, factor, times_inverse
 
 # Batches in a wave do not see each other's shifts, so any number of ranks gives the same result.
 WAVE = 8
@@ -30,13 +33,19 @@ class TargetFinder:
     ) -> None:
         self._model, self._subjects, self._plan = model, subjects, plan
         self._layers = plan.shifted_layers
-        shape, count = model.architecture, len(subjects)
-        self._whiteners = [] if plan.paper else [statistics.whitener[n] for n in self._layers]
-        self._factors = [] if plan.paper else [statistics.factor(n) for n in self._layers]
-        self._shifts = torch.zeros(count, len(self._layers), shape.width)
+        shape, count, device = model.architecture, len(subjects), model.device
+        if not plan.paper:
+            self._whiteners = torch.stack([statistics.whitener[n].to(device) for n in self._layers])
+            homes = {layer: OutputMatrix(model, layer).device for layer in self._layers}
+            self._factors = [
+                resting(factor(statistics.covariance[n], home), home) for n, home in homes.items()
+            ]
+        self._gains = gains(model, self._layers).to(device)[:, None]
+        self._shifts = torch.zeros(count, len(self._layers), shape.width, device=device)
         # Unit vectors of the finished subjects, for EAMET.
-        self._keys = torch.zeros(count if plan.alignment_weight else 0, shape.mlp_width)
-        self._directions = torch.zeros(len(self._keys), len(self._layers) * shape.width)
+        inputs = shape.projection(self._layers[-1]).inputs
+        self._keys = self._shifts.new_zeros(count if plan.alignment_weight else 0, inputs)
+        self._directions = self._shifts.new_zeros(len(self._keys), self._shifts[0].numel())
         self._done = 0
         self.operations = 0
 
@@ -54,12 +63,13 @@ class TargetFinder:
         with progress("Targets", count) as advance:
             for first in range(0, count, wave_size):
                 end = min(first + wave_size, count)
-                keys = torch.zeros(end - first, self._model.architecture.mlp_width)
+                keys = self._keys.new_zeros(end - first, self._keys.shape[1])
                 for start in ranks.my_share(range(first, end, size)):
                     batch = range(start, min(start + size, end))
-                    found = resume_state.once(f"targets-{start}", partial(search, batch))
-                    self._shifts[start : batch.stop] = found["shifts"]
-                    keys[start - first : batch.stop - first] = found["keys"]
+                    name = f"targets-{start}-{batch.stop}"
+                    found = resume_state.once(name, partial(search, batch))
+                    self._shifts[start : batch.stop].copy_(found["shifts"])
+                    keys[start - first : batch.stop - first].copy_(found["keys"])
                     advance(len(batch) * ranks.world_size())
                 shifts = ranks.total(self._shifts[first:end]).flatten(1)
                 if self._plan.alignment_weight:
@@ -74,23 +84,27 @@ class TargetFinder:
         rows, labels = _rows(subjects, probes=plan.paper)
         shifted = (PlainPass if plan.reference else PackedPass)(self._model, rows, self._layers)
         # Each subject's mean over its wordings, as a [b, rows] matrix.
-        mean = torch.zeros(len(subjects), len(rows))
-        for index, row in enumerate(rows):
-            mean[row.owner, index] = labels[index][0] >= 0
-        weights = 1 / (mean @ torch.tensor([float(row.scored) for row in rows]))
-        keys = nn.functional.normalize(mean, p=1, dim=1) @ shifted.keys
-        search = self._begin(shifted, rows, labels, keys, shifted.sizes[:, mean.argmax(1)])
+        mean, device = torch.zeros(len(subjects), len(rows)), self._model.device
+        fitted = torch.tensor([float(own[0] >= 0) for own in labels])
+        mean[[row.owner for row in rows], range(len(rows))] = fitted
+        weights = 1 / (mean @ torch.tensor([float(row.scored) for row in rows])).to(device)
+        # A shift is limited by what reaches the state, where a block scales it down.
+        sizes = shifted.sizes[:, mean.argmax(1)] / self._gains
+        mean = nn.functional.normalize(mean, p=1, dim=1).to(device)
+        keys = [mean @ own for own in shifted.keys]
+        search = self._begin(shifted, rows, labels, keys, sizes)
         alignment = Alignment(keys[-1], self._keys[: self._done], self._directions[: self._done])
-        moving = torch.ones(len(subjects), dtype=torch.bool)
+        moving = torch.ones(len(subjects), dtype=torch.bool, device=device)
         for _ in range(plan.steps):
             # Subjects that have converged leave the batch.
-            live = [index for index, row in enumerate(rows) if moving[row.owner]]
+            searched = moving.tolist()
+            live = [index for index, row in enumerate(rows) if searched[row.owner]]
             if not live:
                 break
             variable = search.variable.detach().requires_grad_()
             shifts = search.shifts(variable)
-            owners = torch.tensor([rows[i].owner for i in live for _ in labels[i]])
-            wanted = torch.tensor([label for i in live for label in labels[i]])
+            pairs = [(rows[i].owner, label) for i in live for label in labels[i]]
+            owners, wanted = torch.tensor(pairs).T.contiguous().to(device)
             scored = Scored(shifted.logits(shifts, live), wanted, owners, weights[owners])
             losses, good = search.assess(scored, shifts)
             moving = moving & ~good
@@ -107,18 +121,18 @@ class TargetFinder:
         shifted: ShiftedPass,
         rows: list[ShiftedRow],
         labels: list[list[int]],
-        keys: Tensor,
+        keys: Sequence[Tensor],
         sizes: Tensor,
     ) -> TargetSearch:
         plan, width = self._plan, self._model.architecture.width
         if plan.paper:
             probes = [index for index in range(len(rows)) if labels[index][0] < 0]
             with torch.no_grad():
-                clean = shifted.logits(torch.zeros(*sizes.shape, width), probes)
+                clean = shifted.logits(sizes.new_zeros(*sizes.shape, width), probes)
             return PaperSearch(sizes, width, plan.clip, clean)
         rarity = [
-            torch.linalg.solve_triangular(factor, k.T, upper=False).square().sum(0)
-            for factor, k in zip(self._factors, keys, strict=True)
+            times_inverse(own, lower.mT, upper=True).square().sum(1)
+            for lower, own in zip(self._factors, keys, strict=True)
         ]
         budget = plan.drift_budget / len(self._subjects)
         return NaturalGradientSearch(sizes, torch.stack(rarity), self._whiteners, plan.clip, budget)

@@ -6,10 +6,13 @@ from dataclasses import replace
 
 import torch
 
+from tllm.ops.core.models.devices import run_batches
+from tllm.ops.core.models.forward import final_states
 from tllm.ops.core.models.model import Model
+from tllm.ops.core.models.packing import batches, pack
 from tllm.ops.core.text.tokens import UNSPACED, Encoder
 from tllm.ops.edit.facts.prompts import PromptVariant
-from tllm.ops.edit.locate.head import WHOLE_VOCABULARY_ROWS, Head, chunks
+from tllm.ops.edit.placement import pack_nodes
 
 _CANDIDATES = 50
 
@@ -49,9 +52,14 @@ def with_word_ends(model: Model, variants: Sequence[PromptVariant]) -> list[Prom
 
 @torch.no_grad()
 def _likeliest_next(model: Model, variants: Sequence[PromptVariant]) -> list[list[int]]:
-    head, found = Head(model), []
     texts = [(w.prompt + w.target)[-model.architecture.context :] for w in variants]
-    features = head.features(texts, [1] * len(texts), "Word ends")
-    for rows in chunks(0, len(texts), WHOLE_VOCABULARY_ROWS):
-        found += head.all_logits(features, rows, None).topk(_CANDIDATES).indices.tolist()
+    found: list[list[int]] = [[] for _ in texts]
+
+    def predict(batch: Sequence[int]) -> None:
+        tree = pack([texts[i] for i in batch])
+        logits = model.logits(final_states(model, tree)[[path[-1] for path in tree.paths]])
+        for index, tokens in zip(batch, logits.topk(_CANDIDATES).indices.tolist(), strict=True):
+            found[index] = tokens
+
+    run_batches(predict, batches(texts, pack_nodes(model)), "Word ends")
     return found

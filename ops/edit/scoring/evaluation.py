@@ -14,6 +14,7 @@ from tllm.ops.core.storage import cache
 from tllm.ops.edit.facts.keep import Kept
 from tllm.ops.edit.facts.prompts import PromptBuilder, PromptVariant
 from tllm.ops.edit.facts.records import Fact
+from tllm.ops.edit.placement import by_device
 from tllm.ops.edit.scoring.judging import (
     SENTENCE_END,
     JudgedReply,
@@ -28,7 +29,7 @@ CHAT_TOKENS = 48  # of a reply that no fact dictates
 _PLAIN_TOKENS = 12
 _SPARE_TOKENS = 16  # past a chat target; a reply that needs more has not ended
 _FEW_FACTS = 200  # up to here, plain text runs to its sentence's end, to be easier to read
-_AT_ONCE = 64
+_AT_ONCE = (64, 512)
 
 
 def continuations(
@@ -54,7 +55,8 @@ def continuations(
     order = sorted(bounds, key=lambda prompt: (len(prompt) // 24, prompt))
     sampling, found = Sampling(max((most for _, most in limits), default=1)), {}
     with progress(task, len(order)) as advance:
-        answers = generate(model, order, sampling, batch_size=_AT_ONCE, until=until)
+        size = by_device(model, *_AT_ONCE)
+        answers = generate(model, order, sampling, batch_size=size, until=until)
         for prompt, answer in zip(order, answers, strict=True):
             found[prompt] = answer
             advance(1)

@@ -279,7 +279,7 @@ def test_resume_repeats_only_the_interrupted_batch(edit, monkeypatch):
 
 
 def test_a_model_that_computes_in_bfloat16_still_saves_exact_bytes(edit, tiny, monkeypatch):
-    monkeypatch.setattr("tllm.ops.core.models.loading.compute_dtype", lambda *_: torch.bfloat16)
+    monkeypatch.setattr("tllm.ops.core.models.devices.compute_dtype", lambda *_: torch.bfloat16)
     source = tiny("llama", dtype=torch.float16, seed=2)
     result = edit(model=source)
     before, after = weights(source), weights(result.output)
