@@ -20,7 +20,7 @@ _SIZES = {
     r"max_seq_len|context_length|model_max_length": CONTEXT,
     r"(out_)?hidden_size|d_model|n_embd|emb_dim|.*embedding_(dim|size)|word_embed_proj_dim": WIDTH,
     r".*(intermediate_size|ffn_dim|ffn_hidden_size|mlp_dim).*|d_inner|dff|dim_ff": 48,
-    r"lru_width|attention_hidden_size|output_channels|.*_(output|input)_dim": WIDTH,
+    r"lru_width|attention_hidden_size|output_channels|.*_(out|in)(put)?_dim|adapter_input_size": WIDTH,
     r"rotary_dim": 4,
     r"mamba_(d_head|head_?dim)|(qk|index)_head_dim": 16,
     r"index(er)?_kv_heads": 1,
@@ -57,11 +57,10 @@ _MENDED = {
         "layer_types": None,
     },
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
-    "dots3_note_vision_encoder": {"per_layer_config": {}, "adapter_in_dim": WIDTH},
+    "dots3_note_vision_encoder": {"per_layer_config": {}},
     "dots3_note_text": {"per_layer_config": {}, "head_dim": 16},
     "emu3": {"vocabulary_map": {"<image>": 407, "<|extra_200|>": 406}},
     "emu3_vqgan": {"base_channels": 32, "channel_multiplier": [1], "num_res_blocks": 1},
-    "dots3_note_audio_encoder": {"adapter_input_size": WIDTH, "adapter_out_dim": WIDTH},
     "falcon_h1": {"mamba_d_ssm": 64},
     "gemma3n_text": {"intermediate_size": [48] * 4, "pad_token_id": VOCABULARY - 1},
     "gemma4_text": _GLOBAL_LAYERS,
@@ -85,6 +84,8 @@ _MENDED = {
     "zamba2": {"attention_hidden_size": 64, "attention_head_dim": 16, "hybrid_layer_ids": [1, 3]},
     "zaya": {"num_experts_per_tok": 1},
 }
+_NO_LAYER_INPUTS = {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
+_DEFAULTS = {"gemma4_assistant": {"text_config": _NO_LAYER_INPUTS}}  # without which it is invalid
 
 
 def _shrunk(config, depth):
@@ -117,7 +118,7 @@ def _shrunk(config, depth):
 
 
 def tiny_config(kind, depth=4, **changes):
-    config = AutoConfig.for_model(kind)
+    config = AutoConfig.for_model(kind, **_DEFAULTS.get(kind, {}))
     return type(config).from_dict(_shrunk(config, depth) | changes)
 
 

@@ -43,10 +43,16 @@ _SKELETONS: dict[bytes, Any] = {}  # a command asks for the same one several tim
 
 
 def _auto_class(config: Any) -> Any:
-    """What loads the model with its output head; for text alone, where there is such a class."""
+    """What loads the model with its output head.
+
+    Some multimodal types have a class for text alone too. Adapters name the modules of the one
+    that the config names, so that one is taken.
+    """
     if type(config) in AutoModelForMaskedLM._model_mapping and not _is_decoder(config):
         return AutoModelForMaskedLM
-    kinds = (AutoModelForCausalLM, AutoModelForImageTextToText)
+    kinds: list[Any] = [AutoModelForImageTextToText, AutoModelForCausalLM]
+    if any(name.endswith("ForCausalLM") for name in config.architectures or ()):
+        kinds.reverse()
     return next((kind for kind in kinds if type(config) in kind._model_mapping), None)
 
 

@@ -13,7 +13,14 @@ from tllm.ops.core.checkpoints.structure import text_config
 from tllm.ops.core.models.forward import head_inputs
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.packing import Tokens
-from tllm.ops.core.models.probing import agree, holds, in_float32, probe_sequences, stock_states
+from tllm.ops.core.models.probing import (
+    agree,
+    holds,
+    in_float32,
+    probe_sequences,
+    stock_precision,
+    stock_states,
+)
 from tllm.ops.core.text.tokens import common_length
 
 _SPARE_TOKENS = 32
@@ -168,7 +175,9 @@ def _takes_padding(model: Model, longest: int) -> bool:
             model.traits.reader = "batched"
         else:
             alike = [text[: len(texts[1])] for text in texts[: 1 + model.traits.batches]]
-            cached = holds(partial(_agrees, model, _Unpadded(model, True), alike, model.net.dtype))
+            cached = holds(
+                partial(_agrees, model, _Unpadded(model, True), alike, stock_precision(model))
+            )
             model.traits.reader = "cached" if cached else "uncached"
     return model.traits.reader == "batched" and longest <= (rescaled_after(model) or longest)
 

@@ -196,8 +196,7 @@ def steered(model: Model, shifts: Mapping[int, Tensor]) -> Iterator[None]:
         moved = moved.movedim(2, 0) if model.traits.streams_first else moved
         if isinstance(output, Tensor):
             return moved.reshape(output.shape)
-        parts = (moved.reshape(output[0].shape), *output[1:])
-        return output._make(parts) if hasattr(output, "_make") else parts
+        return moved.reshape(output[0].shape), *output[1:]
 
     with ExitStack() as stack:
         for layer, shift in shifts.items():

@@ -72,6 +72,12 @@ def agree(found: Sequence[Tensor], expected: Sequence[Tensor], dtype: torch.dtyp
     return all(bool(own.median() <= _HALF_ERROR) for own in errors)
 
 
+def stock_precision(model: Model) -> torch.dtype:
+    """How closely stock passes agree with each other. A GPU's kernels may round float32 too."""
+    dtype: torch.dtype = model.net.dtype
+    return dtype if model.device.type == "cpu" else torch.bfloat16
+
+
 def holds(check: Callable[[], bool]) -> bool:
     """A model that was not written for a speed-up may fail in any way."""
     try:
@@ -118,7 +124,7 @@ def stock_states(model: Model, sequences: Iterable[Sequence[int]]) -> list[Tenso
 
 @torch.no_grad()
 def _find_traits(model: Model) -> None:
-    traits, dtype, sequences = model.traits, model.net.dtype, probe_sequences(model)
+    traits, dtype, sequences = model.traits, stock_precision(model), probe_sequences(model)
     first, calls = _watch_pass(model, sequences[0])
     if model.architecture.is_encoder:
         return
@@ -132,7 +138,7 @@ def _find_traits(model: Model) -> None:
         return agree([final[path] for path in tree.paths], wanted, dtype)
 
     def packs() -> bool:
-        if dtype != torch.float32:
+        if model.net.dtype != torch.float32:
             expected[:] = stock_states(model, sequences)
         return matches(traits.reach, torch.float32)
 
@@ -176,7 +182,8 @@ def _watch_pass(model: Model, tokens: Sequence[int]) -> tuple[Tensor, Counter[in
         state = output if isinstance(output, Tensor) else output[0]
         model.traits.streams_first = state.dim() == 4 and state.shape[1:3] == (1, len(tokens))
         laid_out = model.traits.streams_first or state.shape[:2] == (1, len(tokens))
-        if not laid_out or state.shape[-1] % model.architecture.width:
+        reversible = hasattr(output, "_fields")  # as Reformer's, which keep two
+        if reversible or not laid_out or state.shape[-1] % model.architecture.width:
             raise InputError("does not keep one state for each token in its blocks")
 
     def at_head(_: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ from peft import PeftModel
 from torch.testing import assert_close
 
 from every_command import Inputs
-from support import RETAIN, load, rewrite_weights, stock, tllm, weights, write_rows
+from support import RETAIN, load, rewrite_weights, tllm, weights, write_rows
 from tllm.ops.core.checkpoints.files import open_checkpoint
 from tllm.ops.core.models.compression import quantize
 from tllm.ops.core.models.forward import (
@@ -142,7 +142,7 @@ def test_stock_peft_loads_an_adapter(typed, data, tmp_path, kind):
     flags = ["--data", data / "forget.jsonl", "--steps", 2, "--lr", 0.01, "--adapter"]
     flags += ["--gradient-checkpointing", "--out", tmp_path / "out"]
     assert tllm("align", "sft", "--model", typed(kind), *flags).status == 0
-    adapted = PeftModel.from_pretrained(stock(typed(kind)), tmp_path / "out").requires_grad_(False)
+    adapted = PeftModel.from_pretrained(whole_stock(typed(kind)), tmp_path / "out")
     before = stock_logits(whole_stock(typed(kind)), SHORT[0])
     assert (stock_logits(adapted, SHORT[0]) - before).abs().max() > 0.1
     check_logits(load(tmp_path / "out"), adapted)
