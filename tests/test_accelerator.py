@@ -20,7 +20,7 @@ from every_command import RUNS, Inputs
 from pretend_accelerator import plugged_in, products
 from support import tllm
 from tllm.ops.core.checkpoints.files import open_checkpoint
-from tllm.ops.core.generation.readers import takes_batches
+from tllm.ops.core.generation.readers import new_reader
 from tllm.ops.core.models import probing
 from tllm.ops.core.models.loading import load_model
 from tllm.ops.core.options import RunOptions
@@ -101,7 +101,7 @@ def test_a_device_loses_no_speed_up(inputs, family, device_map, monkeypatch):
     checkpoint = open_checkpoint(inputs(family=family, depth=4).get("gpt2"))
 
     def traits(**options):
-        takes_batches(model := load_model(checkpoint, RunOptions(**options)), 8)
+        new_reader(model := load_model(checkpoint, RunOptions(**options)), 8, sharing=True)
         return model.traits
 
     with plugged_in(float64=False):
