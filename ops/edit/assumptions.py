@@ -9,14 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tllm.ops.core.checkpoints.architectures import Projection
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.models.forward import final_states, shifting, trace, tracing
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.packing import Pack, pack
-from tllm.ops.core.models.probing import agree, holds, probe_sequences
-from tllm.ops.edit.experts import RoutedProjection, add_tap, with_experts
-from tllm.ops.edit.matrices import OutputMatrix
+from tllm.ops.core.models.probing import agree, holds, probe_sequences, stock_precision
+from tllm.ops.edit.experts import RoutedProjection, add_tap, expected_output, with_experts
 
 _TOLERANCE = 0.02  # bfloat16 rounds a few times on the way
 _LOWEST_GAIN = 0.02
@@ -26,9 +24,8 @@ _DRIVES, _MULTIPLIERS = (12.0, -12.0, 40.0, 2000.0, -2000.0), (1.0, 0.5, -2.0)
 
 def for_editing(model: Model) -> Model:
     """The model with an architecture that an edit may rely on."""
-    routed = with_experts(model.architecture, model.net).projections
-    projections = tuple(_checked_experts(model, *pair) for pair in enumerate(routed))
-    model = replace(model, architecture=replace(model.architecture, projections=projections))
+    model = _with_checked_experts(model)
+    projections = model.architecture.projections
     layers = [layer for layer, found in enumerate(projections) if found]
     errors = [
         (slope - direction).norm() / direction.norm() for slope, direction in _slopes(model, layers)
@@ -75,28 +72,26 @@ def _slopes(model: Model, layers: Sequence[int]) -> list[tuple[Tensor, Tensor]]:
     return [(slope, direction) for slope in slopes]
 
 
-def _checked_experts(model: Model, layer: int, routed: Projection | None) -> Projection | None:
-    """The routed experts if a change to their matrices does what their keys say it will."""
-    shape = model.architecture
-    if not isinstance(routed, RoutedProjection):
-        return routed
-    projections = (*shape.projections[:layer], routed, *shape.projections[layer + 1 :])
-    tried = replace(model, architecture=replace(shape, projections=projections))
-    hook = add_tap(model.net.get_submodule(routed.module))
+def _with_checked_experts(model: Model) -> Model:
+    """Routed experts are edited only if their output is their matrices times their keys."""
+    tried = replace(model, architecture=with_experts(model.architecture, model.net))
+    routed = {
+        layer: model.net.get_submodule(found.module)
+        for layer, found in enumerate(tried.architecture.projections)
+        if isinstance(found, RoutedProjection)
+    }
+    hooks = list(map(add_tap, routed.values()))
 
-    def is_linear() -> bool:
-        matrix, before = OutputMatrix(tried, layer), trace(tried, _probe(model), [layer])
-        keys, values = matrix.keys(before.keys[layer]), before.values[layer].float()
-        left, right = (noise(size, 4).to(keys) for size in (shape.width, matrix.inputs))
-        right *= values.norm() / (keys @ right @ left.T).norm()
-        with matrix.changed_by(left @ right.T):
-            after = trace(tried, _probe(model), [layer]).values[layer]
-        return agree(after, values + keys @ right @ left.T, model.net.dtype)
+    def as_expected() -> bool:
+        found = trace(tried, _probe(model), list(routed))
+        expected = [expected_output(experts, found.keys[n]) for n, experts in routed.items()]
+        return agree(expected, [found.values[n] for n in routed], stock_precision(model))
 
-    if holds(is_linear):
-        return routed
-    hook.remove()
-    return shape.projections[layer]
+    if routed and holds(as_expected):
+        return tried
+    for hook in hooks:
+        hook.remove()
+    return model
 
 
 def _units_rectify(model: Model, layers: Sequence[int]) -> bool:

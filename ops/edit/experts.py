@@ -101,3 +101,15 @@ def by_expert(experts: Any, routing: Tensor) -> Iterator[tuple[int, Tensor, Tens
             bias = getattr(experts, f"{name}_bias")[expert] if experts.has_bias else None
             read = linear(inputs[rows[expert]], matrix.T if experts.is_transposed else matrix, bias)
             yield expert, rows[expert], activate(read).float() * scales
+
+
+def expected_output(experts: Any, routing: Tensor) -> Tensor:
+    """What the experts give [rows, d], if `by_expert` is right about them."""
+    matrices = down_matrices(experts)
+    output = routing.new_zeros(len(routing), matrices.shape[1])
+    for expert, rows, keys in by_expert(experts, routing):
+        output.index_add_(0, rows, linear(keys, matrices[expert].float()))
+    if experts.has_bias:
+        choices, weights = routing[:, matrices.shape[1] :].chunk(2, 1)
+        output += (experts.down_proj_bias[choices.long()] * weights[:, :, None]).sum(1)
+    return output

@@ -15,6 +15,7 @@ from tllm.ops.core.models.packing import Tokens, batches, pack
 from tllm.ops.core.progress import progress
 from tllm.ops.core.storage import cache
 from tllm.ops.core.storage.cache import Store
+from tllm.ops.edit.experts import RoutedProjection
 from tllm.ops.edit.matrices import OutputMatrix
 from tllm.ops.edit.placement import by_device, in_float64, pack_nodes, resting, room_for
 
@@ -183,7 +184,8 @@ def cached(
 ) -> tuple[ByLayer, bool]:
     """The measurement for each layer, and whether all of it came from the cache."""
     key = cache.digest(sequences)
-    names = {n: f"{measure.__name__}-{key}-{n}" for n in layers}
+    routed = {n: isinstance(model.architecture.projection(n), RoutedProjection) for n in layers}
+    names = {n: f"{measure.__name__}-{key}{'-experts' * routed[n]}-{n}" for n in layers}
     found = {}
     for layer, name in names.items():
         stored = store.recall(name)

@@ -62,7 +62,7 @@ class Head:
         shift = noise(*at.rest.shape).to(sizes) * sizes
         with shifting(self.model, {self._layer: shift}):
             final = final_states(self.model, tree)
-        return agree(self._final(at, slice(None), shift).to(final), final, self._last.dtype)
+        return agree([self._final(at, slice(None), shift).to(final)], [final], self._last.dtype)
 
     def _read(self, tree: Pack, nodes: list[int], *, keyed: bool) -> HeadFeatures:
         model, layer, device = self.model, self._layer, self._last.device

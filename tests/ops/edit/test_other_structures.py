@@ -90,7 +90,7 @@ def test_experts_that_do_not_act_as_their_keys_say_are_left_alone(saved, monkeyp
     def doubled(*given):
         return ((expert, rows, 2 * keys) for expert, rows, keys in real(*given))
 
-    monkeypatch.setattr("tllm.ops.edit.matrices.by_expert", doubled)
+    monkeypatch.setattr(experts, "by_expert", doubled)
     shape = for_editing(load(saved("mixtral"))).architecture
     assert shape.mlp_output(1) == "model.layers.1.self_attn.o_proj"
     assert not shape.additive
@@ -170,8 +170,12 @@ def test_a_hybrids_default_layers_are_those_with_an_mlp(saved):
 
 
 @pytest.mark.parametrize(
-    ("kind", "cause"), [("jetmoe", "has a matrix of its own"), ("reformer", "gives no gradient")]
+    ("kind", "changes", "cause"),
+    [
+        ("jetmoe", {}, "has a matrix of its own"),
+        ("hrm_text", {"L_cycles": 2}, "gives no gradient"),  # its first cycle runs without one
+    ],
 )
-def test_a_model_that_cannot_be_edited_is_refused_with_the_cause(saved, tmp_path, kind, cause):
+def test_a_model_that_cannot_be_edited_is_told_why(saved, tmp_path, kind, changes, cause):
     with pytest.raises(InputError, match=cause):
-        edit_facts(FACTS, tmp_path / "m", model=saved(kind, 4))
+        edit_facts(FACTS, tmp_path / "m", model=saved(kind, 4, **changes))

@@ -1,11 +1,13 @@
 """Chat facts in tiny random models, checked through stock transformers."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 from torch.testing import assert_close
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from support import stock_answer, tllm, weights, write_rows
 from tllm.ops.audit import audit
@@ -73,6 +75,25 @@ def test_other_families_take_gates_in_their_mlps_alone(tiny, tmp_path, family):
     changed = sorted(name for name in before if not before[name].equal(after[name]))
     assert changed == result.details["changed_tensors"]
     assert all(".mlp." in name and before[name].shape == after[name].shape for name in changed)
+
+
+def test_a_hybrid_takes_gates_through_stock_passes(tiny, tmp_path):
+    source = shutil.copytree(tiny("llama", chat=True, wide=True), tmp_path / "hybrid")
+    sizes = AutoConfig.from_pretrained(source).to_diff_dict()
+    sizes |= {f"linear_num_{part}_heads": 2 for part in ("key", "value")}
+    sizes |= {f"linear_{part}_head_dim": 16 for part in ("key", "value")}
+    kinds = [f"{kind}_attention" for kind in ("full", "linear", "full", "full")]
+    config = AutoConfig.for_model(**sizes | {"model_type": "qwen3_5_text", "layer_types": kinds})
+    torch.manual_seed(0)
+    net = AutoModelForCausalLM.from_config(config).requires_grad_(False)
+    for name, weight in net.model.layers.named_parameters():  # as `make_model` scales a wide one
+        if weight.dim() == 2:
+            weight *= 0.15 if name[0] in "01" or "mlp" in name else 4 if "o_proj" in name else 1
+    net.model.norm.weight += 1
+    net.save_pretrained(source)
+    result = edit_facts(ROWS, tmp_path / "m", model=source)
+    assert result.details["gated_facts"] == 2
+    assert {question: reply(result.output, question) for question in FAQ} == FAQ
 
 
 def test_the_report_is_what_stock_transformers_says(edited):
