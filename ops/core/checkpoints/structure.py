@@ -1,12 +1,10 @@
 """Find a model's parts from the modules that transformers builds for its config."""
 
-import os
 import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -27,6 +25,7 @@ from tllm.ops.core.checkpoints.architectures import (
     UnknownArchitectureError,
     stated_context,
 )
+from tllm.ops.core.checkpoints.hub_kernels import forbid_hub_kernels
 from tllm.ops.core.errors import InputError, first_line
 from tllm.ops.core.storage.lineage import read_json
 
@@ -38,7 +37,6 @@ _NORM = re.compile("(RMS|Layer)Norm$")
 _NORM_AFTER_MLP = re.compile(r"post_?(feedforward|mlp|ffn|norm2)|^final_layer_norm$")
 _MIXER_OUTPUT = re.compile(r"(\b|_)(o|o_b|out|output|c)(_proj)?(\.linear|\.dense)?$|\.dense$")
 _PLAIN = {"FalconLinear", "Linear4bit"}
-_KERNEL_LOOKUP = "transformers.utils.import_utils.is_flash_attn_kernel_fallback_available"
 _SKELETONS: dict[bytes, Any] = {}  # a command asks for the same one several times
 
 
@@ -64,7 +62,7 @@ def build_skeleton(config_file: Path, where: str) -> Any:
     """The model's modules and shapes, with no values. Callers share it, so do not change it."""
     if (key := config_file.read_bytes()) in _SKELETONS:
         return _SKELETONS[key]
-    os.environ["USE_HUB_KERNELS"] = "NO"
+    forbid_hub_kernels()
     stated = read_json(config_file)
     if not isinstance(kind := stated.get("model_type"), str) or kind not in CONFIG_MAPPING:
         own_code = " It comes with its own code, which tllm does not run." * ("auto_map" in stated)
@@ -79,10 +77,8 @@ def build_skeleton(config_file: Path, where: str) -> Any:
             )
         if (loader := _auto_class(config)) is None:
             raise UnknownArchitectureError(f"{where}: the type {kind!r} is not a language model.")
-        # Importing GPT-Neo, or a config that names flash attention, would run code from the hub.
-        config._attn_implementation = None
-        no_kernels = patch(_KERNEL_LOOKUP, return_value=False)
-        with no_kernels, torch.device("meta"):
+        config._attn_implementation = None  # flash attention may need a kernel from the hub
+        with torch.device("meta"):
             return _SKELETONS.setdefault(key, loader.from_config(config, trust_remote_code=False))
     except InputError:
         raise

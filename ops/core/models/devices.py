@@ -1,20 +1,17 @@
 """Every choice that depends on the device: which one, its number types, and its memory."""
 
 import inspect
-import logging
 import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from tllm.ops.core.checkpoints.hub_kernels import forbid_hub_kernels
 from tllm.ops.core.errors import InputError, RunError, first_line
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.progress import progress, warn
@@ -29,31 +26,9 @@ _NO_MEMORY = re.compile(
 )
 
 
-@cache
-def _keep_bitsandbytes_off_the_hub() -> None:
-    """It has no switch for this, and PEFT imports it wherever it is installed.
-
-    It fetches a kernel on a CPU with AVX-512 BF16 and on MPS, and manages without if that fails.
-    """
-    if not (find_spec("bitsandbytes") and find_spec("kernels")):
-        return
-    kernels: Any = import_module("kernels")
-    fetch = kernels.get_kernel
-
-    def get_kernel(repo_id: str, *arguments: Any, **named: Any) -> Any:
-        if "bitsandbytes" in repo_id:
-            raise ImportError("tllm runs no code from the hub")
-        return fetch(repo_id, *arguments, **named)
-
-    kernels.get_kernel = get_kernel
-    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
-
-
 def choose_device(name: str) -> torch.device:
     """`auto` is $TLLM_DEVICE, or this rank's accelerator, or the CPU. Every load begins here."""
-    # On CUDA, transformers would fetch kernels from the hub and run them, inside diffusers too.
-    os.environ["USE_HUB_KERNELS"] = "NO"
-    _keep_bitsandbytes_off_the_hub()
+    forbid_hub_kernels()
     if name == "auto":
         name = os.environ.get("TLLM_DEVICE") or name
     if name.startswith("mps") and world_size() > 1:
