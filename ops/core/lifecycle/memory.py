@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 LIBRARIES = 700 * 2**20  # torch and transformers in main memory; on a GPU, its context and kernels
 USUAL_TOKENS = 512  # in one pass, and in a conversation whose length is not known
+# For each channel of a state-space layer. transformers' scans keep 30 to 55 for the backward pass.
+_SCAN_STATES = 40
 MemoryEstimate = dict[str, int]
 
 
@@ -38,7 +40,8 @@ class Footprint:
         self.states = [_states(block, config) for block in self.blocks]
         self._cached = _cached(config) * len(self.blocks)
         # The files are mapped, so they count too wherever the model is a converted copy of them.
-        converted = checkpoint.dtype != "float32" or self.shape.transposed
+        misaligned = any(tensor.start % 32 for tensor in checkpoint.tensors.values())
+        converted = checkpoint.dtype != "float32" or self.shape.transposed or misaligned
         self.mapped = (device.type == "cpu") * _stored_bytes(checkpoint)
         self.loading: int = self.weights + converted * self.mapped
 
@@ -76,7 +79,7 @@ def _stored_bytes(files: ModelFiles) -> int:
 
 
 def _states(block: "nn.Module", config: Any) -> int:
-    """Numbers that a token makes in a block: each matrix's input and output."""
+    """Numbers that a token makes in a block: each matrix's input and output, and a scan's."""
     names = ("num_experts_per_tok", "moe_topk", "moe_top_k", "top_k_experts", "moe_k")
     chosen = next((n for name in names if isinstance(n := getattr(config, name, None), int)), 2)
     total = 0
@@ -84,6 +87,9 @@ def _states(block: "nn.Module", config: Any) -> int:
         *_, stacked, rows, columns = (1, 1, 1, *parameter.shape)
         if min(rows, columns) > 1:  # a stack of matrices is experts, of which a token visits few
             total += min(stacked, chosen) * (rows + columns)
+    for module in block.modules():
+        if hasattr(module, "A_log") and hasattr(module, "out_proj"):
+            total += _SCAN_STATES * module.get_parameter("out_proj.weight").shape[1]
     return total
 
 
