@@ -226,7 +226,7 @@ def _write(
 
     Changes are taken once each and in their own order, so that none has to wait in memory.
     """
-    waiting = {}
+    waiting: dict[str, int] = {}  # where each unwritten tensor starts
     for path, header in files.items():
         own = {name: stored for name, stored in wanted.items() if stored.file == path}
         header = header or build_header((n, t.dtype, t.shape, t.size) for n, t in own.items())
@@ -241,7 +241,7 @@ def _write(
             file.writelines(pieces)
 
     for changed in changes:
-        for name in filter(waiting.__contains__, changed):
+        for name in [name for name in changed if name in waiting]:
             put(name, [_encode(name, changed[name], wanted[name])])
     for name in list(waiting):
         if wanted[name].dtype == old[name].dtype:

@@ -109,7 +109,7 @@ class Backbone:
         name = classifiers[type(skeleton(self._checkpoint).config)].__name__
         config: dict[str, Any] = {"architectures": [name]}
         if not self._head:
-            return ChainMap({"score.weight": head}, self._merged), config
+            return ChainMap({"score.weight": head}, self._merged), config  # type: ignore[arg-type]
         depth, width = self._checkpoint.architecture.depth, head.shape[1]
         stored = next(name for name in self._checkpoint.tensors if "encoder.layer.0." in name)
         prefix, eye = stored.partition("encoder.layer.")[0], torch.eye(width)

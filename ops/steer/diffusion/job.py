@@ -57,8 +57,10 @@ def realign(
     if any(min(1 - sum(point), *point) < -1e-9 for point in points):
         warn("Strengths below 0, or that sum to more than 1, extrapolate and are less reliable.")
     import_extra("diffusers", "vision")
-    from tllm.ops.steer.diffusion import gallery, sampler  # torch takes seconds to import
+    from tllm.ops.core.models.devices import choose_device  # torch takes seconds to import
+    from tllm.ops.steer.diffusion import gallery, sampler
 
+    choose_device(options.device)  # before diffusers' models import bitsandbytes
     for source in sources:
         sampler.check_pair(reference, source)
     arguments = sampler.check_prompts(reference, bool(prompts), settings)
