@@ -81,7 +81,7 @@ def _stored_bytes(files: ModelFiles) -> int:
 def _states(block: "nn.Module", config: Any) -> int:
     """Numbers that a token makes in a block: each matrix's input and output, and a scan's."""
     names = ("num_experts_per_tok", "moe_topk", "moe_top_k", "top_k_experts", "moe_k")
-    chosen = next((n for name in names if isinstance(n := getattr(config, name, None), int)), 2)
+    chosen = _stated(config, *names) or 2
     total = 0
     for parameter in block.parameters():
         *_, stacked, rows, columns = (1, 1, 1, *parameter.shape)
@@ -95,12 +95,16 @@ def _states(block: "nn.Module", config: Any) -> int:
 
 def _cached(config: Any) -> int:
     """Numbers that a token leaves in one block's key-value cache."""
-    heads = getattr(config, "num_attention_heads", None)
-    if not isinstance(heads, int) or not heads:
+    if not (heads := _stated(config, "num_attention_heads")):
         return 0
-    shared = getattr(config, "num_key_value_heads", None)
-    size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    return int(2 * (shared if isinstance(shared, int) else heads) * size)
+    size = _stated(config, "head_dim") or _stated(config, "hidden_size") // heads
+    return 2 * (_stated(config, "num_key_value_heads") or heads) * size
+
+
+def _stated(config: Any, *names: str) -> int:
+    """The first of these sizes that a config has, or 0. `getattr` raises if layers differ in it."""
+    values = (vars(config).get(config.attribute_map.get(name, name)) for name in names)
+    return next((value for value in values if isinstance(value, int)), 0)
 
 
 def estimate(*peaks: float) -> MemoryEstimate:

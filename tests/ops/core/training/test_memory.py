@@ -7,7 +7,7 @@ import torch
 from model_types import tiny_net
 
 from pretend_accelerator import plugged_in
-from support import make_tokenizer, tllm, weights
+from support import make_tokenizer, tllm, weights, write_rows
 from tllm.ops.core.lifecycle.memory import LIBRARIES
 
 
@@ -26,6 +26,17 @@ def test_every_expert_costs_its_weights_gradients_and_two_moments(data, tmp_path
         found.append(estimated("align", "sft", *flags))
         sizes.append(sum(tensor.numel() for tensor in weights(folder).values()))
     assert found[1] - found[0] == pytest.approx(16 * (sizes[1] - sizes[0]), 0.05)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma4_text"])
+def test_more_new_tokens_cost_their_keys_and_values(kind, tmp_path):
+    (net := tiny_net(kind)).save_pretrained(tmp_path / "model")
+    make_tokenizer().save_pretrained(tmp_path / "model")
+    prompts = write_rows(tmp_path / "p.jsonl", [{"prompt": "1" * 40}] * 16)
+    ask = ["generate", "--model", tmp_path / "model", "--prompts", prompts, "--max-new-tokens"]
+    cache = net(torch.tensor([[5]]), use_cache=True).past_key_values
+    a_token = sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
+    assert 0.5 <= (estimated(*ask, 11) - estimated(*ask, 1)) / (16 * 10 * a_token) <= 2
 
 
 @pytest.mark.devices
