@@ -104,7 +104,8 @@ def table(file: Path) -> str:
     rows = sorted(_rows(file), key=lambda row: row["type"])
     groups: dict[tuple[str, str, str], list[str]] = {}
     for row in filter(_works, rows):
-        edit = "no" if row["failures"] else "yes"
+        said = row["failures"].get("edit")
+        edit = "holds" if not said else "misses" if "efficacy is" in said else "refused"
         key = ("packed" if row["packed"] else "stock", row["reader"], edit)
         groups.setdefault(key, []).append(f"`{row['type']}`" + "†" * (row["type"] not in CAUSAL))
     working = [
@@ -125,7 +126,7 @@ def table(file: Path) -> str:
     edited = sum(_works(row) and not row["failures"] for row in causal)
     headline = (
         f"{sum(map(_works, causal))} of the {len(causal)} causal types of transformers "
-        f"{transformers.__version__} work, and `edit` works on {edited} of those."
+        f"{transformers.__version__} work, and an edit holds in {edited} of those."
     )
     return "\n".join([headline, "", markdown(working), markdown(others) if others else ""])
 
