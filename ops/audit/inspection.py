@@ -1,7 +1,8 @@
 """Describe a checkpoint from its config, headers and lineage."""
 
+import re
 from collections.abc import Mapping
-from typing import Annotated
+from typing import Annotated, Any
 
 from tllm.ops.core.checkpoints.architectures import stated_sizes
 from tllm.ops.core.checkpoints.files import Checkpoint, open_checkpoint
@@ -11,6 +12,19 @@ from tllm.ops.core.results import Result
 from tllm.ops.core.settings import Flag, MainModel
 
 METRICS = ("parameters", "layers", "width", "mlp_width", "vocabulary", "context", "bytes", "steps")
+# Names that a class's name cannot spell.
+_SPELLINGS = {
+    "gpt2": "GPT-2",
+    "gptj": "GPT-J",
+    "gpt_neox": "GPT-NeoX",
+    "gemma2": "Gemma 2",
+    "gemma3_text": "Gemma 3",
+    "phi3": "Phi-3",
+    "bert": "BERT",
+    "distilbert": "DistilBERT",
+    "roberta": "RoBERTa",
+    "xlm-roberta": "XLM-RoBERTa",
+}
 
 
 @operation("inspect", METRICS)
@@ -42,7 +56,7 @@ def inspect_checkpoint(
         "model": str(checkpoint.folder),
         "kind": checkpoint.kind,
         "base": None if checkpoint.kind == "full" else str(checkpoint.base_folder),
-        "architecture": next(iter(config.get("architectures") or []), None),
+        "architecture": _name(config),
         "model_type": config.get("model_type"),
         "dtype": checkpoint.dtype,
         "shards": len({tensor.file for tensor in checkpoint.base_tensors.values()}),
@@ -57,6 +71,12 @@ def inspect_checkpoint(
         ],
     }
     return Result(metrics=metrics, details=details, unmet=failures)
+
+
+def _name(config: Mapping[str, Any]) -> str:
+    """Llama, for the class LlamaForCausalLM."""
+    named = next(iter(config.get("architectures") or []), kind := config.get("model_type"))
+    return _SPELLINGS.get(str(kind)) or re.sub(r"(For[A-Z].*|(LMHead)?Model.*)$", "", str(named))
 
 
 def _sizes(checkpoint: Checkpoint) -> Mapping[str, int | None]:

@@ -62,6 +62,7 @@ _MENDED = {
     "dots3_note_text": {"per_layer_config": {}, "head_dim": 16},
     "emu3": {"vocabulary_map": {"<image>": 407, "<|extra_200|>": 406}},
     "emu3_vqgan": {"base_channels": 32, "channel_multiplier": [1], "num_res_blocks": 1},
+    "ergo": {"pad_token_id": VOCABULARY - 1},
     "falcon_h1": {"mamba_d_ssm": 64},
     "gemma3n_text": {"intermediate_size": [48] * 4, "pad_token_id": VOCABULARY - 1},
     "gemma4_text": _GLOBAL_LAYERS,

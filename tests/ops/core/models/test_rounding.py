@@ -8,7 +8,7 @@ from peft import PeftModel
 
 from support import FACTS, stock, tllm, weights, write_rows
 from tllm.ops.core.checkpoints.files import open_checkpoint
-from tllm.ops.core.models import loading
+from tllm.ops.core.models import devices, loading
 from tllm.ops.core.models.rounding import round_change
 from tllm.ops.core.options import RunOptions
 
@@ -55,7 +55,7 @@ def test_a_small_adapter_is_not_rounded_away(route, tiny, data, tmp_path, monkey
         flags = ["--model", tmp_path / "bundle", "--preference", "a=1,b=0", "--out", out]
         tllm("align", "experts", "export", *flags)
     else:
-        monkeypatch.setattr(loading, "compute_dtype", lambda *_: torch.bfloat16)
+        monkeypatch.setattr(devices, "compute_dtype", lambda *_: torch.bfloat16)
         loading.load_model(open_checkpoint(adapter), RunOptions()).net.save_pretrained(out)
     assert {t.dtype for t in weights(out).values()} == {torch.bfloat16}
     assert kept(old, wanted, weights(out)) == pytest.approx(1, abs=0.15)
