@@ -52,7 +52,7 @@ def _make(kind: str, folder: Path) -> bool:
 
 def try_type(kind: str, root: Path, shared: Inputs) -> dict[str, Any]:
     built = _make(kind, base := root / "base")
-    first = tllm("generate", "--model", base, "--prompt", "Hi", "--max-new-tokens", 1)
+    first = tllm("chat", "--model", base, "--prompt", "Hi", "--max-new-tokens", 1)
     if first.status:
         cause = first.stderr.strip().splitlines()[-1].rpartition(f"{base}")[2]
         return {"type": kind, "built": built, "status": first.status, "refusal": cause}

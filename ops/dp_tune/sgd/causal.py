@@ -74,21 +74,27 @@ class Causal(PerSampleGradModel):
         owners = (name.removesuffix(".weight") for name in self._parameters)
         self._layers = list(map(model.net.get_submodule, owners)) if plan.lora_rank else []
         self._units: list[list[tuple[Example, float]]] = []
-        self._check_apart()
+        self._batched = self._can_batch()
 
-    def _check_apart(self) -> None:
-        """On public text, an example's gradient must not depend on its neighbour."""
+    def _can_batch(self) -> bool:
+        """On public text, a shared pass must give an example its own gradient, and no other's."""
+        model, layers = self._model, self._layers
         texts = (self._words.encoder.plain(text).ids * 2 for text in TEXT_STARTS[:3])
-        first, *others = (running_text(ids[: self._model.traits.reach]) for ids in texts)
-        if not self._layers or not share_a_pass(self._model, [first, *others]):
-            return
-        one, other = (linear_gradients(self._model, [x, first], self._layers)[1] for x in others)
-        slack = 1e-3 if self._model.net.dtype == torch.float32 else 0.2
-        if not (one - other).norm() <= slack * one.norm():
+        first, *others = (running_text(ids[: model.traits.reach]) for ids in texts)
+        if not layers or not share_a_pass(model, [first, *others]):
+            return False
+        try:
+            one, other = (linear_gradients(model, [x, first], layers)[1] for x in others)
+        except KeyError:  # text does not reach some layer, such as cross-attention
+            return False
+        slack = (1e-3 if model.net.dtype == torch.float32 else 0.2) * one.norm()
+        if not (one - other).norm() <= slack:
             raise InputError(
                 "A layer of this model mixes the records of a batch, so clipping would not bound "
                 "a record's effect. Use --full, which runs them one at a time."
             )
+        alone = own_gradient(model, first, list(self._parameters.values()))[0]
+        return bool((one - alone).norm() <= slack)
 
     def load(self, units: Sequence[Unit]) -> None:
         self._units = []
@@ -121,7 +127,7 @@ class Causal(PerSampleGradModel):
 
     def _micro_batches(self, units: Sequence[int]) -> Iterator[list[tuple[int, Example, float]]]:
         """Like lengths go together, and a unit's examples stay in a row."""
-        most = _MOST_AT_ONCE if self._layers else 1
+        most = _MOST_AT_ONCE if self._batched else 1
         batch: list[tuple[int, Example, float]] = []
         tokens = 0
         for unit in sorted(units, key=lambda unit: len(self._units[unit][0][0].tokens)):
@@ -135,7 +141,7 @@ class Causal(PerSampleGradModel):
             yield batch
 
     def _example_gradients(self, examples: Sequence[Example]) -> Tensor:
-        if not self._layers or not share_a_pass(self._model, examples):
+        if not self._batched or not share_a_pass(self._model, examples):
             parameters = list(self._parameters.values())
             return torch.cat([own_gradient(self._model, e, parameters) for e in examples])
         rows = linear_gradients(self._model, examples, self._layers)

@@ -68,6 +68,12 @@ def test_commands_take_a_hybrid_with_experts(typed, shared, tmp_path, command):
     assert ran.rows[0].get("text") is not None or ran.result["metrics"]
 
 
+def test_private_lora_takes_a_model_with_layers_that_text_never_reaches(typed, shared, tmp_path):
+    """Whisper's decoder has cross-attention."""
+    ran = Trial(tmp_path, typed("whisper"), shared).run(COMMANDS["dp-tune"], "dp-tune")
+    assert 0 < ran.result["metrics"]["epsilon"] <= 1
+
+
 @pytest.mark.parametrize(
     ("kind", "layer", "name", "role"),
     [
