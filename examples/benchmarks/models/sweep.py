@@ -97,7 +97,14 @@ def _rows(file: Path) -> list[dict[str, Any]]:
 
 
 def _works(row: dict[str, Any]) -> bool:
+    assert row["status"] in {0, 2}, f"{row['type']} was neither taken nor refused"
     return row["status"] == 0 and not row["failures"].keys() - {"edit"}
+
+
+def _said(row: dict[str, Any]) -> str:
+    if row["status"]:
+        return str(row["refusal"]).partition(": ")[2]
+    return " ".join(f"Only `{name}`: {said}" for name, said in row["failures"].items())
 
 
 def table(file: Path) -> str:
@@ -116,8 +123,7 @@ def table(file: Path) -> str:
         {
             "Type": f"`{row['type']}`" + "†" * (row["type"] not in CAUSAL),
             "Tried on": "a tiny model" if row["built"] else "its config alone",
-            "Exit": str(row["status"]),
-            "What tllm says": row.get("refusal", "").lstrip(": ") or str(row["failures"]),
+            "What tllm says": _said(row),
         }
         for row in rows
         if not _works(row)

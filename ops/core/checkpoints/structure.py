@@ -144,6 +144,9 @@ def _blocks(net: Any) -> dict[str, nn.Module]:
         return id(found[1]) in inner, counted, sum(p.numel() for p in found[1].parameters())
 
     name, blocks = max(_lists(net, "", others), key=rank, default=("", nn.ModuleList()))
+    beside = net.get_submodule(name.rpartition(".")[0]).children()
+    if sum(isinstance(x, nn.ModuleList) and len(x) == len(blocks) for x in beside) > 3:
+        return {}  # a list for each part of a layer, as in XLM
     for_images = getattr(config, "cross_attention_layers", None) or ()  # text skips these
     return {f"{name}.{n}": block for n, block in enumerate(blocks) if n not in for_images}
 
