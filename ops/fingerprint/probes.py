@@ -21,7 +21,7 @@ from tllm.ops.core.models.forward import final_states
 from tllm.ops.core.models.loading import load_model
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.packing import PACK_NODES, batches, pack
-from tllm.ops.core.models.pretrained import load_net, load_own_tokenizer
+from tllm.ops.core.models.pretrained import load_own_tokenizer, load_pretrained
 from tllm.ops.core.options import RunOptions, Sampling
 from tllm.ops.core.storage.lineage import read_json
 from tllm.ops.core.text.tokens import Encoder
@@ -202,7 +202,9 @@ def load_probe(subject: ModelSource, names: Sequence[str], options: RunOptions) 
         return CausalProbe(load_model(subject.checkpoint, options.replace(dtype="float32")), names)
     text, device = subject.kind == "text-classifier", choose_device(options.device)
     kind: Any = AutoModelForSequenceClassification if text else AutoModelForImageClassification
-    net = load_net(kind, subject.folder, subject.name, device, device_map=options.device_map)
+    net = load_pretrained(
+        kind, subject.folder, subject.name, device, device_map=options.device_map, fast=False
+    )
     if not text:
         return ImageProbe(net, subject, names)
     probe = TextProbe(net, subject.labels, names)

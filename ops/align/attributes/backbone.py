@@ -14,7 +14,7 @@ from tllm.ops.core.checkpoints.structure import read_architecture
 from tllm.ops.core.data.images import Picture
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.models.features import cached_features
-from tllm.ops.core.models.pretrained import load_fast_net, load_own_tokenizer
+from tllm.ops.core.models.pretrained import load_own_tokenizer, load_pretrained
 from tllm.ops.core.models.probing import examine
 from tllm.ops.core.storage.lineage import read_json
 from tllm.ops.core.text.tokens import Encoder
@@ -28,7 +28,7 @@ class VisionBackbone:
 
     def __init__(self, files: ModelFiles, tile: int, device: torch.device) -> None:
         folder, name = files.folder, str(files.folder)
-        whole = load_fast_net(AutoModelForImageTextToText, folder, name, device)
+        whole = load_pretrained(AutoModelForImageTextToText, folder, name, device)
         tokenizer = load_own_tokenizer(folder, name)
         self._sees, self._tile, self._files = whole.model, tile, files
         self._scaling = read_json(folder / "preprocessor_config.json")

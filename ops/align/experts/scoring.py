@@ -22,7 +22,7 @@ from tllm.ops.core.models.likelihood import log_probs
 from tllm.ops.core.models.loading import load_tokenizer
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.packing import PACK_NODES, batches, pack
-from tllm.ops.core.models.pretrained import load_fast_net, load_own_tokenizer
+from tllm.ops.core.models.pretrained import load_own_tokenizer, load_pretrained
 from tllm.ops.core.options import Sampling
 from tllm.ops.core.progress import warn
 from tllm.ops.core.text.conversations import Turn
@@ -69,7 +69,7 @@ def _judged(net: Any, tokenizer: Any, label: int | None, prompt: str, response: 
 
 
 def _judge(reward: RewardModel, device: torch.device) -> Judge:
-    net = load_fast_net(AutoModelForSequenceClassification, reward.folder, reward.name, device)
+    net = load_pretrained(AutoModelForSequenceClassification, reward.folder, reward.name, device)
     return partial(_judged, net, load_own_tokenizer(reward.folder, reward.name), reward.label)
 
 

@@ -14,7 +14,11 @@ from tllm.ops.core.checkpoints.files import ModelFiles
 from tllm.ops.core.data.images import Picture
 from tllm.ops.core.models.features import cached_features
 from tllm.ops.core.models.image_text import ImageText
-from tllm.ops.core.models.pretrained import load_fast_net, load_image_processor, load_own_tokenizer
+from tllm.ops.core.models.pretrained import (
+    load_image_processor,
+    load_own_tokenizer,
+    load_pretrained,
+)
 from tllm.ops.core.storage.lineage import read_json
 
 _MOST_TOKENS = 32  # runs of neighbouring tokens are averaged down to this many
@@ -44,7 +48,7 @@ class FrozenEncoder:
     def _net(self) -> Any:
         if self._dual:
             return ImageText(self._files, self._device)
-        return load_fast_net(AutoModel, *self._place, self._device, optional="pooler.")
+        return load_pretrained(AutoModel, *self._place, self._device, optional="pooler.")
 
     @cached_property
     def _tokenizer(self) -> Any:

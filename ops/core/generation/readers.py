@@ -10,6 +10,7 @@ from transformers.cache_utils import DynamicCache, DynamicCompressedLayer, Dynam
 from transformers.generation.utils import ALL_CACHE_NAMES
 
 from tllm.ops.core.checkpoints.structure import text_config
+from tllm.ops.core.errors import RunError
 from tllm.ops.core.models.forward import head_inputs
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.packing import Tokens
@@ -70,7 +71,7 @@ class _Batched:
         self._cache = DynamicCache(config=text_config(model.net))
         for index, layer in enumerate(self._cache.layers):
             if isinstance(layer, DynamicCompressedLayer):
-                raise NotImplementedError("Padding would move what such a cache compresses.")
+                raise RunError("Padding would move what such a cache compresses.")
             if type(layer) is DynamicLayer:  # sliding windows bound their own size
                 self._cache.layers[index] = _RoomyLayer()  # type: ignore[no-untyped-call]
 

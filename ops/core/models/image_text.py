@@ -15,7 +15,11 @@ from tllm.ops.core.checkpoints.circuits import Head, read_circuit
 from tllm.ops.core.checkpoints.files import ModelFiles
 from tllm.ops.core.data.images import Image
 from tllm.ops.core.errors import InputError
-from tllm.ops.core.models.pretrained import load_fast_net, load_image_processor, load_own_tokenizer
+from tllm.ops.core.models.pretrained import (
+    load_image_processor,
+    load_own_tokenizer,
+    load_pretrained,
+)
 from tllm.ops.core.options import HeadMode
 
 
@@ -31,7 +35,7 @@ class ImageText:
 
     def __init__(self, files: ModelFiles, device: torch.device) -> None:
         folder, name = files.folder, str(files.folder)
-        self.net, self.device = load_fast_net(AutoModel, folder, name, device), device
+        self.net, self.device = load_pretrained(AutoModel, folder, name, device), device
         self._processor = load_image_processor(folder, name)
         self._tokenizer = load_own_tokenizer(folder, name)
         self.has_cls = files.config["model_type"] == "clip"

@@ -19,15 +19,20 @@ def _spread(kind: Any, folder: Path, device: torch.device) -> dict[str, Any]:
     return placement(skeleton, "float32", RunOptions(device=device.type, device_map="auto"))
 
 
-def load_net(
+def load_pretrained(
     kind: Any,
     folder: Path,
     name: str,
     device: torch.device,
     optional: str | None = None,
     device_map: str | None = None,
+    *,
+    fast: bool = True,
 ) -> Any:
-    """A frozen float32 model of an auto class. Names that start with `optional` may be missing."""
+    """A frozen float32 model of an auto class. Names that start with `optional` may be missing.
+
+    `fast` gives it quicker products on a CPU.
+    """
     try:
         placed = _spread(kind, folder, device) if device_map else {"dtype": torch.float32}
         net, report = kind.from_pretrained(
@@ -47,22 +52,9 @@ def load_net(
         raise RunError(f"{name} does not fit on the available devices without offloading.")
     if not all(parameter.isfinite().all() for parameter in net.parameters()):
         raise InputError(f"{name} holds NaN or infinite values.")
-    return (net if device_map else net.to(device)).eval().requires_grad_(False)
-
-
-def load_fast_net(
-    kind: Any,
-    folder: Path,
-    name: str,
-    device: torch.device,
-    optional: str | None = None,
-    device_map: str | None = None,
-) -> Any:
-    """As `load_net`, with quicker products on a CPU."""
-    net = load_net(kind, folder, name, device, optional, device_map)
-    if device.type == "cpu":
+    if fast and device.type == "cpu":
         speed_up(net)
-    return net
+    return (net if device_map else net.to(device)).eval().requires_grad_(False)
 
 
 def load_own_tokenizer(folder: Path, name: str) -> Any:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from tllm.ops.core.checkpoints.structure import text_config
+from tllm.ops.core.errors import RunError
 
 _NAME = "tllm_packed"
 KeyValues = dict[nn.Module, tuple[Tensor, Tensor]]  # two of [1, heads, T, head size] for each
@@ -52,7 +53,7 @@ def _attend(
 ) -> tuple[Tensor, None]:
     others.pop("position_ids", None)
     if attention_mask is not None or any(isinstance(x, Tensor) for x in others.values()):
-        raise NotImplementedError("This attention has a mask, a bias or sinks of its own.")
+        raise RunError("This attention has a mask, a bias or sinks of its own.")
     if sight.record is not None:
         sight.record[module] = (key.contiguous(), value.contiguous())
     if sight.past:

@@ -13,7 +13,7 @@ from tllm.ops.core.checkpoints.files import Checkpoint
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.models.devices import choose_device
 from tllm.ops.core.models.loading import load_model, load_tokenizer, skeleton
-from tllm.ops.core.models.pretrained import load_fast_net
+from tllm.ops.core.models.pretrained import load_pretrained
 from tllm.ops.core.models.saving import changed_tensors
 from tllm.ops.core.options import RunOptions
 from tllm.ops.dp_tune.sgd.per_sample import refuse_mixing
@@ -74,7 +74,7 @@ class Reader:
 def load_stock(kind: Any, checkpoint: Checkpoint, options: RunOptions) -> Any:
     spare = "pooler." if kind is AutoModel else None  # a backbone's pooler is replaced anyway
     name, device = str(checkpoint.folder), choose_device(options.device)
-    return load_fast_net(kind, checkpoint.base_folder, name, device, spare, options.device_map)
+    return load_pretrained(kind, checkpoint.base_folder, name, device, spare, options.device_map)
 
 
 class Backbone:
