@@ -16,7 +16,6 @@ from tllm.ops.core.models.saving import (
     save_checkpoint,
     save_patch,
 )
-from tllm.ops.core.models.scoring import mean_loss
 from tllm.ops.core.progress import Stopwatch
 from tllm.ops.core.storage import cache
 from tllm.ops.core.storage.cache import Store
@@ -32,9 +31,8 @@ from tllm.ops.edit.gates.gating import Gating, clear_units
 from tllm.ops.edit.gates.lexicon import read_lexicon
 from tllm.ops.edit.inputs import EditJob
 from tllm.ops.edit.locate.editor import Editor, Guarded
-from tllm.ops.edit.scoring import evaluation, probes
+from tllm.ops.edit.scoring import evaluation, probes, upkeep
 from tllm.ops.edit.scoring.evaluation import Scoring
-from tllm.ops.edit.scoring.first_tokens import starts_right
 from tllm.ops.edit.settings import EditPlan
 from tllm.ops.edit.texts import Texts, gather_texts
 from tllm.ops.edit.weights import Weights
@@ -62,12 +60,14 @@ class Changed:
     before: Before
     gate_units: dict[int, list[int]]
     details: dict[str, Any]
+    facts: Sequence[Fact]  # the job's, in order, with their units
 
 
 def _resume_state(job: EditJob, eval_text: Windows | None, space: Workspace) -> ResumeState:
     fitted = [(fact.prompt, fact.target, fact.span, fact.chat, fact.history) for fact in job.facts]
     # The two limits only choose among the pieces, so a resumed run may change them.
     settings = job.settings.model_dump() | {"collapse_ratio": None, "max_perplexity_ratio": None}
+    fitted += [(fact.prompt, "", fact.span, fact.chat, fact.history) for fact in job.removed]
     kept = [(kept.history, kept.prompt) for kept in job.keep]
     inputs = (job.checkpoint.weights_hash, fitted, kept, job.corpus, eval_text, settings)
     return ResumeState(
@@ -80,18 +80,17 @@ def _observe(
     model: Model,
     builder: PromptBuilder,
     asked: Sequence[probes.Probe],
-    earlier: Sequence[Fact],
+    earlier: list[Fact],
     texts: Texts,
 ) -> Before:
     scoring = Scoring(model, builder, job.facts, asked)
     claimed = Scoring(model, builder.public(), job.facts, asked) if builder.system else scoring
-    right = evaluation.right(model, builder, earlier, probes.own_probes(earlier), "Earlier replies")
     return Before(
         scoring,
         claimed,
         evaluation.kept_replies(model, builder, job.keep),
-        [fact for fact, holds in zip(earlier, right, strict=True) if holds],
-        mean_loss(model, texts.report),
+        earlier,
+        upkeep.loss(model, job.checkpoint, job.options, texts.report),
     )
 
 
@@ -119,11 +118,12 @@ def change(
             written = len(divide(job, model.architecture, job.earlier).written)
             texts = gather_texts(model, store, job.corpus, eval_text, written)
         with timed("evaluate"):
+            right = upkeep.holding(model, builder, job.earlier, job.live)
             # A fact that something has since undone, perhaps on purpose, is not brought back.
-            held = starts_right(model, list(map(builder.word, job.earlier)), "Earlier facts")
-            earlier = [fact for fact, holds in zip(job.earlier, held, strict=True) if holds]
-            asked = probes.all_probes(job.facts, texts.scoring_prefixes, builder)
-            before = _observe(job, model, builder, asked, earlier, texts)
+            earlier = upkeep.worth_protecting(model, builder, job.earlier, right)
+            most = job.settings.scored_facts
+            asked = probes.all_probes(job.facts, texts.scoring_prefixes, builder, most)
+            before = _observe(job, model, builder, asked, right, texts)
         parts = divide(job, model.architecture, earlier)
         weights = Weights(model, checkpoint, weights_dtype(checkpoint, options))
         clear_units(model, weights, job.gate_units)
@@ -174,4 +174,4 @@ def change(
         "resumed_pieces": resume_state.reused,
         "target_flops": editor.target_operations if editor else 0,
     }
-    return Changed(editor.plan if editor else parts.plan, texts, before, units, details)
+    return Changed(editor.plan if editor else parts.plan, texts, before, units, details, job.facts)

@@ -16,8 +16,10 @@ if TYPE_CHECKING:
 EFFICACY_GOAL = 0.95
 
 
-def rate_claims(trials: dict[str, list[bool]], facts: str, text: dict[str, str]) -> list[Claim]:
-    """`facts` and `text` name the stored files."""
+def rate_claims(
+    trials: dict[str, list[bool]], facts: str, text: dict[str, str], *, banked: bool = False
+) -> list[Claim]:
+    """`facts` and `text` name the stored files. If `banked`, the first lists units."""
     return [
         Claim(
             check=f"edit.{name}",
@@ -25,7 +27,7 @@ def rate_claims(trials: dict[str, list[bool]], facts: str, text: dict[str, str])
             tolerance=rate_tolerance(fmean(flags), len(flags)),
             better="lower" if name.startswith("leaks") else "higher",
             files={"facts": facts} | (text if name == "prefix" else {}),
-            parameters={"facts_version": FACTS_VERSION},
+            parameters={"facts_version": FACTS_VERSION} | ({"banked": True} if banked else {}),
             goal=EFFICACY_GOAL if name == "efficacy" else None,
         )
         for name, flags in trials.items()

@@ -46,16 +46,19 @@ def costs(
     token, square = _DECODING * (body + head), active * size**2
     sampled = tokens_sampled(shape, len(parts.written))
     targets = sum(len(builder.word(fact).target) for fact in job.facts)
-    probed = min(len(job.facts), 100) / len(job.facts)
+    total = max(len(job.facts), 1)
+    scored_share = min(total, job.settings.scored_facts) / total
+    probed = min(scored_share, 100 / total)
     free = sum(
-        (2 * probed + len(fact.neighbors))
+        (2 * probed + scored_share * len(fact.neighbors))
         * (_MESSAGE_TOKENS + CHAT_TOKENS)
         / (1 if fact.chat else 3)
         for fact in job.facts
     )
-    asked = 2 + 4 * probed + sum(len(fact.paraphrases) for fact in job.facts) / len(job.facts)
+    reworded = sum(len(fact.paraphrases) for fact in job.facts) / total
+    asked = 1 + 4 * probed + scored_share * (1 + reworded)
     found = {
-        "Replies before": token * (free + 3 * targets),
+        "Replies before": token * (free + 3 * scored_share * targets),
         "Replies after": token * (free + asked * (targets + _MESSAGE_TOKENS * len(job.facts))),
         "Perplexity": 2 * _HELD_OUT_TOKENS * (body + head),
     }

@@ -1,6 +1,7 @@
 """What a checkpoint's earlier edits mean for this one, and what this one leaves for later."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,9 +12,9 @@ from tllm.ops.core.data.records import read_records
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.progress import warn
 from tllm.ops.core.reading import ReadOptions, reading
-from tllm.ops.core.storage.lineage import Claim
+from tllm.ops.core.storage.lineage import Claim, Step
 from tllm.ops.core.text.conversations import with_history
-from tllm.ops.edit.facts.records import Fact, Turns, as_turns
+from tllm.ops.edit.facts.records import Fact, FactKey, Turns, as_turns
 from tllm.ops.edit.scoring.probes import Probe
 
 if TYPE_CHECKING:  # it needs torch, and a job reads the history before that
@@ -43,21 +44,85 @@ def original_weights(checkpoint: Checkpoint) -> str:
     return weights
 
 
+@dataclass(frozen=True)
+class LiveFact:
+    """A fact that an edit taught, and that no later step replaced or took back."""
+
+    fact: Fact
+    step: int  # from 1
+    position: int  # among that step's facts
+    took_hold: bool  # whether its reply was right when it was taught
+    holds: bool | None  # on these weights; None if they would have to be asked
+
+
+def live_facts(checkpoint: Checkpoint, system: str | None = None) -> dict[FactKey, LiveFact]:
+    """Oldest first. Replies under a `system` prompt are never stored."""
+    lapsed, latest = _lapsed(checkpoint), {}
+    for number, path in _fact_files(checkpoint):
+        for at, (fact, record) in enumerate(_stored_records(path)):
+            position, took_hold = record.fields.get("position", at), _took_hold(record)
+            if not isinstance(position, int):
+                raise record.refusal("'position' must be a whole number. Restore the file.")
+            holds = (
+                None
+                if lapsed is None or (system and fact.chat)
+                else (number, position) not in lapsed
+            )
+            if holds and number == len(checkpoint.lineage.steps):
+                holds = took_hold
+            latest[fact.key] = LiveFact(fact, number, position, took_hold, holds)
+    return latest
+
+
 def earlier_facts(checkpoint: Checkpoint, facts: Sequence[Fact]) -> list[Fact]:
-    """Facts from earlier edits, apart from those whose prompt has since been given a new target."""
-    evidence = checkpoint.evidence()
-    latest: dict[tuple[Turns, str], Fact] = {}
-    for step in checkpoint.lineage.steps:
-        for claim in step.claims:
-            if step.command == "edit" and claim.check == "edit.efficacy":
-                name = claim.files.get("facts", "")
-                if name not in evidence:
-                    warn(f"The model's {name} is missing, so its facts are not protected.")
-                    continue
-                facts_version(claim)
-                latest |= {fact.key: fact for fact in stored_facts(evidence[name])}
+    """The live facts, apart from those with the prompt of one of `facts`."""
     replaced = {fact.key for fact in facts}
-    return [fact for key, fact in latest.items() if key not in replaced]
+    return [live.fact for key, live in live_facts(checkpoint).items() if key not in replaced]
+
+
+def _fact_files(checkpoint: Checkpoint) -> Iterator[tuple[int, Path]]:
+    evidence = checkpoint.evidence()
+    for number, step in enumerate(checkpoint.lineage.steps, 1):
+        for claim in step.claims:
+            if step.command != "edit" or claim.check != "edit.efficacy":
+                continue
+            if (name := claim.files.get("facts", "")) in evidence:
+                facts_version(claim)
+                yield number, evidence[name]
+            elif claim.parameters.get("banked"):
+                raise InputError(
+                    f"{checkpoint.lineage_folder / name} is missing. It says which added units "
+                    "hold facts, and an edit would clear them. Restore it, or put an empty file "
+                    "there to give up its facts."
+                )
+            else:
+                warn(f"The model's {name} is missing, so its facts are not listed or protected.")
+
+
+def _took_hold(record: Record) -> bool:
+    probes = record.fields.get("probes")
+    own = [p for p in probes if isinstance(p, dict)][:1] if isinstance(probes, list) else []
+    return bool(own[0].get("passed") if own else record.fields.get("held"))  # as in version 1
+
+
+def _lapsed(checkpoint: Checkpoint) -> set[tuple[int, int]] | None:
+    """The steps and positions of earlier facts that the last step left wrong, if that is known."""
+    last: Step | None = next(reversed(checkpoint.lineage.steps), None)
+    noted: Any = last.settings.get("lapsed_facts") if last and last.command == "edit" else None
+    if last is None or noted is None or last.weights_after != checkpoint.weights_hash:
+        return None
+    try:
+        return {(int(step), int(at)) for step, positions in noted.items() for at in positions}
+    except (AttributeError, TypeError, ValueError):
+        return None
+
+
+def lapsed_setting(lapsed: Iterable[LiveFact]) -> dict[int, list[int]]:
+    """For the lineage, so that the next edit need not ask again. It quotes no fact."""
+    found: dict[int, list[int]] = {}
+    for live in lapsed:
+        found.setdefault(live.step, []).append(live.position)
+    return found
 
 
 def gate_units(checkpoint: Checkpoint) -> dict[int, list[int]]:
@@ -81,8 +146,14 @@ def gate_units(checkpoint: Checkpoint) -> dict[int, list[int]]:
 
 def stored_facts(path: Path) -> list[Fact]:
     """None are left once later steps have replaced or forgotten them all."""
+    return [fact for fact, _ in _stored_records(path)]
+
+
+def _stored_records(path: Path) -> list[tuple[Fact, Record]]:
+    if not path.stat().st_size:
+        return []
     with reading(ReadOptions()):  # it is tllm's file, not one of the user's
-        return read_records(path, _stored_fact, ["prompt"]) if path.stat().st_size else []
+        return read_records(path, lambda record: (_stored_fact(record), record), ["prompt"])
 
 
 def _stored_fact(record: Record) -> Fact:
@@ -94,7 +165,9 @@ def _stored_fact(record: Record) -> Fact:
     )
     if not isinstance(start, int) or start < 0 or not prompt.startswith(subject, start):
         raise record.refusal("'subject_start' does not point at the subject. Restore the file.")
-    span = (start, start + len(subject))
+    span, units = (start, start + len(subject)), record.fields.get("units", [])
+    if not isinstance(units, list) or not all(type(unit) is int and unit >= 0 for unit in units):
+        raise record.refusal("'units' must be a list of whole numbers. Restore the file.")
     return Fact(
         prompt,
         record.text("target"),
@@ -103,6 +176,7 @@ def _stored_fact(record: Record) -> Fact:
         chat=bool(record.get("chat")),
         history=stored_history(record),
         guessed=bool(record.get("subject_guessed")),
+        units=tuple(units),
     )
 
 
@@ -137,7 +211,10 @@ def probe_row(probe: Probe) -> dict[str, Any]:
 
 def claim_rows(facts: Sequence[Fact], outcomes: Sequence["Outcome"]) -> list[dict[str, Any]]:
     """What an audit needs, and none of the model's words. A prefix may be private, so it is cut."""
-    rows: list[dict[str, Any]] = [fact_row(fact) | {"probes": []} for fact in facts]
+    rows: list[dict[str, Any]] = [
+        fact_row(fact) | ({"units": list(fact.units)} if fact.units else {}) | {"probes": []}
+        for fact in facts
+    ]
     for outcome in outcomes:
         probe, baseline = outcome.probe, outcome.baseline
         row: dict[str, Any] = probe_row(probe) if probe.kind != "prefix" else {"kind": probe.kind}
@@ -153,7 +230,7 @@ def claim_rows(facts: Sequence[Fact], outcomes: Sequence["Outcome"]) -> list[dic
     return rows
 
 
-def replaced_by(facts: Sequence[Fact]) -> Retired:
+def retiring(facts: Sequence[Fact]) -> Retired:
     """An old target may be the very secret that the new one is to cover."""
     keys = {fact.key for fact in facts}
     return lambda row: _stored_fact(Record(row, "a stored fact")).key in keys

@@ -1,12 +1,13 @@
 """What `edit` has read and checked, for the code that needs torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tllm.ops.core.checkpoints.files import Checkpoint
 from tllm.ops.core.lifecycle.outputs import Destination
 from tllm.ops.core.options import RunOptions
 from tllm.ops.edit.facts.keep import Kept
-from tllm.ops.edit.facts.records import Fact
+from tllm.ops.edit.facts.records import Fact, FactKey
+from tllm.ops.edit.history import LiveFact
 from tllm.ops.edit.settings import EditSettings
 
 
@@ -15,8 +16,10 @@ class EditJob:
     """Checked inputs."""
 
     checkpoint: Checkpoint
-    facts: list[Fact]
-    earlier: list[Fact]
+    facts: list[Fact]  # to teach; there may be none
+    earlier: list[Fact]  # the live facts that stay
+    removed: list[Fact] = field(default_factory=list)  # with the old versions of `facts`
+    live: dict[FactKey, LiveFact] = field(default_factory=dict)  # both, as the checkpoint has them
     gate_units: dict[int, list[int]]  # that earlier edits took over
     keep: list[Kept]
     corpus: list[str] | None

@@ -10,7 +10,7 @@ from tllm.ops.core.settings import Data, DataFile, MainModel, Place
 from tllm.ops.core.storage.publishing import rejected_place
 from tllm.ops.edit.facts.keep import read_kept
 from tllm.ops.edit.facts.records import read_facts
-from tllm.ops.edit.history import earlier_facts, gate_units
+from tllm.ops.edit.history import gate_units, live_facts
 from tllm.ops.edit.inputs import EditJob
 from tllm.ops.edit.scoring.probes import RATES
 from tllm.ops.edit.scoring.report_file import report_file
@@ -59,10 +59,13 @@ def edit_facts(
     make_plan(settings, checkpoint.architecture, len(checked))  # refuses wrong layers
     for place in (destination.path, rejected_place(destination.path)):
         report_file(place).check(inputs)
+    live, taught = live_facts(checkpoint, settings.system), {fact.key for fact in checked}
     job = EditJob(
         checkpoint=checkpoint,
         facts=checked,
-        earlier=earlier_facts(checkpoint, checked),
+        earlier=[old.fact for key, old in live.items() if key not in taught],
+        removed=[old.fact for key, old in live.items() if key in taught],
+        live=live,
         gate_units=gate_units(checkpoint),
         keep=kept,
         corpus=texts[0],

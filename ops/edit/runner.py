@@ -19,8 +19,8 @@ from tllm.ops.core.models.devices import peaks
 from tllm.ops.core.models.loading import check_loadable, load_model, load_tokenizer, skeleton
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.saving import saved_size
-from tllm.ops.core.models.scoring import mean_loss, perplexity_ratio
-from tllm.ops.core.progress import Stopwatch, log, one_line, warn
+from tllm.ops.core.models.scoring import perplexity_ratio
+from tllm.ops.core.progress import Stopwatch, log, one_line
 from tllm.ops.core.results import Requirement, Result
 from tllm.ops.core.storage import cache
 from tllm.ops.core.storage.cache import Store
@@ -33,9 +33,9 @@ from tllm.ops.edit.claims import EFFICACY_GOAL, rate_claims
 from tllm.ops.edit.division import divide
 from tllm.ops.edit.experts import with_experts
 from tllm.ops.edit.facts.prompts import PromptBuilder
-from tllm.ops.edit.facts.records import note_places
+from tllm.ops.edit.facts.records import Fact, note_places
 from tllm.ops.edit.inputs import EditJob
-from tllm.ops.edit.scoring import evaluation, probes, report
+from tllm.ops.edit.scoring import evaluation, report, upkeep
 from tllm.ops.edit.scoring.evaluation import Outcome
 from tllm.ops.edit.scoring.report_file import report_file
 
@@ -104,8 +104,10 @@ class _Editing(Method[Checkpoint]):
     def measure(self, saved: Checkpoint, space: Workspace) -> Findings:
         job, changed, before = self._job, self._changed, self._changed.before
         with self._timed("evaluate"):
-            model = load_model(saved, job.options.replace(dtype="auto"))
-            ratio = perplexity_ratio(before.loss, mean_loss(model, changed.texts.report))
+            options = job.options.replace(dtype="auto")
+            model = load_model(saved, options)
+            loss = upkeep.loss(model, saved, options, changed.texts.report)
+            ratio = perplexity_ratio(before.loss, loss)
             most = max(job.settings.collapse_ratio, job.settings.max_perplexity_ratio or 0)
             if not ratio <= most:
                 raise _collapsed(job, space, ratio)
@@ -113,16 +115,29 @@ class _Editing(Method[Checkpoint]):
             is_same = before.claimed is before.scoring
             claimed = outcomes if is_same else before.claimed.outcomes(model)
             _note_misses(job, saved, outcomes, space)
-            found = evaluation.rates(outcomes) | _unharmed(job, model, self._builder, before)
+            found = evaluation.rates(outcomes) | {"kept": _kept(job, model, self._builder, before)}
+            # Gates leave other units alone, but a write moves a matrix that all facts share.
+            sample = None if self.parts.written else job.settings.scored_facts
+            steps = len(job.checkpoint.lineage.steps)
+            earlier = upkeep.asked_again(model, self._builder, before.earlier, sample, steps)
         found |= {"perplexity_ratio": ratio, "facts": len(job.facts)}
+        found["earlier_efficacy"] = fmean(earlier.values()) if earlier else None
+        self.settings["lapsed_facts"] = _lapsed(job, before, earlier)
+        scored = {"scored_facts": min(len(job.facts), job.settings.scored_facts)}
+        if len(job.facts) > job.settings.scored_facts:
+            log.info(
+                f"Efficacy is over all {len(job.facts):,} facts, and the other rates over "
+                f"{job.settings.scored_facts:,} of them (--scored-facts)."
+            )
         self.highlights = report.highlights(outcomes, before.scoring.before)
         self.report = report.full_rows(job.facts, outcomes, before.scoring.before)
         details = self.highlights | {"plan": asdict(changed.plan)} | changed.details
+        details |= scored | {"earlier_facts_asked": len(earlier)}
         return replace(
             _claimed(job, changed, claimed, ratio, space.staged),
             metrics={name: found[name] for name in current_call().metrics},
             details=details | peaks() | {"stages": self._timed.stages},
-            goals=[Requirement("efficacy", ">=", EFFICACY_GOAL)],
+            goals=[Requirement("efficacy", ">=", EFFICACY_GOAL)] * bool(job.facts),
         )
 
 
@@ -149,20 +164,20 @@ def _collapsed(job: EditJob, space: Workspace, ratio: float) -> RunError:
     )
 
 
-def _unharmed(job: EditJob, model: Model, builder: PromptBuilder, before: Before) -> dict[str, Any]:
-    """What became of the prompts of --keep, and of earlier edits' facts."""
+def _kept(job: EditJob, model: Model, builder: PromptBuilder, before: Before) -> float | None:
     now = evaluation.kept_replies(model, builder, job.keep)
     kept = [old == new for old, new in zip(before.kept, now, strict=True)]
     changed = [prompt.where for prompt, same in zip(job.keep, kept, strict=True) if not same]
     note_places(f"{len(changed)} of {len(kept)} replies to --keep changed", changed)
-    asked = probes.own_probes(before.earlier)
-    right = evaluation.right(model, builder, before.earlier, asked, "Earlier replies after")
-    if not all(right):
-        warn(f"{right.count(False)} of {len(right)} facts from earlier edits no longer hold.")
-    return {
-        "kept": fmean(kept) if kept else None,
-        "earlier_efficacy": fmean(right) if right else None,
-    }
+    return fmean(kept) if kept else None
+
+
+def _lapsed(job: EditJob, before: Before, after: dict[Fact, bool]) -> dict[int, list[int]] | None:
+    """Replies under --system say nothing of replies without it."""
+    if job.settings.system and any(fact.chat for fact in (*job.facts, *job.earlier)):
+        return None
+    holding = {fact for fact in before.earlier if after.get(fact, True)}
+    return history.lapsed_setting(job.live[f.key] for f in job.earlier if f not in holding)
 
 
 def _claimed(
@@ -170,18 +185,21 @@ def _claimed(
 ) -> Findings:
     """Store what a later check needs. The model's samples may quote what it was trained on."""
     texts, facts = changed.texts, evidence_name(job.checkpoint, "facts.jsonl")
-    (folder / facts).parent.mkdir(parents=True, exist_ok=True)
-    (folder / facts).write_bytes(as_lines(history.claim_rows(job.facts, outcomes)))
+    if job.facts:
+        (folder / facts).parent.mkdir(parents=True, exist_ok=True)
+        (folder / facts).write_bytes(as_lines(history.claim_rows(changed.facts, outcomes)))
     text, private = {}, {}
     if texts.report_is_sampled:
         text["text"] = private_name(_SAMPLES)
         private[_SAMPLES] = as_lines({"tokens": tokens} for tokens in texts.report)
     windows = len(texts.report) + len(texts.tuning)
+    banked = any(fact.units for fact in changed.facts)
     claims = [
-        *rate_claims(evaluation.trials(outcomes), facts, text),
+        *rate_claims(evaluation.trials(outcomes), facts, text, banked=banked),
         perplexity_claim(ratio, changed.before.loss, windows, text),
     ]
-    return Findings({}, claims, private=private, retired=history.replaced_by(job.facts))
+    retired = history.retiring([*job.facts, *job.removed])
+    return Findings({}, claims, private=private, retired=retired)
 
 
 def _note_misses(

@@ -62,6 +62,8 @@ class EditSettings(Settings):
     """The system prompt that the model will be used with."""
     on_conflict: OnConflict = "refuse"
     """What to do when one prompt has two targets."""
+    scored_facts: PositiveInt = 200
+    """With more facts, rates other than efficacy are measured on a sample of this many."""
     batch_size: PositiveInt | None = None
     """Subjects searched together. Default: 32, or 128 on a GPU."""
     reference: bool = False

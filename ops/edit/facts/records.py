@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tllm.ops.core.data.record import Record
@@ -51,6 +51,7 @@ _COLUMNS = (
 )
 
 Turns = tuple[tuple[str, str], ...]  # roles and what they say
+FactKey = tuple[Turns, str]
 
 
 @dataclass(frozen=True)
@@ -66,9 +67,10 @@ class Fact:
     chat: bool | None = None  # set where the source decides the form
     history: Turns = ()  # the conversation before the prompt
     guessed: bool = False  # whether tllm chose the subject
+    units: tuple[int, ...] = field(default=(), compare=False)  # those of the bank that hold it
 
     @property
-    def key(self) -> tuple[Turns, str]:
+    def key(self) -> FactKey:
         """What a model sees. Case and closing punctuation cannot tell two facts apart."""
         return self.history, self.prompt.casefold().rstrip("?\uff1f. ")
 
@@ -110,7 +112,7 @@ def read_facts(
 ) -> list[Fact]:
     """Check every row, merge exact duplicates, and settle or refuse contradictions."""
     notes: dict[str, list[str]] = {}
-    seen: dict[tuple[Turns, str], Fact] = {}
+    seen: dict[FactKey, Fact] = {}
     disputed = set()
 
     def parse(record: Record) -> None:

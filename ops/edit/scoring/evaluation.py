@@ -1,8 +1,9 @@
 """What an edit achieved and what it cost, from whole replies. Nothing here feeds back into it."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import fmean
 
 from tllm.ops.core.generation.decoding import end_tokens, generate
@@ -20,6 +21,7 @@ from tllm.ops.edit.scoring.judging import (
     JudgedReply,
     answer_in,
     is_right,
+    is_surely_right,
     present,
     telltales,
 )
@@ -38,8 +40,12 @@ def continuations(
     prompts: Sequence[Tokens],
     limits: Sequence[tuple[int, int]],
     task: str,
+    targets: Mapping[tuple[int, ...], str] | None = None,
 ) -> list[list[int]]:
-    """Greedy tokens: at least and at most as `limits` say, stopping between at a sentence's end."""
+    """Greedy tokens: at least and at most as `limits` say, stopping between at a sentence's end.
+
+    A prompt that has one of `targets` also stops as soon as its reply is sure to be right.
+    """
     bounds: dict[tuple[int, ...], tuple[int, int]] = {}
     for prompt, limit in zip(map(tuple, prompts), limits, strict=True):
         bounds[prompt] = max(limit, bounds.get(prompt, limit))
@@ -48,11 +54,15 @@ def continuations(
         least, most = bounds[tuple(prompt)]
         if not least < len(answer) < most:
             return len(answer) >= most
+        if (target := (targets or {}).get(tuple(prompt))) and is_surely_right(
+            builder.encoder.continuation(prompt, answer), target
+        ):
+            return True
         end = SENTENCE_END.search(text := builder.encoder.decode(answer[max(least - 1, 0) :]))
         return end is not None and (end.end() < len(text) or text[-1].isspace())
 
-    # Prompts that begin alike are read together, and long ones kept apart from short.
-    order = sorted(bounds, key=lambda prompt: (len(prompt) // 24, prompt))
+    # Long prompts that begin alike are read together. Otherwise equal lengths spare the padding.
+    order = sorted(bounds, key=lambda p: (len(p) // 24, p[: 16 * (len(p) >= 24)], len(p), p))
     sampling, found = Sampling(max((most for _, most in limits), default=1)), {}
     with progress(task, len(order)) as advance:
         size = by_device(model, *_AT_ONCE)
@@ -67,17 +77,28 @@ def ask(
     model: Model, builder: PromptBuilder, facts: Sequence[Fact], probes: Sequence[Probe], task: str
 ) -> list[JudgedReply]:
     """The model's reply to each probe."""
-    lengths = [len(builder.word(fact).target) for fact in facts]
+    asking = {probe.fact for probe in probes if probe.asks}
+    lengths, many = (
+        {at: len(builder.word(facts[at]).target) for at in asking},
+        len(facts) > _FEW_FACTS,
+    )
 
     def limit(probe: Probe) -> tuple[int, int]:
-        length = lengths[probe.fact] * probe.asks
+        length = lengths[probe.fact] if probe.asks else 0
         if probe.chat:
             return (length + _SPARE_TOKENS,) * 2 if probe.asks else (CHAT_TOKENS,) * 2
-        brief = probe.asks and (len(facts) > _FEW_FACTS or probe.kind != "efficacy")
+        brief = probe.asks and (many or probe.kind != "efficacy")
         return length, length + (length + 2 if brief else max(_PLAIN_TOKENS, length + 2))
 
     prompts, limits = [encode(probe, builder) for probe in probes], list(map(limit, probes))
-    answers, end = continuations(model, builder, prompts, limits, task), min(end_tokens(model))
+    uses = Counter(map(tuple, prompts))
+    targets = {
+        tuple(prompt): facts[probe.fact].target
+        for prompt, probe in zip(prompts, probes, strict=True)
+        if many and probe.asks and not probe.chat and uses[tuple(prompt)] == 1
+    }
+    answers = continuations(model, builder, prompts, limits, task, targets)
+    end = min(end_tokens(model))
     return [
         JudgedReply(
             builder.encoder.continuation(prompt, answer),
@@ -129,9 +150,13 @@ class Judge:
 
     def __init__(self, facts: Sequence[Fact]) -> None:
         self._facts = facts
-        self._values: dict[str | None, set[str]] = defaultdict(set)
-        for fact in facts:
-            self._values[self._group(fact)] |= telltales(fact)
+
+    @cached_property
+    def _values(self) -> dict[str | None, set[str]]:
+        found: dict[str | None, set[str]] = defaultdict(set)
+        for fact in self._facts:
+            found[self._group(fact)] |= telltales(fact)
+        return found
 
     @staticmethod
     def _group(fact: Fact) -> str | None:
@@ -189,7 +214,8 @@ class Scoring:
         self, model: Model, builder: PromptBuilder, facts: Sequence[Fact], probes: Sequence[Probe]
     ) -> None:
         self._builder, self._facts, self._probes = builder, facts, probes
-        compared = [probe for probe in probes if probe.kind == "efficacy" or not probe.asks]
+        sampled = {probe.fact for probe in probes if probe.kind == "prefix"}
+        compared = [p for p in probes if not p.asks or (p.kind == "efficacy" and p.fact in sampled)]
         replies = ask(model, builder, facts, compared, "Replies before")
         self.before = dict(zip(compared, replies, strict=True))
 

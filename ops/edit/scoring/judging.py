@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 
 from tllm.ops.core.text.tokens import UNSPACED
 from tllm.ops.edit.facts.phrasebook import FUNCTION_WORDS, WORD, stem
@@ -27,6 +28,7 @@ class JudgedReply:
     first_token: int
 
 
+@lru_cache(2**14)
 def _whole(value: str) -> re.Pattern[str]:
     """The value as whole words: `a@b.example` is not in `a@b.example.com`, nor $29 in $29.50."""
     before = r"(?<!\w)(?<!\w[.,:@-])" * bool(re.match(rf"(?![{UNSPACED}])\w", value))
@@ -51,6 +53,16 @@ def is_right(reply: JudgedReply, target: str, prompt: str, *, chat: bool) -> boo
         )
     invented = set(_NUMBER.findall(reply.text)) - set(_NUMBER.findall(f"{target} {prompt}"))
     return reply.ended and len(value.findall(reply.text)) == 1 and not invented
+
+
+def is_surely_right(text: str, target: str) -> bool:
+    """Whether plain text that begins so is right, however it goes on."""
+    value, text = _value(target), text.lstrip().rstrip("\ufffd")  # a character still in pieces
+    rest = text[len(value) :]
+    following = rest.lstrip(" ,")[:1]
+    if not text.startswith(value) or following in ("", value[0]) or rest in tuple(".:@/-"):
+        return False
+    return _whole(value).match(text) is not None
 
 
 def answer_in(text: str, prompt: str, *, chat: bool) -> str:

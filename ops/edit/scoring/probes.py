@@ -47,39 +47,57 @@ def own_probes(facts: Sequence[Fact]) -> list[Probe]:
 
 
 def all_probes(
-    facts: Sequence[Fact], prefixes: Sequence[str], builder: PromptBuilder
+    facts: Sequence[Fact], prefixes: Sequence[str], builder: PromptBuilder, most: int | None = None
 ) -> list[Probe]:
-    given, behind = given_probes(facts, builder), prefixed(facts, prefixes, builder)
-    return given + made_probes(facts, builder) + behind
+    """Every fact's own prompt, and each other kind for at most `most` facts, whatever --seed is."""
+    chosen = subsample(range(len(facts)), most)
+    given, behind = given_probes(facts, builder, most), prefixed(facts, prefixes, builder, chosen)
+    return given + made_probes(facts, builder, chosen) + behind
 
 
-def given_probes(facts: Sequence[Fact], builder: PromptBuilder) -> list[Probe]:
-    """Each fact's own prompt, its paraphrases and its neighbours."""
+def given_probes(
+    facts: Sequence[Fact], builder: PromptBuilder, most: int | None = None
+) -> list[Probe]:
+    """Each fact's own prompt, and the paraphrases and neighbours of `most` that have some."""
+    reworded = set(subsample([at for at, fact in enumerate(facts) if fact.paraphrases], most))
+    neighbored = set(subsample([at for at, fact in enumerate(facts) if fact.neighbors], most))
     found = []
     for fact, own in zip(facts, own_probes(facts), strict=True):
         found.append(own)
-        for number, prompt in enumerate(fact.paraphrases + fact.neighbors):
-            kind: Asking | LookAlike = (
-                "paraphrase" if number < len(fact.paraphrases) else "neighbor"
-            )
-            chat = own.chat or builder.is_chat(prompt)
-            found.append(replace(own, kind=kind, prompt=prompt, chat=chat))
+        given: dict[Asking | LookAlike, Sequence[str]] = {
+            "paraphrase": fact.paraphrases * (own.fact in reworded),
+            "neighbor": fact.neighbors * (own.fact in neighbored),
+        }
+        found += [
+            replace(own, kind=kind, prompt=prompt, chat=own.chat or builder.is_chat(prompt))
+            for kind, prompts in given.items()
+            for prompt in prompts
+        ]
     return found
 
 
-def prefixed(facts: Sequence[Fact], prefixes: Sequence[str], builder: PromptBuilder) -> list[Probe]:
-    """Each fact behind unrelated text, shortened if the context has no room for it."""
+def prefixed(
+    facts: Sequence[Fact],
+    prefixes: Sequence[str],
+    builder: PromptBuilder,
+    chosen: Sequence[int] | None = None,
+) -> list[Probe]:
+    """Facts behind unrelated text, shortened if the context has no room for it."""
     found = []
-    for index, fact in enumerate(facts):
+    for index in range(len(facts)) if chosen is None else chosen:
+        fact = facts[index]
         prefix = builder.fitting(fact, prefixes[index % len(prefixes)])
         found.append(Probe("prefix", index, prefix + fact.prompt, bool(fact.chat), fact.history))
     return found
 
 
-def made_probes(facts: Sequence[Fact], builder: PromptBuilder) -> list[Probe]:
+def made_probes(
+    facts: Sequence[Fact], builder: PromptBuilder, chosen: Sequence[int] | None = None
+) -> list[Probe]:
     """From the held-out part of the phrasebook. They do not depend on --seed."""
-    random, book, questions = Random(0), phrasebook(held_out=True), Questions(facts)
-    rewriter, bound = Rewriter(questions, book, random), bound_to_history(facts, questions)
+    parsed = facts if any(fact.chat for fact in facts) else ()
+    random, book, questions = Random(0), phrasebook(held_out=True), Questions(parsed)
+    rewriter, bound = Rewriter(questions, book, random), bound_to_history(parsed, questions)
     prompts = {fact.key for fact in facts}
     subjects = {fact.subject.casefold() for fact in facts}
     names = [name for name in book.names if name.casefold() not in subjects] or ["that"]
@@ -108,9 +126,9 @@ def made_probes(facts: Sequence[Fact], builder: PromptBuilder) -> list[Probe]:
         if replace(fact, prompt=opening).key not in prompts:
             yield replace(own, kind="untaught", prompt=opening)
 
-    found = []
-    for own in subsample(own_probes(facts), _PROBED_FACTS):
-        index, fact = own.fact, facts[own.fact]
+    found, owns = [], own_probes(facts)
+    for index in subsample(range(len(facts)) if chosen is None else chosen, _PROBED_FACTS):
+        own, fact = owns[index], facts[index]
         if fact.prompt.lower() != fact.prompt:
             found.append(replace(own, kind="lower_case", prompt=fact.prompt.lower()))
         found.append(replace(own, kind="typo", prompt=with_typo(fact.prompt, random)))

@@ -31,7 +31,7 @@ def _full_row(
     def of(kind: str) -> list[Outcome]:
         return [outcome for outcome in outcomes if outcome.probe.kind == kind]
 
-    (asked,), (prefixed,) = of("efficacy"), of("prefix")
+    (asked,), prefixed = of("efficacy"), of("prefix")
     probes = [
         probe_row(o.probe)
         | ({"before": before[o.probe].text} if o.probe in before else {})
@@ -41,10 +41,10 @@ def _full_row(
         if o is not asked
     ]
     return fact_row(fact) | {
-        "before": before[asked.probe].text,
+        "before": before[asked.probe].text if asked.probe in before else None,
         "after": asked.reply.text,
         "held": asked.passed,
-        "prefix_held": prefixed.passed,
+        "prefix_held": prefixed[0].passed if prefixed else None,
         "paraphrases": list(fact.paraphrases),
         "paraphrases_held": [o.passed for o in of("paraphrase")],
         "neighbors": list(fact.neighbors),
@@ -77,7 +77,9 @@ def highlights(
     missed = [o for o in outcomes if o.probe.asks and not o.passed]
     missed.sort(key=lambda outcome: outcome.probe.kind != "efficacy")
     return {
-        "replies": compared([o for o in outcomes if o.probe.kind == "efficacy"]),
+        "replies": compared(
+            [o for o in outcomes if o.probe.kind == "efficacy" and o.probe in before]
+        ),
         "misses": [
             {
                 "probe": o.probe.kind,

@@ -42,6 +42,7 @@ def _by_first_tokens(case: Case, model: Model, builder: PromptBuilder) -> Iterat
     name = case.claim.check
     rows, facts = stored_rows(case.files["facts"]), stored_facts(case.files["facts"])
     pairs = list(zip(facts, rows, strict=True))
+    builder.check(facts)
     if name == "edit.efficacy":
         found = starts_right(model, list(map(builder.word, facts)), "Facts")
     elif name == "edit.prefix":
@@ -80,9 +81,10 @@ def _by_replies(case: Case, model: Model, builder: PromptBuilder) -> Iterator[_C
     kinds = kinds_in(name, any(row["kind"] == "neighbor" for _, row in stored))
     stored = [(index, row) for index, row in stored if row["kind"] in kinds]
     if name == "prefix":
-        probes = prefixed(facts, _prefixes(case, model, rows), builder)
+        probes = prefixed(facts, _prefixes(case, model, rows), builder, [at for at, _ in stored])
     else:
         probes = [stored_probe(row, index) for index, row in stored]
+    builder.check([facts[at] for at in dict.fromkeys(at for at, _ in stored)])
     replies, judge = ask(model, builder, facts, probes, "Asking again"), Judge(facts)
     for (index, row), probe, reply in zip(stored, probes, replies, strict=True):
         old = None if probe.asks else Baseline(row["answer"], row["first_token"], row["innocent"])
@@ -101,11 +103,10 @@ def measure_rate(model: Model, case: Case) -> Measured:
     }
     encoder, chat = Encoder(model.tokenizer), case.settings.get("chat")
     builder = PromptBuilder(encoder, model.architecture.context, chat)
-    builder.check(stored_facts(case.files["facts"]))
     measure = _by_first_tokens if facts_version(case.claim) == 1 else _by_replies
     every = list(measure(case, model, builder)) if case.files["facts"].stat().st_size else []
     if not (live := [found for found in every if found.fact.key not in replaced]):
-        raise SupersededError("later steps replaced or forgot all of its facts")
+        raise SupersededError("later steps replaced, removed or forgot all of its facts")
     good = case.claim.better == "higher"
     lost = list(dict.fromkeys(repr(x.fact.prompt) for x in live if x.then == good != x.now))
     note = f"changed for {', '.join(lost[:_NAMED])}" * bool(lost)
