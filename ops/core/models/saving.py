@@ -33,7 +33,7 @@ from tllm.ops.core.errors import RunError
 from tllm.ops.core.models.loading import stored_weights
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.rounding import round_change
-from tllm.ops.core.models.stored_weights import read_tensor
+from tllm.ops.core.models.stored_weights import StoredWeights, read_tensor
 from tllm.ops.core.storage.lineage import read_json
 
 _CODES = {name: code for code, name in FLOAT_TYPES.items()}
@@ -45,9 +45,13 @@ class StoredValues(Mapping[str, Tensor]):
     """Some parameters' values by stored name. Each is made when it is read, and is not kept."""
 
     def __init__(
-        self, source: Checkpoint, parameters: Iterable[str], value: Callable[[str], Tensor]
+        self,
+        source: Checkpoint | StoredWeights,
+        parameters: Iterable[str],
+        value: Callable[[str], Tensor],
     ) -> None:
-        self._weights, self._value = stored_weights(source), value
+        self._weights = source if isinstance(source, StoredWeights) else stored_weights(source)
+        self._value = value
         self._owners: dict[str, list[str]] = {}  # several parameters may share a stored tensor
         for name in parameters:
             for stored in self._weights.names[name]:
@@ -111,19 +115,23 @@ def save_checkpoint(
     *,
     unrounded: Mapping[str, Tensor] = _NOTHING,
     config: Mapping[str, Any] = _NOTHING,
+    renumbered: Mapping[str, StoredTensor] = _NOTHING,
 ) -> None:
     """Write a full model, one tensor at a time, in the source's layout.
 
     `unrounded` tensors are stored in float32, and may be new. `config` overrides the source's.
+    `renumbered` lists all the tensors of an output with other layers, each as one of the source's.
     """
-    code, old = _CODES.get(dtype), source.tensors
-    files = {name: stored.file for name, stored in source.base_tensors.items()}
+    code, old = _CODES.get(dtype), renumbered or source.tensors
+    homes = {source.tensors[name]: stored.file for name, stored in source.base_tensors.items()}
+    files = {name: homes[stored] for name, stored in old.items()}
     files = files | dict.fromkeys(sorted(unrounded.keys() - files.keys()), max(files.values()))
     new = {name: _recast(stored, code) for name, stored in old.items()} | {
         name: StoredTensor(files[name], "F32", tuple(value.shape), 0, 4 * value.numel())
         for name, value in unrounded.items()
     }
     same_layout = all(name in old and old[name].dtype == t.dtype for name, t in new.items())
+    same_layout &= not renumbered
     headers: dict[Path, bytes | None] = {}
     for name, file in files.items():
         if folder / file.name not in headers:
