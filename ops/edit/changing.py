@@ -7,12 +7,11 @@ from typing import Any
 
 from tllm.ops.core import ranks
 from tllm.ops.core.models.devices import choose_device
-from tllm.ops.core.models.loading import load_model, weights_dtype
+from tllm.ops.core.models.loading import weights_dtype
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.saving import (
     changed_tensors,
     declare_ends,
-    round_adapter,
     save_checkpoint,
     save_patch,
 )
@@ -29,6 +28,7 @@ from tllm.ops.edit.facts.records import Fact
 from tllm.ops.edit.gates.examples import RouterExamples
 from tllm.ops.edit.gates.gating import Gating, clear_units
 from tllm.ops.edit.gates.lexicon import read_lexicon
+from tllm.ops.edit.growth import Loader
 from tllm.ops.edit.inputs import EditJob
 from tllm.ops.edit.locate.editor import Editor, Guarded
 from tllm.ops.edit.scoring import evaluation, probes, upkeep
@@ -96,6 +96,7 @@ def _observe(
 
 def change(
     job: EditJob,
+    load: Loader,
     builder: PromptBuilder,
     eval_text: Windows | None,
     store: Store,
@@ -103,17 +104,12 @@ def change(
     timed: Stopwatch,
 ) -> Changed | None:
     """Other ranks help with statistics and targets, and return None."""
-    checkpoint, options, resume_state = (
-        job.checkpoint,
-        job.options,
-        _resume_state(job, eval_text, space),
-    )
+    options, resume_state = job.options, _resume_state(job, eval_text, space)
     gating, editor, hits = None, None, []
     with ranks.joined(choose_device(options.device)):
         with timed("load"):
-            model = load_model(checkpoint, options)
-            round_adapter(model, checkpoint, options.dtype)
-            model = for_editing(model)
+            job, model = load()  # from here, layers have their numbers in the output
+            checkpoint, model = job.checkpoint, for_editing(model)
         with timed("statistics"):
             written = len(divide(job, model.architecture, job.earlier).written)
             texts = gather_texts(model, store, job.corpus, eval_text, written)

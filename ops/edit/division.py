@@ -1,13 +1,14 @@
 """Which facts become gated units, and which are written by locate-then-edit."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tllm.ops.core.checkpoints.architectures import Architecture
 from tllm.ops.core.models.devices import choose_device
 from tllm.ops.core.progress import warn
 from tllm.ops.edit.facts.records import Fact, note_places
 from tllm.ops.edit.gates.layout import capacity, obstacle
+from tllm.ops.edit.growth import Needs, original_layers
 from tllm.ops.edit.inputs import EditJob
 from tllm.ops.edit.settings import EditPlan, make_plan
 
@@ -50,5 +51,14 @@ def divide(job: EditJob, shape: Architecture, earlier: Sequence[Fact]) -> Divisi
     taken = set(gated)
     guarded = [fact for fact in earlier if fact not in taken]
     accelerated = choose_device(job.options.device).type != "cpu"
+    own = original_layers(shape, job.added_blocks)  # added blocks belong to their roles
+    writable = tuple(found if n in own else None for n, found in enumerate(shape.projections))
+    shape = replace(shape, projections=writable)
     plan = make_plan(job.settings, shape, max(len(written), 1), accelerated=accelerated)
     return Division(gated, written, guarded, plan)
+
+
+def needed_blocks(job: EditJob, shape: Architecture, parts: Division) -> Needs:
+    """The added blocks that the output must have. Layers are numbered as in `without_added`."""
+    needs: dict[str, list[int]] = {}
+    return needs

@@ -37,12 +37,20 @@ def _idle_parameters(shape: Architecture) -> int:
 
 
 def costs(
-    job: EditJob, shape: Architecture, parts: Division, builder: PromptBuilder, store: Store
+    job: EditJob,
+    shape: Architecture,
+    parts: Division,
+    builder: PromptBuilder,
+    store: Store,
+    added: int,
 ) -> dict[str, float]:
-    """Floating-point operations, by the name under which each task reports its progress."""
+    """Floating-point operations, by the name under which each task reports its progress.
+
+    `added` is the number of parameters that the model gains.
+    """
     plan, (blocks, active, size) = parts.plan, _blocks(shape)
     head = 2 * shape.vocabulary * shape.width
-    body = max(2 * (job.checkpoint.parameters - _idle_parameters(shape)) - head, head)
+    body = max(2 * (job.checkpoint.parameters + added - _idle_parameters(shape)) - head, head)
     token, square = _DECODING * (body + head), active * size**2
     sampled = tokens_sampled(shape, len(parts.written))
     targets = sum(len(builder.word(fact).target) for fact in job.facts)
@@ -102,7 +110,7 @@ def costs(
 
 
 def estimate(
-    job: EditJob, shape: Architecture, parts: Division, operations: dict[str, float]
+    job: EditJob, shape: Architecture, parts: Division, operations: dict[str, float], added: int
 ) -> dict[str, int]:
     plan, (blocks, active, size) = parts.plan, _blocks(shape)
     device = choose_device(job.options.device)
@@ -110,7 +118,7 @@ def estimate(
     activations = (
         plan.batch_size * _TOKENS_IN_FLIGHT * shape.depth * (3 * active * size + 10 * shape.width)
     )
-    model = dtype.itemsize * (job.checkpoint.parameters + activations)
+    model = dtype.itemsize * (job.checkpoint.parameters + added + activations)
     rows = 5 * len(parts.written) + 600 + 40 * shape.width
     algebra = 4 * shape.mlp_width * (size * (2 * len(plan.written_layers) + 4) + rows)
     if parts.gated:  # the router's examples, and ordinary text at each layer with gates

@@ -21,6 +21,7 @@ class EditJob:
     removed: list[Fact] = field(default_factory=list)  # with the old versions of `facts`
     live: dict[FactKey, LiveFact] = field(default_factory=dict)  # both, as the checkpoint has them
     gate_units: dict[int, list[int]]  # that earlier edits took over
+    added_blocks: dict[str, list[int]]  # layers that earlier edits added, by role
     keep: list[Kept]
     corpus: list[str] | None
     eval_text: list[str] | None

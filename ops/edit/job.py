@@ -1,5 +1,6 @@
 """The edit operation: check everything that can be checked without torch, then run."""
 
+from tllm.ops.core.checkpoints.depth import added_blocks
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.lifecycle.claims import TEXT
 from tllm.ops.core.lifecycle.operation import operation
@@ -46,6 +47,8 @@ def edit_facts(
         target_field: The field that holds the target, such as ZsRE's alt.
         patch: Save only the changed tensors.
     """
+    if patch and settings.grow:
+        raise InputError("--patch keeps its base's shapes. Drop --grow, or drop --patch.")
     checked = read_facts(facts, target_field, settings.on_conflict)
     kept = [] if keep is None else read_kept(keep, checked)
     inputs = (facts, corpus, eval_text, keep)
@@ -67,6 +70,7 @@ def edit_facts(
         removed=[old.fact for key, old in live.items() if key in taught],
         live=live,
         gate_units=gate_units(checkpoint),
+        added_blocks=added_blocks(checkpoint),
         keep=kept,
         corpus=texts[0],
         eval_text=texts[1],

@@ -18,7 +18,6 @@ from tllm.ops.core.lifecycle.outputs import evidence_name
 from tllm.ops.core.models.devices import peaks
 from tllm.ops.core.models.loading import check_loadable, load_model, load_tokenizer, skeleton
 from tllm.ops.core.models.model import Model
-from tllm.ops.core.models.saving import saved_size
 from tllm.ops.core.models.scoring import perplexity_ratio
 from tllm.ops.core.progress import Stopwatch, log, one_line
 from tllm.ops.core.results import Requirement, Result
@@ -30,10 +29,11 @@ from tllm.ops.core.text.windows import evaluation_windows
 from tllm.ops.edit import estimates, history
 from tllm.ops.edit.changing import Before, Changed, change
 from tllm.ops.edit.claims import EFFICACY_GOAL, rate_claims
-from tllm.ops.edit.division import divide
+from tllm.ops.edit.division import divide, needed_blocks
 from tllm.ops.edit.experts import with_experts
 from tllm.ops.edit.facts.prompts import PromptBuilder
 from tllm.ops.edit.facts.records import Fact, note_places
+from tllm.ops.edit.growth import Growth
 from tllm.ops.edit.inputs import EditJob
 from tllm.ops.edit.scoring import evaluation, report, upkeep
 from tllm.ops.edit.scoring.evaluation import Outcome
@@ -60,7 +60,9 @@ def run(job: EditJob) -> Result:
     place = result.output or Path(result.details["rejected"])
     written = report_file(place).publish(as_lines(method.report), private=True)
     details = {"report": str(written)} | result.details
-    return replace(result, details=details, shown=(*method.highlights, "report", "rejected"))
+    grown = ("added_parameters",) if details["added_blocks"] else ()
+    shown = (*grown, *method.highlights, "report", "rejected")
+    return replace(result, details=details, shown=shown)
 
 
 class _Editing(Method[Checkpoint]):
@@ -75,30 +77,37 @@ class _Editing(Method[Checkpoint]):
         self._text = evaluation_windows(job.eval_text, encoder, context) if job.eval_text else None
         check_loadable(checkpoint, job.options)
         self._shape = shape = with_experts(checkpoint.architecture, skeleton(checkpoint))
-        self._store, self.parts = _statistics_store(job), divide(job, shape, job.earlier)
-        self.costs = estimates.costs(job, shape, self.parts, builder, self._store)
+        self.parts = divide(job, shape, job.earlier)
+        self._growth = growth = Growth(job, needed_blocks(job, shape, self.parts))
+        self._store, added = _statistics_store(job, growth), growth.new_parameters
+        self.costs = estimates.costs(job, shape, self.parts, builder, self._store, added)
         self.source, self._timed = checkpoint, Stopwatch()
-        self.needed_bytes = 0 if job.patch else saved_size(checkpoint, job.options.dtype)
+        self.needed_bytes = growth.needed_bytes()
 
     def plan(self) -> dict[str, Any]:
         job = self._job
         if not job.options.dry_run:
             return {}  # the estimate times a matrix product
+        added = self._growth.new_parameters
+        estimate = estimates.estimate(job, self._shape, self.parts, self.costs, added)
         return {
             "understood": report.understood(job.facts, self.parts),
             "model": str(job.checkpoint.folder),
             "plan": asdict(self.parts.plan),
-            "estimate": estimates.estimate(job, self._shape, self.parts, self.costs),
+            **(self._growth.details() if self._growth.blocks else {}),
+            "estimate": estimate | {"disk_bytes": self.needed_bytes},
         }
 
     def run(self, space: Workspace) -> Checkpoint | None:
         job = self._job
-        changed = change(job, self._builder, self._text, self._store, space, self._timed)
+        with self._growth.loader(space) as load:
+            changed = change(job, load, self._builder, self._text, self._store, space, self._timed)
         if changed is None:
             return None
         self._changed, corpus = changed, "own samples" if job.corpus is None else "given"
         self.settings = asdict(changed.plan) | {"corpus": corpus, "chat": job.settings.chat}
         self.settings["gate_units"] = changed.gate_units
+        self.settings["added_blocks"] = self._growth.blocks
         return open_checkpoint(space.staged, str(job.checkpoint.base_folder) if job.patch else None)
 
     def measure(self, saved: Checkpoint, space: Workspace) -> Findings:
@@ -136,20 +145,20 @@ class _Editing(Method[Checkpoint]):
         return replace(
             _claimed(job, changed, claimed, ratio, space.staged),
             metrics={name: found[name] for name in current_call().metrics},
-            details=details | peaks() | {"stages": self._timed.stages},
+            details=details | self._growth.details() | peaks() | {"stages": self._timed.stages},
             goals=[Requirement("efficacy", ">=", EFFICACY_GOAL)] * bool(job.facts),
         )
 
 
-def _statistics_store(job: EditJob) -> Store:
-    config = job.checkpoint.config.items()
+def _statistics_store(job: EditJob, growth: Growth) -> Store:
+    config = growth.original_config().items()
     unimportant = {"_name_or_path", "transformers_version", "dtype", "torch_dtype"}
     shape = {key: value for key, value in config if key not in unimportant}
     original, own = (
         cache.cache_folder() / "statistics" / cache.digest(_STATISTICS_VERSION, weights, shape)
         for weights in (history.original_weights(job.checkpoint), job.checkpoint.weights_hash)
     )
-    return Store(own, borrowed=original)
+    return growth.store(own, borrowed=original)
 
 
 def _collapsed(job: EditJob, space: Workspace, ratio: float) -> RunError:

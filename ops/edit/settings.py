@@ -32,6 +32,8 @@ def _parse_layers(text: str) -> tuple[int, ...]:
 class EditSettings(Settings):
     """How facts are written. None adapts to the model. See docs/edit.md."""
 
+    grow: bool = False
+    """Add blocks to hold the facts. The model gets larger, and its own weights stay as they are."""
     method: MethodChoice = "auto"
     """auto: gated units for chat facts, and EAMET for statements."""
     recipe: Recipe = "tllm"
@@ -72,6 +74,10 @@ class EditSettings(Settings):
     def check(self) -> None:
         if self.alignment_weight and self.method not in ("auto", "eamet"):
             raise InputError("--alignment-weight belongs to --method eamet.")
+        if self.grow and not self.gates:
+            raise InputError(
+                "--grow has a method of its own. Drop it, or drop --method and --recipe paper."
+            )
         check_system(self.system, self.chat)
 
     @property
