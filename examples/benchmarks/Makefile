@@ -14,8 +14,8 @@ MODEL ?= $(SMALL)
 .SECONDARY:
 .DELETE_ON_ERROR:
 
-BENCHMARKS := model-types data faq edit unlearn steer dp-tune mpc-infer watermark fingerprint similarity noise masked \
-	agent experts heads diffusion modalities attributes market preferences interference memory
+BENCHMARKS := model-types data faq faq-grow edit bank unlearn steer dp-tune mpc-infer watermark fingerprint similarity \
+	noise masked agent experts heads diffusion modalities attributes market preferences interference memory
 .PHONY: all $(BENCHMARKS)
 all: $(BENCHMARKS)
 

@@ -2,11 +2,25 @@
 
 import re
 from collections import Counter, defaultdict
+from dataclasses import dataclass
+from itertools import combinations
 from pathlib import Path
 
 from inputs import Row, read
 
 REPORTED_ROWS = 11_000  # defaults were tuned on the CounterFact rows after these
+
+Words = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Statement:
+    subject: str
+    prompt: str
+    target: str
+    relation: str
+    paraphrases: list[str]
+    neighbors: list[str]
 
 
 def dolly_answers(data: Path) -> list[str]:
@@ -43,15 +57,48 @@ def select(data: Path, name: str, count: int) -> list[Row]:
             by_subject[_subject(row)].append(row)
         rows = [row for group in by_subject.values() if len(group) > 1 for row in group]
     rows = rows[:count]
-    # A neighbour that names an edited subject is meant to change.
-    subjects = [f" {_words(_subject(row))} " for row in rows]
+    subjects = {_words(_subject(row)) for row in rows}
     for row in rows:
-        worded = {prompt: f" {_words(prompt)} " for prompt in row["neighborhood_prompts"]}
-        row["neighborhood_prompts"] = [
-            prompt for prompt, words in worded.items() if not any(s in words for s in subjects)
-        ]
+        row["neighborhood_prompts"] = _about_others(row["neighborhood_prompts"], subjects)
     return rows
 
 
-def _words(text: str) -> str:
-    return " ".join(re.findall(r"\w+", text))
+def statements(rows: list[Row]) -> list[Statement]:
+    """From CounterFact's rows, or from those with a `subject`, a `prompt` and a `target`."""
+    rows = [_flat(row) if "requested_rewrite" in row else row for row in rows]
+    subjects = {_words(row["subject"]) for row in rows}
+    return [
+        Statement(
+            row["subject"],
+            row["prompt"],
+            row["target"],
+            row.get("relation", row["prompt"].replace(row["subject"], "{}", 1)),
+            row.get("paraphrases", []),
+            _about_others(row.get("neighbors", []), subjects),
+        )
+        for row in rows
+    ]
+
+
+def _flat(row: Row) -> Row:
+    return {
+        "subject": _subject(row),
+        "prompt": _prompt(row),
+        "target": row["requested_rewrite"]["target_new"]["str"],
+        "relation": row["requested_rewrite"]["relation_id"],
+        "paraphrases": row["paraphrase_prompts"],
+        "neighbors": row["neighborhood_prompts"],
+    }
+
+
+def _about_others(prompts: list[str], subjects: set[Words]) -> list[str]:
+    """A neighbour that names an edited subject is meant to change."""
+
+    def phrases(words: Words) -> set[Words]:
+        return {words[start:end] for start, end in combinations(range(len(words) + 1), 2)}
+
+    return [prompt for prompt in prompts if subjects.isdisjoint(phrases(_words(prompt)))]
+
+
+def _words(text: str) -> Words:
+    return tuple(re.findall(r"\w+", text))

@@ -1,4 +1,4 @@
-"""An FAQ edit with default flags, scored twice: edit.faq_run DATA results/faq-MODEL-ROWS.json"""
+"""An FAQ edit, scored twice: edit.faq_run DATA results/faq-MODEL-ROWS[-grow].json"""
 
 import json
 import subprocess
@@ -18,14 +18,14 @@ def run(*arguments: object, stdin: str = "") -> dict:
 
 
 def main(data: Path, target: Path) -> None:
-    _, size, count = target.stem.split("-")
+    _, size, count, *flags = target.stem.split("-")
     model, faq = f"HuggingFaceTB/SmolLM2-{size}-Instruct", HERE / f"faqs/test-{count}.jsonl"
     rows = read(faq)
     facts = json.dumps([{key: row[key] for key in ("question", "answer")} for row in rows])
     with TemporaryDirectory() as scratch:
         out = Path(scratch) / "out"
         edit = ["edit", "--model", model, "--facts", "-", "--out", out, "--require", "efficacy>=0"]
-        result = run("-m", "tllm.cli", *edit, stdin=facts)
+        result = run("-m", "tllm.cli", *edit, *(f"--{flag}" for flag in flags), stdin=facts)
         scored = run("-m", "edit.faq_score", model, out, faq, data)
     details = {key: result["details"][key] for key in ("statistics", "peak_memory_bytes", "stages")}
     record = {"run": target.stem, "tllm": result["metrics"], "seconds": result["seconds"]}

@@ -51,8 +51,8 @@ def is_right(row: Row, question: str, text: str, ended: bool) -> bool:
 
 
 @torch.no_grad()
-def loss(model: Any, tokenizer: Any, texts: list[str]) -> float:
-    ids = [torch.tensor([tokenizer(text).input_ids[:128]]) for text in texts]
+def loss(model: Any, tokenizer: Any, texts: list[str], tokens: int = 128) -> float:
+    ids = [torch.tensor([tokenizer(text).input_ids[:tokens]]) for text in texts]
     total = sum(model(x, labels=x).loss.item() * (x.shape[1] - 1) for x in ids)
     return float(total / sum(x.shape[1] - 1 for x in ids))
 

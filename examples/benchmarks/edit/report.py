@@ -65,10 +65,8 @@ def plot(runs: list[Run]) -> Figure:
 def main(folder: Path, files: list[Path]) -> None:
     runs = [json.loads(file.read_text()) for file in files]
     (folder / "edit.json").write_text(json.dumps(runs, indent=2) + "\n")
-    # A run of rounds has its own measures, and times only its last round.
-    single = [run for run in runs if not run["run"].endswith("rounds")]
-    (folder / "edit.md").write_text(markdown(list(map(cells, single))))
-    plot(single).savefig(folder / "edit.png", dpi=110)
+    (folder / "edit.md").write_text(markdown(list(map(cells, runs))))
+    plot(runs).savefig(folder / "edit.png", dpi=110)
 
 
 if __name__ == "__main__":

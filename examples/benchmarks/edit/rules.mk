@@ -4,12 +4,25 @@ RUNS := gpt2-counterfact-100-eamet smollm2-counterfact-100-eamet gpt2-counterfac
 	$(foreach v,memit alphaedit reference,gpt2-counterfact-100-$(v) gpt2-counterfact-1000-$(v)) \
 	$(foreach v,eamet memit alphaedit,gpt2-counterfact-100-paper_$(v)) \
 	gpt2-people-100-eamet smollm2-people-100-eamet \
-	gpt2-groups-100-eamet gpt2-counterfact-500-rounds gpt2-counterfact-10000-unbounded
+	gpt2-groups-100-eamet gpt2-counterfact-10000-unbounded
 
-faq: $(patsubst %,$(RESULTS)/faq-%.json,135M-12 135M-40 135M-100 360M-12)
+FAQS := 135M-12 135M-40 135M-100 360M-12
+# MODEL-COUNT-SHAPE-HISTORY; edit/bank_run.py says what each word means.
+BANK_RUNS := gpt2-10000-grow-batch smollm2-2000-grow-batch \
+	$(foreach s,grow fixed,gpt2-500-$(s)-batch gpt2-500-$(s)-rounds gpt2-1000-$(s)-sync)
+
+faq: $(FAQS:%=$(RESULTS)/faq-%.json)
+
+faq-grow: $(FAQS:%=$(RESULTS)/faq-%-grow.json)
 
 $(RESULTS)/faq-%.json: | $(TLLM)
 	$(RUN) edit.faq_run $(GIVEN) $@
+
+bank: $(BANK_RUNS:%=$(RESULTS)/bank-%.json)
+
+# SCORING holds flags for edit/statement_score.py, such as --sample 200 --float32.
+$(RESULTS)/bank-%.json: | $(TLLM)
+	$(RUN) edit.bank_run $(GIVEN) $@ $(SCORING)
 
 edit: $(RESULTS)/edit.png
 

@@ -4,6 +4,7 @@ import json
 import resource
 import subprocess
 import sys
+import time
 from collections import Counter
 from pathlib import Path
 from statistics import fmean
@@ -24,7 +25,7 @@ from tllm.ops.core.text.windows import evaluation_windows, prefixes
 from tllm.ops.edit.facts.prompts import PromptBuilder
 from tllm.ops.edit.facts.records import read_facts
 from tllm.ops.edit.scoring.evaluation import right
-from tllm.ops.edit.scoring.probes import own_probes, prefixed
+from tllm.ops.edit.scoring.probes import prefixed
 
 MODELS = {"gpt2": "openai-community/gpt2", "smollm2": DEFAULT_MODEL}
 METHODS = ("eamet", "memit", "alphaedit")
@@ -33,9 +34,7 @@ VARIANTS = {
     **{f"paper_{method}": ["--method", method, "--recipe", "paper"] for method in METHODS},
     "reference": ["--reference"],
     "unbounded": ["--max-perplexity-ratio", "100"],
-    "rounds": [],
 }
-ROUNDS = 10
 DOLLY_TOKENS = 128
 LONG_PREFIX_FACTS = 200  # the first facts are scored behind 200 tokens
 
@@ -49,16 +48,17 @@ def edit(model: str, rows: list[Row], out: Path, flags: list[str]) -> dict[str, 
     command = [sys.executable, "-m", "tllm.cli", "edit", "--facts", "-", "--device", "cpu"]
     command += ["--model", model, "--out", str(out), "--force", "--collapse-ratio", "1e6", *flags]
     command += ["--require", "efficacy>=0"]  # a poor result is a result too
-    started = cpu_seconds()
+    started, spent = time.perf_counter(), cpu_seconds()
     ran = subprocess.run(
         command, input=json.dumps(rows), stdout=subprocess.PIPE, text=True, check=True
     )
     result: dict[str, Any] = json.loads(ran.stdout)
-    return result | {"cpu_seconds": cpu_seconds() - started}
+    wall = time.perf_counter() - started
+    return result | {"wall_seconds": wall, "cpu_seconds": cpu_seconds() - spent}
 
 
 def further_scores(
-    base: str, out: Path, rows: list[Row], text: str, dolly: list[str], rounds: bool
+    base: str, out: Path, rows: list[Row], text: str, dolly: list[str]
 ) -> dict[str, Any]:
     options = RunOptions(device="cpu")
     model = load_model(open_checkpoint(out), options)
@@ -75,12 +75,6 @@ def further_scores(
     answers = [encoder.plain(answer).ids[:DOLLY_TOKENS] for answer in dolly]
     losses = mean_loss(original, answers), mean_loss(model, answers)
     scores["dolly_perplexity_ratio"] = perplexity_ratio(*losses)
-    if rounds:
-        held = right(model, builder, facts, own_probes(facts), "")
-        before = mean_loss(original, windows)
-        scores["first_round_efficacy"] = fmean(held[: len(facts) // ROUNDS])
-        scores["all_rounds_efficacy"] = fmean(held)
-        scores["all_rounds_perplexity_ratio"] = perplexity_ratio(before, mean_loss(model, windows))
     return scores
 
 
@@ -98,19 +92,10 @@ def main(data: Path, target: Path) -> None:
         folder = Path(scratch)
         (folder / "test.txt").write_text(text)
         flags = [*VARIANTS[variant], "--eval-text", str(folder / "test.txt")]
-        if variant == "rounds":
-            size, parent = len(rows) // ROUNDS, model
-            for index in range(ROUNDS):
-                part = rows[index * size : (index + 1) * size]
-                result = edit(parent, part, folder / f"round-{index}", [*flags, "--patch"])
-                parent = result["output"]
-        else:
-            result = edit(model, rows, folder / "out", flags)
+        result = edit(model, rows, folder / "out", flags)
         details = result["details"]
         metrics = result["metrics"] | same_subject(Path(details["report"]))
-        metrics |= further_scores(
-            model, Path(result["output"]), rows, text, dolly_answers(data), variant == "rounds"
-        )
+        metrics |= further_scores(model, Path(result["output"]), rows, text, dolly_answers(data))
     record = {
         "run": target.stem,
         "metrics": metrics,
