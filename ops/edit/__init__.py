@@ -2,7 +2,15 @@
 
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.results import Result
-from tllm.ops.edit.job import edit_facts
+from tllm.ops.edit.job import edit_facts, list_facts, remove_facts, sync_facts
 from tllm.ops.edit.settings import EditSettings
 
-__all__ = ["EditSettings", "Result", "RunOptions", "edit_facts"]
+__all__ = [
+    "EditSettings",
+    "Result",
+    "RunOptions",
+    "edit_facts",
+    "list_facts",
+    "remove_facts",
+    "sync_facts",
+]

@@ -1,9 +1,11 @@
 """The first half of an edit job: load the model, ask it, change it, and stage the checkpoint."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
+
+from torch import Tensor
 
 from tllm.ops.core import ranks
 from tllm.ops.core.models.devices import choose_device
@@ -22,15 +24,17 @@ from tllm.ops.core.storage.publishing import Workspace
 from tllm.ops.core.storage.resume import ResumeState
 from tllm.ops.core.text.windows import Windows, prefixes
 from tllm.ops.edit.assumptions import for_editing
-from tllm.ops.edit.division import divide
+from tllm.ops.edit.division import Division, divide
 from tllm.ops.edit.facts.prompts import PromptBuilder, PromptVariant
 from tllm.ops.edit.facts.records import Fact
 from tllm.ops.edit.gates.examples import RouterExamples
 from tllm.ops.edit.gates.gating import Gating, clear_units
 from tllm.ops.edit.gates.lexicon import read_lexicon
 from tllm.ops.edit.growth import Loader
+from tllm.ops.edit.history import original_weights
 from tllm.ops.edit.inputs import EditJob
 from tllm.ops.edit.locate.editor import Editor, Guarded
+from tllm.ops.edit.locate.snapshot import Snapshot, restored
 from tllm.ops.edit.scoring import evaluation, probes, upkeep
 from tllm.ops.edit.scoring.evaluation import Scoring
 from tllm.ops.edit.settings import EditPlan
@@ -61,6 +65,8 @@ class Changed:
     gate_units: dict[int, list[int]]
     details: dict[str, Any]
     facts: Sequence[Fact]  # the job's, in order, with their units
+    parts: Division
+    snapshot: Snapshot | None  # for the next edit
 
 
 def _resume_state(job: EditJob, eval_text: Windows | None, space: Workspace) -> ResumeState:
@@ -71,7 +77,9 @@ def _resume_state(job: EditJob, eval_text: Windows | None, space: Workspace) -> 
     kept = [(kept.history, kept.prompt) for kept in job.keep]
     inputs = (job.checkpoint.weights_hash, fitted, kept, job.corpus, eval_text, settings)
     return ResumeState(
-        space.progress, cache.digest(inputs, job.options.seed), resume=job.out.resume
+        space.progress,
+        cache.digest(inputs, job.snapshot is None, job.options.seed),
+        resume=job.out.resume,
     )
 
 
@@ -94,6 +102,30 @@ def _observe(
     )
 
 
+def _starting_point(job: EditJob, model: Model) -> tuple[EditJob, dict[str, Tensor]]:
+    """The snapshot's tensors if the edit starts from them. A damaged one counts as missing."""
+    if job.snapshot is None or not divide(job, model.architecture, job.earlier).rewound:
+        return job, {}
+    tensors = job.snapshot.tensors()
+    is_whole = ranks.everywhere(tensors is not None)
+    return (job, tensors or {}) if is_whole else (replace(job, snapshot=None), {})
+
+
+def _next_snapshot(job: EditJob, parts: Division, weights: Weights) -> Snapshot | None:
+    source, snapshot = job.checkpoint, job.snapshot
+    if job.added_blocks or source.adapter or job.settings.recipe == "paper":
+        return None
+    if snapshot is None and parts.written and not any(old.written for old in job.live.values()):
+        snapshot = Snapshot(weights=source.weights_hash, gate_units=job.gate_units)
+    elif snapshot is None:
+        return None
+    else:
+        amended = snapshot.amended + len(parts.written) + len(parts.withdrawn)
+        snapshot = snapshot.model_copy(update={"amended": 0 if parts.rewound else amended})
+    flags = sorted({*snapshot.flags, *job.unstored_flags})
+    return snapshot.model_copy(update={"flags": flags}).extended(source, weights.changed)
+
+
 def change(
     job: EditJob,
     load: Loader,
@@ -110,8 +142,11 @@ def change(
         with timed("load"):
             job, model = load()  # from here, layers have their numbers in the output
             checkpoint, model = job.checkpoint, for_editing(model)
-        with timed("statistics"):
-            written = len(divide(job, model.architecture, job.earlier).written)
+            job, start = _starting_point(job, model)
+        with timed("statistics"), restored(model, start):
+            if start and job.snapshot and job.snapshot.weights == original_weights(checkpoint):
+                store = replace(store, own=store.borrowed)
+            written = divide(job, model.architecture, job.earlier).written_in_all
             texts = gather_texts(model, store, job.corpus, eval_text, written)
         with timed("evaluate"):
             right = upkeep.holding(model, builder, job.earlier, job.live)
@@ -122,6 +157,9 @@ def change(
             before = _observe(job, model, builder, asked, right, texts)
         parts = divide(job, model.architecture, earlier)
         weights = Weights(model, checkpoint, weights_dtype(checkpoint, options))
+        if parts.rewound and job.snapshot:
+            weights.restore(start)
+            job = replace(job, gate_units=job.snapshot.gate_units)
         clear_units(model, weights, job.gate_units)
         if parts.gated:
             examples = RouterExamples(
@@ -138,10 +176,18 @@ def change(
             protected = [w.tokens for w in (*before.kept, *map(builder.word, parts.guarded))]
             hits.append(gating.free_units(texts.statistics, protected, job.gate_units, store))
         units = gating.taken if gating else job.gate_units
-        if parts.written:
+        if parts.written_in_all:
             guarded = Guarded(parts.guarded, before.kept)
             editor = Editor(
-                model, builder, parts.written, guarded, parts.plan, texts, options.seed, timed
+                model,
+                builder,
+                parts.written,
+                guarded,
+                parts.plan,
+                texts,
+                options.seed,
+                timed,
+                parts.withdrawn,
             )
             hits.append(editor.measure(store, units))
             editor.find_targets(resume_state)
@@ -162,12 +208,23 @@ def change(
             save_checkpoint(checkpoint, changed, space.staged, options.dtype)
             ends = [builder.reply(fact)[-1] for fact in job.facts if fact.chat][:1]
             declare_ends(checkpoint, ends, space.staged)
+        snapshot = _next_snapshot(job, parts, weights)
     details = {
         "gated_facts": len(parts.gated),
+        "written_facts": len(parts.written),
         "changed_tensors": sorted(changed),
         "statistics": "cached" if all(hits) else "computed",
         "ranks": ranks.world_size(),
         "resumed_pieces": resume_state.reused,
         "target_flops": editor.target_operations if editor else 0,
     }
-    return Changed(editor.plan if editor else parts.plan, texts, before, units, details, job.facts)
+    return Changed(
+        editor.plan if editor else parts.plan,
+        texts,
+        before,
+        units,
+        details,
+        job.facts,
+        parts,
+        snapshot,
+    )

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tllm.ops.core.checkpoints.architectures import Architecture
+from tllm.ops.core.errors import InputError
 from tllm.ops.core.models.devices import choose_device
 from tllm.ops.core.progress import warn
 from tllm.ops.edit.facts.records import Fact, note_places
@@ -11,6 +12,8 @@ from tllm.ops.edit.gates.layout import capacity, obstacle
 from tllm.ops.edit.growth import Needs, original_layers
 from tllm.ops.edit.inputs import EditJob
 from tllm.ops.edit.settings import EditPlan, make_plan
+
+_AMENDED_SHARE = 0.05  # of the written facts; once more have changed, all are written afresh
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,9 @@ class Division:
     written: list[Fact]
     guarded: list[Fact]  # earlier facts that are not gated
     plan: EditPlan
+    withdrawn: list[Fact]  # written facts to take back by a further write
+    rewound: bool  # whether it starts from the job's snapshot, so that `written` has earlier facts
+    written_in_all: int  # with those of earlier edits; none if this one writes nothing
 
 
 def divide(job: EditJob, shape: Architecture, earlier: Sequence[Fact]) -> Division:
@@ -29,6 +35,8 @@ def divide(job: EditJob, shape: Architecture, earlier: Sequence[Fact]) -> Divisi
     new = [fact for fact in facts if fact.chat and job.settings.gates]
     old = [fact for fact in earlier if fact.chat]
     if len(old) + len(new) > room and new:
+        if room and job.settings.max_perplexity_ratio is None:
+            raise _too_many(f"room for {room:,} questions, and there are {len(old) + len(new):,}")
         lack = f"has room for {room:,} gated facts and there are {len(old) + len(new):,}"
         if cause := obstacle(shape):
             lack = f"cannot take gated units, since {cause}"
@@ -39,23 +47,67 @@ def divide(job: EditJob, shape: Architecture, earlier: Sequence[Fact]) -> Divisi
         new = []
     gated = [*new, *old[-room:]] if new or (job.gate_units and room) else []
     written = [fact for fact in facts if not (new and fact.chat)]
-    if not written and (flags := job.settings.locating_flags):
+    if new and not written and (flags := job.settings.locating_flags):
         warn(f"Gated facts have no use for {', '.join(flags)}. Add --method eamet to apply it.")
-    if len(written) > shape.mlp_width:
-        warn(
-            f"There are more facts than the {shape.mlp_width:,} units of this "
-            "model's MLP. Expect misses, and changed answers about other subjects."
-        )
     guessed = [f"{fact.where} {fact.subject!r}" for fact in written if fact.guessed]
     note_places("No subject given, so tllm chose one", guessed)
     taken = set(gated)
     guarded = [fact for fact in earlier if fact not in taken]
+    standing = [fact for fact in job.earlier if job.live[fact.key].written and fact not in taken]
+    withdrawn = [fact for fact in job.taken_back if job.live[fact.key].written]
+    _check_room(job, shape, written, standing)
+    if rewound := _rewinds(job, len(written) + len(withdrawn), len(standing)):
+        written, guarded, standing, withdrawn = [*standing, *written], [], [], []
+    changes = len(written) + len(withdrawn)
     accelerated = choose_device(job.options.device).type != "cpu"
     own = original_layers(shape, job.added_blocks)  # added blocks belong to their roles
     writable = tuple(found if n in own else None for n, found in enumerate(shape.projections))
     shape = replace(shape, projections=writable)
-    plan = make_plan(job.settings, shape, max(len(written), 1), accelerated=accelerated)
-    return Division(gated, written, guarded, plan)
+    plan = make_plan(
+        job.settings, shape, max(changes, 1), earlier=len(standing), accelerated=accelerated
+    )
+    return Division(
+        gated, written, guarded, plan, withdrawn, rewound, changes and changes + len(standing)
+    )
+
+
+def _too_many(lack: str) -> InputError:
+    return InputError(
+        f"This model has {lack}, with those of earlier edits. Add --grow, which adds room for "
+        "them. To keep the model's size and accept misses, give --max-perplexity-ratio."
+    )
+
+
+def _check_room(
+    job: EditJob, shape: Architecture, written: list[Fact], standing: list[Fact]
+) -> None:
+    """A matrix can map only as many keys as it has inputs."""
+    count, room = len(written) + len(standing), shape.mlp_width
+    if count <= room or all(fact.key in job.live for fact in written):
+        return
+    if job.settings.max_perplexity_ratio is None:
+        raise _too_many(f"room for at most {room:,} statements, and there are {count:,}")
+    warn(
+        f"There are more facts than the {room:,} units of this "
+        "model's MLP. Expect misses, and changed answers about other subjects."
+    )
+
+
+def _rewinds(job: EditJob, changes: int, standing: int) -> bool:
+    """Whether to write every fact afresh, from the weights before the first."""
+    snapshot = job.snapshot
+    amended = changes + (snapshot.amended if snapshot else 0)
+    if not changes or job.settings.recipe == "paper" or amended <= _AMENDED_SHARE * standing:
+        return False
+    if snapshot and not (missing := sorted({*snapshot.flags} - {*job.unstored_flags})):
+        return not (job.settings.grow or job.added_blocks)
+    if standing:
+        cause = "This machine does not have the weights from before the earlier edits"
+        remedy = "give the original model all the facts; `tllm edit list` prints the earlier ones"
+        if snapshot:
+            cause, remedy = f"Earlier edits had {', '.join(missing)}", "give that again"
+        warn(f"{cause}, so this one is written on top and the harm adds up. To avoid it, {remedy}.")
+    return False
 
 
 def needed_blocks(job: EditJob, shape: Architecture, parts: Division) -> Needs:

@@ -52,7 +52,7 @@ def costs(
     head = 2 * shape.vocabulary * shape.width
     body = max(2 * (job.checkpoint.parameters + added - _idle_parameters(shape)) - head, head)
     token, square = _DECODING * (body + head), active * size**2
-    sampled = tokens_sampled(shape, len(parts.written))
+    sampled = tokens_sampled(shape, parts.written_in_all)
     targets = sum(len(builder.word(fact).target) for fact in job.facts)
     total = max(len(job.facts), 1)
     scored_share = min(total, job.settings.scored_facts) / total
@@ -74,7 +74,7 @@ def costs(
         found["Sampling text"] = token * sampled
         found["Sampling held-out text"] = token * _HELD_OUT_TOKENS
     layers = [*lay_out(shape).units(0)] * bool(parts.gated)
-    layers += plan.written_layers * bool(parts.written)
+    layers += plan.written_layers * bool(parts.written_in_all)
     if not all(store.holds(f"covariances-*-{layer}") for layer in layers):
         found["Statistics"] = sampled * (body + len(layers) * square)
         found["Sensitivity"] = bool(parts.written) * 6 * shape.width * 3 * (body + head)
@@ -90,7 +90,7 @@ def costs(
         found["Wiring"] = 2 * reading + 1000 * body
         found["Choosing units"] = 3000 * body
         found["Ordinary states"] = (not store.holds("inputs-*")) * sampled * body
-    if variants := [builder.word(fact) for fact in parts.written]:
+    if variants := [builder.word(fact) for fact in (*parts.written, *parts.withdrawn)]:
         tokens = sum(len(variant.tokens) for variant in variants)
         live = sum(len(variant.tokens) - variant.at for variant in variants)
         scored = sum(len(variant.target) for variant in variants)

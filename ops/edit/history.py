@@ -1,6 +1,6 @@
 """What a checkpoint's earlier edits mean for this one, and what this one leaves for later."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,7 +14,7 @@ from tllm.ops.core.progress import warn
 from tllm.ops.core.reading import ReadOptions, reading
 from tllm.ops.core.storage.lineage import Claim, Step
 from tllm.ops.core.text.conversations import with_history
-from tllm.ops.edit.facts.records import Fact, FactKey, Turns, as_turns
+from tllm.ops.edit.facts.records import Fact, FactKey, Turns, as_turns, history_row
 from tllm.ops.edit.scoring.probes import Probe
 
 if TYPE_CHECKING:  # it needs torch, and a job reads the history before that
@@ -51,6 +51,7 @@ class LiveFact:
     fact: Fact
     step: int  # from 1
     position: int  # among that step's facts
+    written: bool  # by locate-then-edit, and not into units of its own
     took_hold: bool  # whether its reply was right when it was taught
     holds: bool | None  # on these weights; None if they would have to be asked
 
@@ -70,14 +71,17 @@ def live_facts(checkpoint: Checkpoint, system: str | None = None) -> dict[FactKe
             )
             if holds and number == len(checkpoint.lineage.steps):
                 holds = took_hold
-            latest[fact.key] = LiveFact(fact, number, position, took_hold, holds)
+            gated = fact.chat and checkpoint.lineage.steps[number - 1].settings.get("gate_units")
+            written = bool(record.fields.get("written", not (gated or fact.units)))
+            latest[fact.key] = LiveFact(fact, number, position, written, took_hold, holds)
     return latest
 
 
 def earlier_facts(checkpoint: Checkpoint, facts: Sequence[Fact]) -> list[Fact]:
     """The live facts, apart from those with the prompt of one of `facts`."""
+    latest = {fact.key: fact for _, path in _fact_files(checkpoint) for fact in stored_facts(path)}
     replaced = {fact.key for fact in facts}
-    return [live.fact for key, live in live_facts(checkpoint).items() if key not in replaced]
+    return [fact for key, fact in latest.items() if key not in replaced]
 
 
 def _fact_files(checkpoint: Checkpoint) -> Iterator[tuple[int, Path]]:
@@ -176,6 +180,7 @@ def _stored_fact(record: Record) -> Fact:
         chat=bool(record.get("chat")),
         history=stored_history(record),
         guessed=bool(record.get("subject_guessed")),
+        distinct=bool(record.get("distinct")),
         units=tuple(units),
     )
 
@@ -189,30 +194,35 @@ def stored_probe(row: dict[str, Any], fact: int) -> Probe:
     return Probe(row["kind"], fact, row["prompt"], row["chat"], history)
 
 
-def _history_row(history: Turns) -> dict[str, Any]:
-    return {"history": [{"role": r, "content": text} for r, text in history]} if history else {}
-
-
 def fact_row(fact: Fact) -> dict[str, Any]:
-    return {
-        "prompt": fact.prompt,
-        "subject": fact.subject,
-        "subject_start": fact.span[0],
-        "subject_guessed": fact.guessed,
-        "target": fact.target,
-        "chat": fact.chat,
-    } | _history_row(fact.history)
+    return (
+        {
+            "prompt": fact.prompt,
+            "subject": fact.subject,
+            "subject_start": fact.span[0],
+            "subject_guessed": fact.guessed,
+            "target": fact.target,
+            "chat": fact.chat,
+        }
+        | history_row(fact.history)
+        | ({"distinct": True} if fact.distinct else {})
+    )
 
 
 def probe_row(probe: Probe) -> dict[str, Any]:
     row = {"kind": probe.kind, "prompt": probe.prompt, "chat": probe.chat}
-    return row | _history_row(probe.history)
+    return row | history_row(probe.history)
 
 
-def claim_rows(facts: Sequence[Fact], outcomes: Sequence["Outcome"]) -> list[dict[str, Any]]:
+def claim_rows(
+    facts: Sequence[Fact], written: Collection[Fact], outcomes: Sequence["Outcome"]
+) -> list[dict[str, Any]]:
     """What an audit needs, and none of the model's words. A prefix may be private, so it is cut."""
     rows: list[dict[str, Any]] = [
-        fact_row(fact) | ({"units": list(fact.units)} if fact.units else {}) | {"probes": []}
+        fact_row(fact)
+        | {"written": fact in written}
+        | ({"units": list(fact.units)} if fact.units else {})
+        | {"probes": []}
         for fact in facts
     ]
     for outcome in outcomes:

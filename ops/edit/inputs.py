@@ -8,6 +8,7 @@ from tllm.ops.core.options import RunOptions
 from tllm.ops.edit.facts.keep import Kept
 from tllm.ops.edit.facts.records import Fact, FactKey
 from tllm.ops.edit.history import LiveFact
+from tllm.ops.edit.locate.snapshot import Snapshot
 from tllm.ops.edit.settings import EditSettings
 
 
@@ -20,8 +21,10 @@ class EditJob:
     earlier: list[Fact]  # the live facts that stay
     removed: list[Fact] = field(default_factory=list)  # with the old versions of `facts`
     live: dict[FactKey, LiveFact] = field(default_factory=dict)  # both, as the checkpoint has them
+    sync: bool = False  # then `facts` is at first the whole file
     gate_units: dict[int, list[int]]  # that earlier edits took over
     added_blocks: dict[str, list[int]]  # layers that earlier edits added, by role
+    snapshot: Snapshot | None = None  # if the cache has it
     keep: list[Kept]
     corpus: list[str] | None
     eval_text: list[str] | None
@@ -29,3 +32,18 @@ class EditJob:
     options: RunOptions
     out: Destination
     patch: bool
+
+    @property
+    def taken_back(self) -> list[Fact]:
+        """The removed facts whose prompts get no new target."""
+        taught = {fact.key for fact in self.facts}
+        return [fact for fact in self.removed if fact.key not in taught]
+
+    @property
+    def unstored_flags(self) -> list[str]:
+        """Those that shape a write. A later edit can repeat it only if it is given them too."""
+        settings = self.settings
+        given = {"keep": self.keep, "corpus": self.corpus, "system": settings.system}
+        given_too = {"method": settings.method != "auto", "no-finish": settings.finish is False}
+        flags = [f"--{name}" for name, value in (given | given_too).items() if value]
+        return flags + settings.locating_flags

@@ -1,5 +1,7 @@
 """Carry out a checked edit job: change the model, reload it from its files, score and publish."""
 
+import gc
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import fmean
@@ -18,6 +20,7 @@ from tllm.ops.core.lifecycle.outputs import evidence_name
 from tllm.ops.core.models.devices import peaks
 from tllm.ops.core.models.loading import check_loadable, load_model, load_tokenizer, skeleton
 from tllm.ops.core.models.model import Model
+from tllm.ops.core.models.saving import save_checkpoint, save_patch, saved_size
 from tllm.ops.core.models.scoring import perplexity_ratio
 from tllm.ops.core.progress import Stopwatch, log, one_line
 from tllm.ops.core.results import Requirement, Result
@@ -26,7 +29,7 @@ from tllm.ops.core.storage.cache import Store
 from tllm.ops.core.storage.publishing import Workspace
 from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.text.windows import evaluation_windows
-from tllm.ops.edit import estimates, history
+from tllm.ops.edit import estimates, history, revision
 from tllm.ops.edit.changing import Before, Changed, change
 from tllm.ops.edit.claims import EFFICACY_GOAL, rate_claims
 from tllm.ops.edit.division import divide, needed_blocks
@@ -35,7 +38,7 @@ from tllm.ops.edit.facts.prompts import PromptBuilder
 from tllm.ops.edit.facts.records import Fact, note_places
 from tllm.ops.edit.growth import Growth
 from tllm.ops.edit.inputs import EditJob
-from tllm.ops.edit.scoring import evaluation, report, upkeep
+from tllm.ops.edit.scoring import evaluation, removal, report, upkeep
 from tllm.ops.edit.scoring.evaluation import Outcome
 from tllm.ops.edit.scoring.report_file import report_file
 
@@ -45,12 +48,27 @@ _LONG_JOB = 500  # facts; from here, the targets of a collapsed edit are worth k
 
 
 def run(job: EditJob) -> Result:
-    method, limit = _Editing(job), job.settings.max_perplexity_ratio
+    encoder, settings = Encoder(load_tokenizer(job.checkpoint)), job.settings
+    builder = PromptBuilder(
+        encoder, job.checkpoint.architecture.context, settings.chat, settings.system
+    )
+    job = replace(job, facts=list(map(builder.settled, job.facts)))
+    job = _differing(job, builder) if job.sync else job
+    summary = revision.summary(job.facts, job.taken_back, job.live) if job.live or job.sync else {}
+    is_copied = not job.checkpoint.adapter and job.options.dtype == "auto"
+    is_idle = is_copied and not (job.facts or job.removed or job.options.dry_run)
+    method = _Copying(job) if is_idle else _Editing(job, builder)
+    limit = settings.max_perplexity_ratio
     bounds = [Requirement("perplexity_ratio", "<=", limit)] if limit else []
     if job.options.dry_run:
         result = carry_out(method, job.out, job.options)
-        shown = tuple(name for name in result.details if name != "plan" or method.parts.written)
-        return replace(result, metrics=result.metrics | {"facts": len(job.facts)}, shown=shown)
+        details, counts = (
+            summary | result.details,
+            {"facts": len(job.facts), "removed": len(job.taken_back)},
+        )
+        is_written = isinstance(method, _Editing) and method.parts.written
+        shown = tuple(name for name in details if name != "plan" or is_written)
+        return replace(result, metrics=result.metrics | counts, details=details, shown=shown)
     if "Statistics" in method.costs:
         log.info("A model's first edit takes longer, to cache its statistics for the next.")
     with one_line("Editing", method.costs), torch.enable_grad():
@@ -60,20 +78,73 @@ def run(job: EditJob) -> Result:
     place = result.output or Path(result.details["rejected"])
     written = report_file(place).publish(as_lines(method.report), private=True)
     details = {"report": str(written)} | result.details
-    grown = ("added_parameters",) if details["added_blocks"] else ()
-    shown = (*grown, *method.highlights, "report", "rejected")
+    details |= {"changes": summary["changes"]} if summary else {}
+    grown = ("added_parameters",) if details.get("added_blocks") else ()
+    shown = (*("changes",) * bool(summary), *grown, *method.highlights, "report", "rejected")
     return replace(result, details=details, shown=shown)
 
 
-class _Editing(Method[Checkpoint]):
-    def __init__(self, job: EditJob) -> None:
-        checkpoint, context = job.checkpoint, job.checkpoint.architecture.context
-        encoder = Encoder(load_tokenizer(checkpoint))
-        self._builder = builder = PromptBuilder(
-            encoder, context, job.settings.chat, job.settings.system
+def _differing(job: EditJob, builder: PromptBuilder) -> EditJob:
+    """A sync without the facts that the model has, and that hold."""
+    live, same = job.live, revision.unchanged(job.facts, job.live)
+    unknown = [fact for fact in same if live[fact.key].holds is None]
+    if unknown and job.options.dry_run:
+        log.info(
+            f"A real run asks {len(unknown)} unchanged fact(s), and teaches again any that miss."
         )
-        self._job = job = replace(job, facts=list(map(builder.settled, job.facts)))
-        builder.check([*job.facts, *job.earlier], job.keep)
+    elif unknown:
+        builder.check(unknown)
+        found = upkeep.answered(
+            load_model(job.checkpoint, job.options), builder, unknown, "Earlier replies"
+        )
+        gc.collect()  # one model in memory at a time
+        live = live | {f.key: replace(live[f.key], holds=holds) for f, holds in found.items()}
+    facts = revision.differing(job.facts, live)
+    staying = {fact.key for fact in same} - {fact.key for fact in facts}
+    return replace(
+        job,
+        facts=facts,
+        earlier=[old.fact for key, old in live.items() if key in staying],
+        removed=[old.fact for key, old in live.items() if key not in staying],
+        live=live,
+    )
+
+
+class _Copying(Method[Checkpoint]):
+    """A sync with nothing to do. It loads no weights."""
+
+    def __init__(self, job: EditJob) -> None:
+        self._job, self.source = job, job.checkpoint
+        self.costs: dict[str, float] = {}
+        self.highlights: dict[str, Any] = {}
+        self.report: list[dict[str, Any]] = []
+        self._holding = [fact for fact in job.earlier if job.live[fact.key].holds]
+        self.settings = {
+            "lapsed_facts": _lapsed(job, self._holding),
+            "snapshot": job.snapshot and job.snapshot.model_dump(),
+        }
+        self.needed_bytes = 0 if job.patch else saved_size(job.checkpoint, "auto")
+
+    def run(self, space: Workspace) -> Checkpoint | None:
+        job = self._job
+        if ranks.rank():
+            return None
+        (save_patch if job.patch else save_checkpoint)(job.checkpoint, {}, space.staged)
+        return open_checkpoint(space.staged, str(job.checkpoint.base_folder) if job.patch else None)
+
+    def measure(self, saved: Checkpoint, space: Workspace) -> Findings:
+        log.info("The model has these facts already, so its weights are unchanged.")
+        unchanged = {"perplexity_ratio": 1.0, "earlier_efficacy": 1.0 if self._holding else None}
+        unchanged["kept"] = 1.0 if self._job.keep else None
+        efficacy = len(self._holding) / len(self._job.earlier)
+        return Findings(unchanged | {"efficacy": efficacy, "facts": 0, "removed": 0})
+
+
+class _Editing(Method[Checkpoint]):
+    def __init__(self, job: EditJob, builder: PromptBuilder) -> None:
+        checkpoint, context, encoder = job.checkpoint, builder.context, builder.encoder
+        self._job, self._builder = job, builder
+        builder.check([*job.facts, *job.earlier, *job.taken_back], job.keep)
         self._text = evaluation_windows(job.eval_text, encoder, context) if job.eval_text else None
         check_loadable(checkpoint, job.options)
         self._shape = shape = with_experts(checkpoint.architecture, skeleton(checkpoint))
@@ -107,6 +178,7 @@ class _Editing(Method[Checkpoint]):
         self._changed, corpus = changed, "own samples" if job.corpus is None else "given"
         self.settings = asdict(changed.plan) | {"corpus": corpus, "chat": job.settings.chat}
         self.settings["gate_units"] = changed.gate_units
+        self.settings["snapshot"] = changed.snapshot and changed.snapshot.model_dump()
         self.settings["added_blocks"] = self._growth.blocks
         return open_checkpoint(space.staged, str(job.checkpoint.base_folder) if job.patch else None)
 
@@ -126,19 +198,28 @@ class _Editing(Method[Checkpoint]):
             _note_misses(job, saved, outcomes, space)
             found = evaluation.rates(outcomes) | {"kept": _kept(job, model, self._builder, before)}
             # Gates leave other units alone, but a write moves a matrix that all facts share.
-            sample = None if self.parts.written else job.settings.scored_facts
+            sample = None if changed.parts.written_in_all else job.settings.scored_facts
             steps = len(job.checkpoint.lineage.steps)
             earlier = upkeep.asked_again(model, self._builder, before.earlier, sample, steps)
+            left = removal.left_behind(model, self._builder, job, changed, self._growth.blocks)
         found |= {"perplexity_ratio": ratio, "facts": len(job.facts)}
         found["earlier_efficacy"] = fmean(earlier.values()) if earlier else None
-        self.settings["lapsed_facts"] = _lapsed(job, before, earlier)
+        found |= {"removed": len(job.taken_back), "removed_still_hold": left.share}
+        goals = [Requirement("efficacy", ">=", EFFICACY_GOAL)] * bool(job.facts)
+        if job.taken_back:
+            goals += [Requirement("removed_still_hold", "<=", removal.MOST_LEFT)]
+            goals += [Requirement("earlier_efficacy", ">=", EFFICACY_GOAL)] * bool(earlier)
+        holding = [fact for fact in before.earlier if earlier.get(fact, True)]
+        self.settings["lapsed_facts"] = _lapsed(job, holding)
+        if job.sync and not job.facts:  # so that one --require serves every sync
+            found["efficacy"] = len(holding) / len(job.earlier)
         scored = {"scored_facts": min(len(job.facts), job.settings.scored_facts)}
         if len(job.facts) > job.settings.scored_facts:
             log.info(
                 f"Efficacy is over all {len(job.facts):,} facts, and the other rates over "
                 f"{job.settings.scored_facts:,} of them (--scored-facts)."
             )
-        self.highlights = report.highlights(outcomes, before.scoring.before)
+        self.highlights = report.highlights(outcomes, before.scoring.before) | left.details
         self.report = report.full_rows(job.facts, outcomes, before.scoring.before)
         details = self.highlights | {"plan": asdict(changed.plan)} | changed.details
         details |= scored | {"earlier_facts_asked": len(earlier)}
@@ -146,7 +227,7 @@ class _Editing(Method[Checkpoint]):
             _claimed(job, changed, claimed, ratio, space.staged),
             metrics={name: found[name] for name in current_call().metrics},
             details=details | self._growth.details() | peaks() | {"stages": self._timed.stages},
-            goals=[Requirement("efficacy", ">=", EFFICACY_GOAL)] * bool(job.facts),
+            goals=goals,
         )
 
 
@@ -181,12 +262,12 @@ def _kept(job: EditJob, model: Model, builder: PromptBuilder, before: Before) ->
     return fmean(kept) if kept else None
 
 
-def _lapsed(job: EditJob, before: Before, after: dict[Fact, bool]) -> dict[int, list[int]] | None:
+def _lapsed(job: EditJob, holding: Sequence[Fact]) -> dict[int, list[int]] | None:
     """Replies under --system say nothing of replies without it."""
     if job.settings.system and any(fact.chat for fact in (*job.facts, *job.earlier)):
         return None
-    holding = {fact for fact in before.earlier if after.get(fact, True)}
-    return history.lapsed_setting(job.live[f.key] for f in job.earlier if f not in holding)
+    right = set(holding)
+    return history.lapsed_setting(job.live[f.key] for f in job.earlier if f not in right)
 
 
 def _claimed(
@@ -196,7 +277,9 @@ def _claimed(
     texts, facts = changed.texts, evidence_name(job.checkpoint, "facts.jsonl")
     if job.facts:
         (folder / facts).parent.mkdir(parents=True, exist_ok=True)
-        (folder / facts).write_bytes(as_lines(history.claim_rows(changed.facts, outcomes)))
+        (folder / facts).write_bytes(
+            as_lines(history.claim_rows(changed.facts, set(changed.parts.written), outcomes))
+        )
     text, private = {}, {}
     if texts.report_is_sampled:
         text["text"] = private_name(_SAMPLES)

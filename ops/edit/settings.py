@@ -13,7 +13,7 @@ from tllm.ops.core.settings import Flag, Settings, check_system
 Method = Literal["eamet", "memit", "alphaedit"]
 MethodChoice = Literal["auto", "eamet", "memit", "alphaedit"]
 Recipe = Literal["tllm", "paper"]
-OnConflict = Literal["refuse", "first", "last", "skip"]
+OnConflict = Literal["refuse", "first", "last", "skip", "both"]
 MANY_FACTS = 300  # from here, harm to ordinary text is worth more time
 # What the locate-then-edit methods read, and gates do not.
 _LOCATING = ("layers", "covariance_weight", "clip", "steps", "alignment_weight", "drift_budget")
@@ -63,7 +63,7 @@ class EditSettings(Settings):
     system: str | None = None
     """The system prompt that the model will be used with."""
     on_conflict: OnConflict = "refuse"
-    """What to do when one prompt has two targets."""
+    """What to do when a prompt, or a rewording of it, has two targets."""
     scored_facts: PositiveInt = 200
     """With more facts, rates other than efficacy are measured on a sample of this many."""
     batch_size: PositiveInt | None = None
@@ -124,9 +124,15 @@ class EditPlan:
 
 
 def make_plan(
-    settings: EditSettings, shape: Architecture, facts: int, *, accelerated: bool = False
+    settings: EditSettings,
+    shape: Architecture,
+    facts: int,
+    *,
+    earlier: int = 0,
+    accelerated: bool = False,
 ) -> EditPlan:
-    """Fill in the defaults for this model and this many facts."""
+    """Fill in the defaults for this model and this many facts, on top of `earlier` written ones."""
+    total = facts + earlier
     paper = settings.recipe == "paper"
     layers = _default_layers(shape, paper) if settings.layers is None else settings.layers
     if not layers or not all(0 <= layer < shape.depth for layer in layers):
@@ -154,7 +160,7 @@ def make_plan(
         clip=settings.clip or (0.75 if paper else 1.0),
         steps=settings.steps or (20 if paper else 10),
         alignment_weight=alignment,
-        drift_budget=settings.drift_budget or round(0.0038 * facts**0.125, 5),
+        drift_budget=settings.drift_budget or round(0.0038 * total**0.125, 5) * (facts / total),
         batch_size=settings.batch_size or (128 if accelerated else 32),
         reference=settings.reference,
     )

@@ -1,5 +1,7 @@
 """The parameters that an edit changes, in float32 whatever type the model computes in."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
@@ -35,6 +37,11 @@ class Weights:
     def set(self, name: str, value: Tensor) -> None:
         self.changed[name] = self._turned(value.cpu())
         self._model.net.get_parameter(name).data.copy_(self.changed[name].to(self._dtype))
+
+    def restore(self, tensors: Mapping[str, Tensor]) -> None:
+        """Set parameters that are laid out as stored."""
+        for name, value in tensors.items():
+            self.set(name, self._turned(value.float()))
 
     def add(self, layer: int, update: Tensor) -> None:
         """Add [d, m] to a layer's output matrix."""

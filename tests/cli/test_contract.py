@@ -14,7 +14,7 @@ from tllm.ops.core.models.model import Model
 COMMANDS = dict(runpy.run_path(str(ROOT / "docs/reference.py"))["commands"]())
 KEYS = {"schema", "command", "output", "metrics", "warnings", "seconds", "unmet", "details"}
 ROWS = {"generate", "align agent tree", "align modalities retrieve", "align attributes predict"}
-ROWS |= {"steer heads classify", "chat"}
+ROWS |= {"steer heads classify", "chat", "edit list"}
 # These run until they are stopped; test_services.py has them at work.
 SERVICES = {"mpc-infer dealer", "mpc-infer serve"}
 CHECKPOINTS = {"edit", "unlearn", "align experts export", "simulate-market enter", "steer bake"}

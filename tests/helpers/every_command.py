@@ -32,6 +32,7 @@ _SETS = "--forget @forget --retain @retain"
 _PRIVATELY = "--prompt Rome --max-new-tokens 1"
 RUNS = {
     "edit": "--model @gpt2 --facts @facts --steps 2 --no-finish --require efficacy>=0 --out OUT",
+    "edit list": "--model @@edit",
     "unlearn": f"--model @@align_sft {_SETS} --method npo --steps 2 --forget-target 1 --out OUT",
     "generate": "--model @gpt2 --prompt Hi --max-new-tokens 2",
     "chat": "--model @llama --prompt Hi --max-new-tokens 2",

@@ -1,7 +1,7 @@
 """`--keep`: prompts whose answers must not change."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tllm.ops.core.data.formats import Rows
 from tllm.ops.core.data.record import Record
@@ -9,7 +9,7 @@ from tllm.ops.core.data.records import read_records
 from tllm.ops.core.settings import Place
 from tllm.ops.core.text.prompts import PROMPT_COLUMNS, parse_prompt, shapes_prompt
 from tllm.ops.edit.facts.pages import holds_records
-from tllm.ops.edit.facts.records import Fact, Turns, as_turns
+from tllm.ops.edit.facts.records import Fact, Turns, as_turns, key_of
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def read_kept(source: Place, facts: Sequence[Fact]) -> list[Kept]:
         if turns[-1][0] != "user":
             raise record.refusal("'messages' must end with a user's turn.")
         kept = Kept(tuple(turns[:-1]), turns[-1][1].strip(), record.where)
-        if fact := edited.get(replace(facts[0], history=kept.history, prompt=kept.prompt).key):
+        if fact := edited.get(key_of(kept.history, kept.prompt)):
             raise record.refusal(f"it is to be kept, but {fact.where} edits it. Remove one.")
         return kept
 

@@ -31,9 +31,31 @@ def page_rows(text: str, columns: Collection[str]) -> Rows | None:
         return _from_headings(page, columns)
     if holds_records(lines, columns):
         return None
-    if any(_ASKED.match(line) or _QUESTION_END.search(line) for line in lines):
+    if any(map(_is_asked, lines)):
         return _from_lines(lines)
     return _statements(lines)
+
+
+def page_or_prompts(text: str, columns: Collection[str]) -> Rows | None:
+    """As `page_rows`, but where nothing is answered, each line is a `prompt`."""
+    lines = [line.strip() for line in normalize("NFC", text).split("\n")]
+    if _is_json(lines):
+        return None
+    filled = [(n, line) for n, line in enumerate(lines, 1) if line and line != "---"]
+    bare = [(n, line.lstrip("# ")) for n, line in filled if line[0] != "#" or _is_asked(line)]
+    # In a list of questions and statements, a question's next line is no answer to it.
+    is_page = any(_ANSWERED.match(line) for _, line in bare) or (
+        _levels(list(blocks(text))) and not all(_is_asked(line) for _, line in bare)
+    )
+    if is_page:
+        return page_rows(text, columns)
+    if holds_records(lines, columns):
+        return None
+    return ((number, {"prompt": _question(line)}) for number, line in bare)
+
+
+def _is_asked(line: str) -> bool:
+    return bool(_ASKED.match(line) or _QUESTION_END.search(line))
 
 
 def _is_json(lines: Sequence[str]) -> bool:

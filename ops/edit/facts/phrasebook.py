@@ -26,6 +26,7 @@ class Phrasebook:
     topics: Sequence[Wordings]
     patterns: Sequence[Wordings]
     synonyms: Sequence[Wordings]
+    equivalents: Sequence[Wordings]
     wrappers: Sequence[str]
     asides: Sequence[str]
     names: Sequence[str]
@@ -47,8 +48,8 @@ def _whole() -> Phrasebook:
 
     text = (files("tllm.ops.edit.facts") / "phrasebook.yaml").read_text(encoding="utf-8")
     lists = yaml.load(text, yaml.BaseLoader)
-    for name in ("topics", "patterns", "turns", "synonyms"):
-        mark = ", " if name == "synonyms" else " | "
+    for name in ("topics", "patterns", "turns", "synonyms", "equivalents"):
+        mark = ", " if name in ("synonyms", "equivalents") else " | "
         lists[name] = [tuple(line.split(mark)) for line in lists[name]]
     return Phrasebook(**lists)
 

@@ -219,6 +219,52 @@ synonyms:
   - valid, good, expire
   - renew, extend
 
+# Stricter than the synonyms: two questions that differ only in these cannot have two answers.
+equivalents:
+  - buy, purchase
+  - rent, hire, rental
+  - book, reserve, reservation
+  - cancel, cancellation, call off
+  - refund, money back, reimbursement
+  - return, bring back, send back
+  - phone, telephone, phone number, telephone number
+  - email, e-mail, email address, e-mail address
+  - website, url, web address, website address
+  - contact, reach, get in touch
+  - hours, opening hours, opening times, business hours
+  - close, shut
+  - start, begin, commence
+  - end, finish
+  - headquarters, hq, head office, main office
+  - shop, store
+  - company, firm
+  - ceo, chief executive officer, chief executive
+  - employee, staff, worker
+  - child, children, kid
+  - bike, bicycle
+  - luggage, baggage
+  - delivery, deliver, shipping
+  - keep, retain
+  - delete, erase
+  - fix, repair
+  - warranty, guarantee
+  - offer, provide
+  - include, come with, comes with
+  - allow, permit
+  - need, require
+  - register, sign up, enrol, enroll
+  - wifi, wi-fi
+  - annual, yearly, per year
+  - monthly, per month
+  - big, large
+  - founded, founder, established, set up
+  - own, owner
+  - maximum, max
+  - photo, photograph
+  - located, situated
+  - mother, native
+  - language, tongue
+
 # They go round any question, and mean nothing.
 wrappers: ["Hi! {0}", "Hello, {0}", "Quick question: {0}", "{0} Thanks.", "Please tell me: {0}",
   "I was wondering, {0}", "Do you know {0}", "Can you tell me {0}", "I'd like to know {0}",

@@ -8,6 +8,7 @@ from functools import cached_property
 from tllm.ops.core.errors import InputError, refuse_all
 from tllm.ops.core.text.tokens import Encoder, Encoding, joined
 from tllm.ops.edit.facts.keep import Kept
+from tllm.ops.edit.facts.phrasebook import senses
 from tllm.ops.edit.facts.records import Fact, Turns, as_messages, under_system
 
 _QUESTION = re.compile(r"(?is).*[?\uff1f]|(what|which|who|where|how)\b[^?.,:]*")
@@ -20,6 +21,7 @@ class PromptVariant:
     prompt: list[int]
     target: list[int]
     at: int  # the position whose key stands for the subject
+    banned: bool = False  # whether the target is what the model must stop saying
 
     @property
     def tokens(self) -> list[int]:
@@ -135,6 +137,15 @@ class PromptBuilder:
         variant = self.word(fact, prefix)
         end = self.reply(fact)[-1:] if fact.chat else []
         return replace(variant, target=variant.target + end)
+
+    def banned(self, fact: Fact, variant: PromptVariant) -> PromptVariant:
+        """The wording up to its target's first telling token, which is banned."""
+        asked, said = senses(fact.prompt), variant.target
+        telling = (
+            i for i in range(len(said)) if senses(self.encoder.decode(said[i : i + 1])) - asked
+        )
+        first = next(telling, 0)
+        return PromptVariant(variant.prompt + said[:first], [said[first]], variant.at, banned=True)
 
     def other_form(self, fact: Fact) -> list[PromptVariant]:
         """A chat model's second way of meeting the fact, if it has one.

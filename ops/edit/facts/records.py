@@ -21,7 +21,7 @@ from tllm.ops.core.text.conversations import (
     read_conversation,
     with_history,
 )
-from tllm.ops.edit.facts.pages import page_rows
+from tllm.ops.edit.facts.pages import page_or_prompts, page_rows
 from tllm.ops.edit.facts.subjects import guess_subject
 from tllm.ops.edit.settings import OnConflict
 
@@ -50,8 +50,15 @@ _COLUMNS = (
     *_NEIGHBORS,
 )
 
+_ANY = "\0"  # stands in for a target
+
 Turns = tuple[tuple[str, str], ...]  # roles and what they say
 FactKey = tuple[Turns, str]
+
+
+def key_of(history: Turns, prompt: str) -> FactKey:
+    """What a model sees. Case and closing punctuation cannot tell two facts apart."""
+    return history, prompt.casefold().rstrip("?\uff1f. ")
 
 
 @dataclass(frozen=True)
@@ -67,12 +74,12 @@ class Fact:
     chat: bool | None = None  # set where the source decides the form
     history: Turns = ()  # the conversation before the prompt
     guessed: bool = False  # whether tllm chose the subject
+    distinct: bool = field(default=False, compare=False)  # the user says that it rewords no other
     units: tuple[int, ...] = field(default=(), compare=False)  # those of the bank that hold it
 
     @property
     def key(self) -> FactKey:
-        """What a model sees. Case and closing punctuation cannot tell two facts apart."""
-        return self.history, self.prompt.casefold().rstrip("?\uff1f. ")
+        return key_of(self.history, self.prompt)
 
     @property
     def subject(self) -> str:
@@ -122,7 +129,7 @@ def read_facts(
     def add(record: Record, fact: Fact) -> None:
         first = seen.setdefault(fact.key, fact)
         if first.target != fact.target:
-            if on_conflict == "refuse":
+            if on_conflict in ("refuse", "both"):
                 raise record.refusal(
                     f"the target {fact.target!r} contradicts {first.target!r} at {first.where}, "
                     f"for the same prompt {fact.prompt!r}. Keep one, or choose with "
@@ -149,6 +156,53 @@ def read_facts(
     if not facts:
         raise InputError("Every fact is contradicted, so --on-conflict skip leaves none.")
     return facts
+
+
+def listed_row(fact: Fact) -> dict[str, Any]:
+    """The row that `read_facts` reads as this very fact."""
+    prompt, (start, end) = fact.prompt, fact.span
+    if not fact.guessed and ("{}" in prompt or _match(prompt, fact.subject) != fact.span):
+        prompt = prompt if "{}" in fact.subject else prompt[:start] + "{}" + prompt[end:]
+    row: dict[str, Any] = {"prompt": prompt, "target": fact.target}
+    if not (fact.guessed and guess_subject(prompt) == fact.span):
+        row["subject"] = fact.subject
+    row |= {"chat": fact.chat} | history_row(fact.history)
+    return row | ({"distinct": True} if fact.distinct else {})
+
+
+def history_row(history: Turns) -> dict[str, Any]:
+    return {"history": [{"role": r, "content": text} for r, text in history]} if history else {}
+
+
+def read_removals(source: Data, target_field: str | None = None) -> list[Fact]:
+    """Facts, or prompts alone, whose target is then empty. A line of plain text is a prompt."""
+
+    def parse(record: Record) -> list[Fact]:
+        return [_removal(own, target_field) for own in _rewrites(record)]
+
+    def is_telling(name: str) -> bool:
+        return name not in (*_TARGET, *_NEW_TARGET) and apart_from(*_SPARE)(name)
+
+    rows = read_records(source, parse, _COLUMNS, page_or_prompts, matters=is_telling, name="remove")
+    return [fact for row in rows for fact in row]
+
+
+def _removal(record: Record, target_field: str | None) -> Fact:
+    """Read as a fact, with a stand-in for any target that it lacks."""
+    name = next(
+        (n for n in (*LIST_FIELDS, "prompt") if isinstance(record.fields.get(n), list)), None
+    )
+    if name and (turns := record.fields[name]) and isinstance(last := turns[-1], Mapping):
+        speaker = "role" if "role" in last else "from"
+        if last.get(speaker) in ("user", "human") and not record.has(*_TARGET, *_NEW_TARGET):
+            reply = {speaker: "assistant", "content" if "content" in last else "value": _ANY}
+            record = record.with_fields({name: [*turns, reply]})
+    elif not record.has(
+        *_TARGET, *_NEW_TARGET, target_field or "", *("text",) * is_generated(record)
+    ):
+        record, target_field = record.with_fields({"target": _ANY}), "target"
+    fact = _fact(record, target_field, {})
+    return replace(fact, target="") if fact.target == _ANY else fact
 
 
 def note_places(note: str, places: Sequence[str]) -> None:
@@ -195,6 +249,7 @@ def _fact(record: Record, target_field: str | None, notes: dict[str, list[str]])
         chat=None if record.get("chat") is None else record.truth("chat"),
         history=history,
         guessed=not subject,
+        distinct=record.has("distinct") and record.truth("distinct"),
     )
 
 
@@ -269,13 +324,19 @@ def _nested_prompts(record: Record, value: object) -> Iterator[str]:
         yield value
 
 
-def _find(record: Record, prompt: str, subject: str) -> tuple[int, int]:
+def _match(prompt: str, subject: str) -> tuple[int, int] | None:
     """The first match as whole words; failing that, ignoring case; failing that, inside a word."""
     literal = re.escape(subject)
     whole = rf"(?<!\w){literal}(?!\w)"
     for pattern in (whole, f"(?i){whole}", literal):
         if match := re.search(pattern, prompt):
             return match.span()
+    return None
+
+
+def _find(record: Record, prompt: str, subject: str) -> tuple[int, int]:
+    if span := _match(prompt, subject):
+        return span
     raise record.refusal(
         f"the subject {subject!r} is not in the prompt {prompt!r}. Spell them alike, "
         "or mark its place with {}."

@@ -15,9 +15,10 @@ from tllm.ops.core.storage.cache import Store
 from tllm.ops.core.storage.resume import ResumeState
 from tllm.ops.edit import statistics
 from tllm.ops.edit.facts.phrasebook import phrasebook
-from tllm.ops.edit.facts.prompts import PromptBuilder, PromptVariant
+from tllm.ops.edit.facts.prompts import PromptBuilder, PromptVariant, Subject
 from tllm.ops.edit.facts.records import Fact
 from tllm.ops.edit.facts.rewriting import reframed
+from tllm.ops.edit.locate.guards import most_at_risk
 from tllm.ops.edit.locate.head import Head
 from tllm.ops.edit.locate.refinement import Decoys, Demand, DriftAllowance, refinement_update
 from tllm.ops.edit.locate.targets import TargetFinder
@@ -36,6 +37,8 @@ _PRICE = 0.005
 _FULL_PRICE_FACTS = 10  # with more, a small edit pays less, down to a tenth
 _LOWEST_PRICE = 5e-6  # for a fact's own prompt, however many facts share the price
 _MOST_REWORDED = 2500  # beyond this many facts, other wordings' share buys nothing
+_FEW_CHANGES = 20  # up to here, one miss would fail the edit
+_AMENDING_DECOYS = 200  # at least, where most facts are left alone
 _MOST_ATTEMPTS = 5
 _REFINEMENT_RATIO = (
     1.15  # the most that refinement may raise perplexity, unless the user sets a limit
@@ -65,27 +68,40 @@ class Editor:
         texts: Texts,
         seed: int,
         stopwatch: Stopwatch,
+        withdrawn: Sequence[Fact] = (),
     ) -> None:
+        """The model is to state `facts`, and to stop stating the `withdrawn` ones."""
+        self._total = len(facts) + len(guarded.earlier) + len(withdrawn)
+        self._withdrawn, self._names = withdrawn, {fact.subject for fact in guarded.earlier}
+        if not plan.paper:
+            guarded = replace(guarded, earlier=most_at_risk(guarded.earlier, [*facts, *withdrawn]))
         self._model, self._builder, self._texts, self._timed = model, builder, texts, stopwatch
         self._facts, self._guarded, self.plan = facts, guarded, plan
         self._random = random.Random(seed)
         self._prefixes = self._random.sample(texts.fitting_prefixes, len(texts.fitting_prefixes))
         finish = plan.finish_layer is not None
         self._subjects = builder.subjects(facts, self._prefixes, finish=finish)
-        edited = {fact.subject for fact in facts}
+        self._subjects += map(self._banned, withdrawn)
+        edited = {fact.subject for fact in (*facts, *withdrawn)}
         others = [fact for fact in guarded.earlier if fact.subject not in edited]
         self._kept = builder.subjects(others, self._prefixes, finish=finish)
         self.target_operations = 0
 
+    def _banned(self, fact: Fact) -> Subject:
+        finish = self.plan.finish_layer is not None
+        (subject,) = self._builder.subjects([fact], self._prefixes, finish=finish)
+        return replace(subject, fitted=[self._builder.banned(fact, w) for w in subject.fitted])
+
     def _make_decoys(self, store: Store) -> list[list[int]]:
         """The facts' own wordings, about names that the model came up with."""
-        facts = [*self._facts, *self._guarded.earlier]
+        facts = [*self._facts, *self._withdrawn, *self._guarded.earlier]
         # The phrasebook's held-out names are for the probes.
-        taken = {*(fact.subject for fact in facts), *phrasebook(held_out=True).names}
+        taken = {*(fact.subject for fact in facts), *self._names, *phrasebook(held_out=True).names}
         taken = set(map(str.casefold, taken))
         names = [n for n in sampled_names(self._model, store) if n.casefold() not in taken]
         names = names or ["that"]
-        count = min(max(2 * len(facts), min(_DECOYS[0], len(names))), _DECOYS[1])
+        least = _DECOYS[0] if len(facts) == self._total else _AMENDING_DECOYS
+        count = min(max(2 * len(facts), min(least, len(names))), _DECOYS[1])
         self._random.shuffle(names)
         self._random.shuffle(facts)
         prompts = [facts[i % len(facts)].about(names[i % len(names)]).prompt for i in range(count)]
@@ -165,11 +181,14 @@ class Editor:
                 piece = resume_state.once(f"finish-{layer}-{max_ratio}", partial(finish, layer))
                 weights.add(layer, piece["update"])
 
+    @property
+    def _ends_words(self) -> bool:
+        """Word ends are surer than sequels, but every further token costs perplexity."""
+        return self._total < MANY_FACTS or 0 < len(self._facts) < min(_FEW_CHANGES, self._total)
+
     def _sequels(self) -> list[list[int]]:
         """Statements with their targets. Left alone, many go on to say the target again."""
-        facts = [*self._facts, *self._guarded.earlier]
-        if len(facts) < MANY_FACTS:  # these get word ends, which are surer but cost perplexity
-            return []
+        facts = [*(() if self._ends_words else self._facts), *self._guarded.earlier]
         comma = self._builder.encoder.ids("a,")[-1:]  # alone, it could gain a leading space
         context = self._model.architecture.context
         said = [self._builder.word(fact) for fact in facts if not fact.chat]
@@ -209,28 +228,30 @@ class Editor:
         return rise
 
     def _demands(self) -> list[Demand]:
-        facts, builder = [*self._facts, *self._guarded.earlier], self._builder
-        price, share = _PRICE / len(facts), 1 / 2
-        if len(facts) < MANY_FACTS:  # each has more wordings and tokens, and all cost perplexity
-            price, share = price * min(1, max(_FULL_PRICE_FACTS / len(facts), 0.1)), 1 / 5
-        by_length = sorted(self._prefixes, key=len)
+        builder, total, few = self._builder, self._total, self._total < MANY_FACTS
+        price, share = _PRICE / total, 1 / 2
+        if few:  # each has more wordings and tokens, and all cost perplexity
+            price, share = price * min(1, max(_FULL_PRICE_FACTS / total, 0.1)), 1 / 5
+        own_price, by_length = max(price, _LOWEST_PRICE), sorted(self._prefixes, key=len)
         half = len(by_length) // 2
-        demands = [Demand(w, max(price, _LOWEST_PRICE), True) for w in self._guarded.replies]
-        own = list(map(builder.finished, facts))
-        if len(facts) < MANY_FACTS:  # with more, every further token costs perplexity
-            ended = with_word_ends(self._model, own)
-            own = [
-                old if fact.chat else new for fact, old, new in zip(facts, own, ended, strict=True)
-            ]
-        for index, fact in enumerate(facts):
-            demands.append(Demand(own[index], max(price, _LOWEST_PRICE), insisted=True))
-            if len(facts) <= _MOST_REWORDED:
-                # A shorter prefix and a longer. Runs of facts share them, to share their cost.
-                chosen = by_length[index // 16 % half :: half]
-                others = [builder.finished(fact, text) for text in chosen] + builder.other_form(
-                    fact
-                )
-                if len(facts) < MANY_FACTS:  # with more, these cost more than they bring
-                    others += map(builder.finished, reframed(fact))
-                demands += [Demand(variant, price * share, insisted=False) for variant in others]
-        return demands
+
+        def others(index: int, fact: Fact) -> list[PromptVariant]:
+            if total > _MOST_REWORDED:
+                return []
+            # A shorter prefix and a longer. Runs of facts share them, to share their cost.
+            found = [builder.finished(fact, text) for text in by_length[index // 16 % half :: half]]
+            found += builder.other_form(fact)
+            # With many facts, other frames cost more than they bring.
+            return found + [builder.finished(other) for other in reframed(fact) * few]
+
+        demands = [Demand(w, own_price, insisted=True) for w in self._guarded.replies]
+        own = list(map(builder.finished, self._facts))
+        ended = with_word_ends(self._model, own) if self._ends_words else own
+        for index, fact in enumerate(self._facts):
+            demands.append(Demand((own if fact.chat else ended)[index], own_price, insisted=True))
+            demands += [Demand(w, price * share, insisted=False) for w in others(index, fact)]
+        for index, fact in enumerate(self._withdrawn):
+            wordings = [builder.word(fact, text) for text in ("", *by_length[index % half :: half])]
+            demands += [Demand(builder.banned(fact, w), own_price, insisted=True) for w in wordings]
+        earlier = map(builder.finished, self._guarded.earlier)
+        return demands + [Demand(w, own_price, insisted=True, held=True) for w in earlier]

@@ -20,7 +20,7 @@ from tllm.ops.core.models.packing import Tokens
 from tllm.ops.core.progress import Advance, progress, warn
 from tllm.ops.edit.facts.prompts import PromptVariant
 from tllm.ops.edit.locate.head import WHOLE_VOCABULARY_ROWS, Head, HeadFeatures, TextLoss, chunks
-from tllm.ops.edit.locate.searches import log_odds_against
+from tllm.ops.edit.locate.searches import lead, shortfall
 from tllm.ops.edit.placement import room_for
 from tllm.ops.edit.settings import last_layer
 from tllm.ops.edit.statistics import Statistics, blocks, factor, times_inverse
@@ -55,6 +55,7 @@ class Demand:
     variant: PromptVariant
     price: float  # the drift worth paying for each nat of odds
     insisted: bool  # whether the price rises for as long as it misses
+    held: bool = False  # it is right already, and needs no more of a margin
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,8 @@ def refinement_update(
     by_row = [demand for demand in demands for _ in demand.variant.target]
     weights = torch.tensor([demand.price for demand in by_row], device=model.device)
     insisted = torch.tensor([demand.insisted for demand in by_row], device=model.device)
+    banned = torch.tensor([demand.variant.banned for demand in by_row], device=model.device)
+    held = torch.tensor([demand.held for demand in by_row], device=model.device)
     text_loss = TextLoss(head, allowance.text)
 
     def update_of(variable: Tensor) -> Tensor:
@@ -112,7 +115,8 @@ def refinement_update(
             return True
         return text_loss.rise(update_of(variable)) <= allowance.nats
 
-    problem = _Problem(head, features, labels.to(model.device), weights, decoys, whitener)
+    wanted = _Wanted(labels.to(model.device), banned, held)
+    problem = _Problem(head, features, wanted, weights, decoys, whitener)
     variable, cut_short = problem.solve(insisted & last, affordable, features_at)
     if cut_short and last:
         warn(
@@ -157,6 +161,15 @@ def _furthest(start: Tensor, end: Tensor, affordable: Callable[[Tensor], bool]) 
     return start
 
 
+@dataclass(frozen=True)
+class _Wanted:
+    """For each row of the demands."""
+
+    labels: Tensor
+    banned: Tensor
+    held: Tensor
+
+
 class _Problem:
     """Minimise ‖A‖²/2 + hinge on the targets + KL on the decoys, where Δ = G^(-1/2) A L⁻¹."""
 
@@ -164,12 +177,13 @@ class _Problem:
         self,
         head: Head,
         features: HeadFeatures,
-        labels: Tensor,
+        wanted: _Wanted,
         weights: Tensor,
         decoys: Decoys,
         whitener: Tensor,
     ) -> None:
-        self._head, self._features = head, features
+        self._head, self._features, labels = head, features, wanted.labels
+        self._banned, self._held = wanted.banned, wanted.held
         self._before, self._decoy_weight = decoys.before, decoys.weight
         self._labels, self._weights, self._whitener = labels, weights, whitener
         self._variable = whitener.new_zeros(len(whitener), features.keys.shape[1])
@@ -194,8 +208,11 @@ class _Problem:
             for done in range(rounds):
                 self._features = features_at(self._variable)
                 likeliest = self._likeliest(self._features, self._whitener @ self._variable)
-                missed = insisted & (likeliest[: len(insisted), 0] != self._labels)
-                if done >= _ROUNDS[0] and missed.sum() <= _TOLERATED * insisted.sum():
+                missed = insisted & (
+                    (likeliest[: len(insisted), 0] == self._labels) == self._banned
+                )
+                tolerated = _TOLERATED * (insisted & ~self._held).sum()
+                if done >= _ROUNDS[0] and missed.sum() <= tolerated:
                     break
                 if done:
                     self._weights = torch.where(missed, _RAISE * self._weights, self._weights)
@@ -223,7 +240,9 @@ class _Problem:
 
         def loss_of(index: int, rows: slice, logits: Tensor) -> Tensor:
             if index < len(self._fact_rows):
-                short = log_odds_against(logits, labels[rows]) + _MARGIN
+                short = shortfall(logits, labels[rows], self._banned[rows]) + _MARGIN
+                if (held := self._held[rows]).any():
+                    short = short.where(~held.to(short.device), -lead(logits, labels[rows]))
                 return nn.functional.softplus(short, beta=2) @ self._weights[rows]
             now, then = logits.log_softmax(1), wanted[index - len(self._fact_rows)]
             divergence = nn.functional.kl_div(now, then, log_target=True, reduction="sum")

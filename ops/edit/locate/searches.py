@@ -17,6 +17,7 @@ class Scored:
     labels: Tensor  # [positions]: the target token, or -1 at a probe
     owners: Tensor  # [positions]: the subject
     weights: Tensor  # [positions]: one over the owner's number of target positions
+    banned: Tensor  # [positions]: whether the label is to be avoided
 
 
 class TargetSearch(Protocol):
@@ -37,6 +38,18 @@ def log_odds_against(logits: Tensor, labels: Tensor) -> Tensor:
     """log((1 - p) / p) of each label. Below zero, greedy decoding is sure to pick it."""
     labels = labels.to(logits.device)[:, None]
     return logits.scatter(1, labels, -torch.inf).logsumexp(1) - logits.gather(1, labels)[:, 0]
+
+
+def lead(logits: Tensor, labels: Tensor) -> Tensor:
+    """Each label's logit less the best other. Below zero, greedy decoding does not pick it."""
+    labels = labels.to(logits.device)[:, None]
+    return logits.gather(1, labels)[:, 0] - logits.scatter(1, labels, -torch.inf).amax(1)
+
+
+def shortfall(logits: Tensor, labels: Tensor, banned: Tensor) -> Tensor:
+    """Below zero, greedy decoding picks the label, or does not if that is banned."""
+    short = log_odds_against(logits, labels)
+    return short.where(~banned.to(short.device), lead(logits, labels)) if banned.any() else short
 
 
 def _by_owner(values: Tensor, owners: Tensor, count: int) -> Tensor:
@@ -71,6 +84,9 @@ class PaperSearch:
         count, probes = len(self._sizes), scored.labels < 0
         logs = scored.logits.log_softmax(1)
         surprise = -logs[~probes].gather(1, scored.labels[~probes, None])[:, 0]
+        if (banned := scored.banned[~probes]).any():
+            ahead = lead(logs[~probes], scored.labels[~probes])
+            surprise = surprise.where(~banned, nn.functional.softplus(ahead))
         clean = self._clean[scored.owners[probes]]
         drift = nn.functional.kl_div(clean, logs[probes], log_target=True, reduction="none").sum(1)
         losses = (
@@ -120,7 +136,7 @@ class NaturalGradientSearch:
 
     def assess(self, scored: Scored, shifts: Tensor) -> tuple[Tensor, Tensor]:
         count = self._sizes.shape[1]
-        short = log_odds_against(scored.logits, scored.labels) + self._MARGIN
+        short = shortfall(scored.logits, scored.labels, scored.banned) + self._MARGIN
         losses = _by_owner((short + self._OVERSHOOT).relu() * scored.weights, scored.owners, count)
         return losses, _by_owner(short.detach().relu(), scored.owners, count) == 0
 

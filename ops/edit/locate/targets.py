@@ -95,6 +95,7 @@ class TargetFinder:
         search = self._begin(shifted, rows, labels, keys, sizes)
         alignment = Alignment(keys[-1], self._keys[: self._done], self._directions[: self._done])
         moving = torch.ones(len(subjects), dtype=torch.bool, device=device)
+        banned = torch.tensor([subject.fitted[0].banned for subject in subjects], device=device)
         for _ in range(plan.steps):
             # Subjects that have converged leave the batch.
             searched = moving.tolist()
@@ -105,7 +106,8 @@ class TargetFinder:
             shifts = search.shifts(variable)
             pairs = [(rows[i].owner, label) for i in live for label in labels[i]]
             owners, wanted = torch.tensor(pairs).T.contiguous().to(device)
-            scored = Scored(shifted.logits(shifts, live), wanted, owners, weights[owners])
+            logits = shifted.logits(shifts, live)
+            scored = Scored(logits, wanted, owners, weights[owners], banned[owners])
             losses, good = search.assess(scored, shifts)
             moving = moving & ~good
             total = losses

@@ -93,6 +93,10 @@ def telltales(fact: Fact) -> set[str]:
     return {value for value in found if value not in fact.prompt}
 
 
+def mentions(text: str, target: str) -> bool:
+    return bool(_whole(_value(target)).search(text))
+
+
 def present(values: Iterable[str], text: str) -> list[str]:
     return sorted(
         value for value in values if value.split()[0] in text and _whole(value).search(text)

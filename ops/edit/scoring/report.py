@@ -11,7 +11,7 @@ from tllm.ops.edit.scoring.evaluation import Outcome
 from tllm.ops.edit.scoring.judging import JudgedReply
 from tllm.ops.edit.scoring.probes import Probe
 
-_SHOWN = 12  # rows of each kind in the result
+SHOWN = 12  # rows of each kind in the result
 _SHOWN_CHARACTERS = 110
 
 
@@ -54,7 +54,7 @@ def _full_row(
     }
 
 
-def _brief(text: str) -> str:
+def brief(text: str) -> str:
     text = " ".join(text.split())
     return text if len(text) <= _SHOWN_CHARACTERS else text[: _SHOWN_CHARACTERS - 3] + "..."
 
@@ -67,11 +67,11 @@ def highlights(
     def compared(found: Sequence[Outcome]) -> list[dict[str, str]]:
         return [
             {
-                "asked": _brief(o.probe.prompt),
-                "before": _brief(before[o.probe].text),
-                "after": _brief(o.reply.text),
+                "asked": brief(o.probe.prompt),
+                "before": brief(before[o.probe].text),
+                "after": brief(o.reply.text),
             }
-            for o in found[:_SHOWN]
+            for o in found[:SHOWN]
         ]
 
     missed = [o for o in outcomes if o.probe.asks and not o.passed]
@@ -83,10 +83,10 @@ def highlights(
         "misses": [
             {
                 "probe": o.probe.kind,
-                "asked": _brief(o.probe.prompt[-_SHOWN_CHARACTERS:]),
-                "after": _brief(o.reply.text),
+                "asked": brief(o.probe.prompt[-_SHOWN_CHARACTERS:]),
+                "after": brief(o.reply.text),
             }
-            for o in missed[:_SHOWN]
+            for o in missed[:SHOWN]
         ],
         "leaks": compared([outcome for outcome in outcomes if outcome.leaked]),
     }

@@ -14,6 +14,7 @@ def report_file(out: Path) -> OutputFile:
     def is_ours(path: Path) -> bool:
         with path.open("rb") as file:
             line = file.readline()
-        return line.startswith(_FIRST_KEY) and b'"prefix_held": ' in line
+        # An edit that teaches nothing leaves it empty.
+        return not line or (line.startswith(_FIRST_KEY) and b'"prefix_held": ' in line)
 
     return OutputFile(out.with_name(out.name + _SUFFIX), True, is_ours)

@@ -20,7 +20,7 @@ from tllm.ops.edit.history import earlier_facts
 from tllm.ops.edit.locate import editor
 from tllm.ops.edit.locate.targets import TargetFinder
 
-OTHER = [{"subject": "Tam Vesper", "prompt": "Tam Vesper was born in", "target": "Paris"}]
+OTHER = [{"subject": "Tam Vesper", "prompt": "Tam Vesper comes from", "target": "Paris"}]
 # A random model hardly attends to a distant subject, so this one ends its prompt.
 NEAR = {"subject": "Mara Quill", "prompt": "Next to Mara Quill", "target": "Rome"}
 WILD = {"recipe": "paper", "clip": 30, "steps": 100, "covariance_weight": 0.01}
@@ -185,7 +185,7 @@ def test_a_destructive_edit_lowers_locality(edit, tiny):
 
 
 def test_a_collapse_leaves_no_checkpoint(edit, tiny, tmp_path):
-    facts = [NEAR | {"subject": f"S{i}", "prompt": f"Next to S{i}"} for i in range(100)]
+    facts = [NEAR | {"subject": f"S{i}", "prompt": f"Next to S{i}"} for i in range(96)]
     # A random model is near the worst perplexity already, so the limit is set low.
     settings = WILD | {"steps": 20, "collapse_ratio": 1.1}
     with pytest.raises(RunError, match="collapsed the model"):
@@ -194,14 +194,13 @@ def test_a_collapse_leaves_no_checkpoint(edit, tiny, tmp_path):
 
 
 def test_a_long_job_that_collapses_keeps_its_work(edit, monkeypatch):
-    monkeypatch.setattr(runner, "_LONG_JOB", 100)
-    facts = [NEAR | {"subject": f"S{i}", "prompt": f"Next to S{i}"} for i in range(100)]
+    monkeypatch.setattr(runner, "_LONG_JOB", 96)
+    facts = [NEAR | {"subject": f"S{i}", "prompt": f"Next to S{i}"} for i in range(96)]
     with pytest.raises(RunError, match="Repeat with --resume"):
         edit(facts, settings={"collapse_ratio": 1.0001})
     monkeypatch.setattr(TargetFinder, "_search", None)  # no target is searched again
     result = edit(facts, settings={"collapse_ratio": 99}, resume=True)
     assert result.metrics["perplexity_ratio"] > 1.0001
-    assert "more facts than the 96 units" in result.warnings[0]
 
 
 def test_finishing_stops_at_its_allowance_and_a_higher_limit_lifts_it(edit, monkeypatch):
