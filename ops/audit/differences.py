@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import PositiveInt
 
+from tllm.ops.core.checkpoints.depth import renumbered_names
 from tllm.ops.core.checkpoints.files import (
     Checkpoint,
     ModelFiles,
@@ -90,7 +91,9 @@ def diff(
         )
     from tllm.ops.audit.tensor_changes import compare, weights_of  # numpy is slow to import
 
-    metrics, details = compare(weights_of(old, options), weights_of(new, options))
+    metrics, details = compare(
+        weights_of(old, options), weights_of(new, options), renumbered_names(old, new)
+    )
     if not metrics["tensors"]:
         warn("The two have no tensor of the same name and shape.")
     details["changed"] = details["changed"][:top]

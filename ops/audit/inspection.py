@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any
 
 from tllm.ops.core.checkpoints.architectures import stated_sizes
+from tllm.ops.core.checkpoints.depth import added_blocks
 from tllm.ops.core.checkpoints.files import Checkpoint, open_checkpoint
 from tllm.ops.core.lifecycle.operation import operation
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
@@ -60,6 +61,7 @@ def inspect_checkpoint(
         "model_type": config.get("model_type"),
         "dtype": checkpoint.dtype,
         "shards": len({tensor.file for tensor in checkpoint.base_tensors.values()}),
+        "added_blocks": added_blocks(checkpoint) or None,
         "weights_hash": weights,
         "lineage": [
             {

@@ -1,7 +1,7 @@
 """How two sets of tensors differ, a piece at a time and without torch."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -62,7 +62,7 @@ def _ratio(moved: float, size: float) -> float:
     return math.sqrt(moved / size) if size else math.inf if moved else 0.0
 
 
-def _matched(old: Weights, new: Weights) -> dict[str, str]:
+def _matched(old: Collection[str], new: Collection[str]) -> dict[str, str]:
     """Saving may add or drop the outer module's name, as with GPT-2's `transformer.`."""
     inner = {name.partition(".")[2]: name for name in new if name not in old}
     pairs: dict[str, str] = {}
@@ -74,8 +74,12 @@ def _matched(old: Weights, new: Weights) -> dict[str, str]:
     return pairs
 
 
-def compare(old: Weights, new: Weights) -> tuple[dict[str, Any], dict[str, Any]]:
-    pairs, rows = _matched(old, new), []
+def compare(
+    old: Weights, new: Weights, renumbered: Mapping[str, str | None]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """`renumbered` has the names that some of the old tensors go by among the new."""
+    names_now = {now: name for name in old if (now := renumbered.get(name, name))}
+    pairs, rows = {names_now[a]: b for a, b in _matched(names_now, new).items()}, []
     alike = {a: b for a, b in pairs.items() if old[a].shape == new[b].shape}
     with progress("Comparing tensors", len(alike)) as advance:
         for a, b in alike.items():
