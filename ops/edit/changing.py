@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -22,14 +21,12 @@ from tllm.ops.core.storage import cache
 from tllm.ops.core.storage.cache import Store
 from tllm.ops.core.storage.publishing import Workspace
 from tllm.ops.core.storage.resume import ResumeState
-from tllm.ops.core.text.windows import Windows, prefixes
+from tllm.ops.core.text.windows import Windows
 from tllm.ops.edit.assumptions import for_editing
 from tllm.ops.edit.division import Division, divide
 from tllm.ops.edit.facts.prompts import PromptBuilder, PromptVariant
 from tllm.ops.edit.facts.records import Fact
-from tllm.ops.edit.gates.examples import RouterExamples
-from tllm.ops.edit.gates.gating import Gating, clear_units
-from tllm.ops.edit.gates.lexicon import read_lexicon
+from tllm.ops.edit.gates.starting import start_gating
 from tllm.ops.edit.growth import Loader
 from tllm.ops.edit.history import original_weights
 from tllm.ops.edit.inputs import EditJob
@@ -40,8 +37,6 @@ from tllm.ops.edit.scoring.evaluation import Scoring
 from tllm.ops.edit.settings import EditPlan
 from tllm.ops.edit.texts import Texts, gather_texts
 from tllm.ops.edit.weights import Weights
-
-_SAMPLE_TOKENS = (8, 16, 30, 50) * 50  # of the ordinary text in the router's examples
 
 
 @dataclass(frozen=True)
@@ -137,7 +132,7 @@ def change(
 ) -> Changed | None:
     """Other ranks help with statistics and targets, and return None."""
     options, resume_state = job.options, _resume_state(job, eval_text, space)
-    gating, editor, hits = None, None, []
+    editor, hits = None, []
     with ranks.joined(choose_device(options.device)):
         with timed("load"):
             job, model = load()  # from here, layers have their numbers in the output
@@ -160,22 +155,21 @@ def change(
         if parts.rewound and job.snapshot:
             weights.restore(start)
             job = replace(job, gate_units=job.snapshot.gate_units)
-        clear_units(model, weights, job.gate_units)
-        if parts.gated:
-            examples = RouterExamples(
-                parts.gated,
-                builder,
-                partial(read_lexicon, model),
-                keep=[(kept.history, kept.prompt) for kept in job.keep],
-                scored=asked,
-                samples=prefixes(texts.statistics, _SAMPLE_TOKENS, builder.encoder),
-                seed=options.seed,
-            )
-            answers = list(map(builder.reply, parts.gated))
-            gating = Gating(model, weights, examples, answers, options.seed, timed)
+        gating = start_gating(
+            job,
+            model,
+            weights,
+            builder,
+            parts.gated,
+            holding=right,
+            scored=asked,
+            text=texts.statistics,
+            timed=timed,
+        )
+        if gating:
             protected = [w.tokens for w in (*before.kept, *map(builder.word, parts.guarded))]
             hits.append(gating.free_units(texts.statistics, protected, job.gate_units, store))
-        units = gating.taken if gating else job.gate_units
+        units = (gating.taken if gating else {}) or job.gate_units
         if parts.written_in_all:
             guarded = Guarded(parts.guarded, before.kept)
             editor = Editor(

@@ -8,8 +8,8 @@ from tllm.ops.core.errors import InputError
 from tllm.ops.core.models.devices import choose_device
 from tllm.ops.core.progress import warn
 from tllm.ops.edit.facts.records import Fact, note_places
-from tllm.ops.edit.gates.layout import capacity, obstacle
-from tllm.ops.edit.growth import Needs, original_layers
+from tllm.ops.edit.gates.layout import ROLE, blocks_needed, capacity, obstacle
+from tllm.ops.edit.growth import Needs, original_layers, without_added
 from tllm.ops.edit.inputs import EditJob
 from tllm.ops.edit.settings import EditPlan, make_plan
 
@@ -31,21 +31,25 @@ class Division:
 
 def divide(job: EditJob, shape: Architecture, earlier: Sequence[Fact]) -> Division:
     """Every fact's form is settled already."""
-    facts, room = job.facts, capacity(shape)
+    original = without_added(shape, job.added_blocks)
+    facts, room = job.facts, capacity(original, added=job.uses_added_blocks)
     new = [fact for fact in facts if fact.chat and job.settings.gates]
     old = [fact for fact in earlier if fact.chat]
     if len(old) + len(new) > room and new:
+        if room and job.uses_added_blocks:
+            raise InputError(f"Even in added blocks, this model {lack}. Teach it fewer questions.")
         if room and job.settings.max_perplexity_ratio is None:
             raise _too_many(f"room for {room:,} questions, and there are {len(old) + len(new):,}")
         lack = f"has room for {room:,} gated facts and there are {len(old) + len(new):,}"
-        if cause := obstacle(shape):
+        if cause := obstacle(original):
             lack = f"cannot take gated units, since {cause}"
         warn(
             f"This model {lack}, so EAMET writes the new questions. "
             "Expect misses and leaks: read the report."
         )
         new = []
-    gated = [*new, *old[-room:]] if new or (job.gate_units and room) else []
+    has_gates = job.gate_units or ROLE in job.added_blocks
+    gated = [*new, *old[-room:]] if new or (has_gates and room) else []
     written = [fact for fact in facts if not (new and fact.chat)]
     if new and not written and (flags := job.settings.locating_flags):
         warn(f"Gated facts have no use for {', '.join(flags)}. Add --method eamet to apply it.")
@@ -113,4 +117,6 @@ def _rewinds(job: EditJob, changes: int, standing: int) -> bool:
 def needed_blocks(job: EditJob, shape: Architecture, parts: Division) -> Needs:
     """The added blocks that the output must have. Layers are numbered as in `without_added`."""
     needs: dict[str, list[int]] = {}
+    if parts.gated and job.uses_added_blocks:
+        needs[ROLE] = blocks_needed(without_added(shape, job.added_blocks))
     return needs

@@ -73,7 +73,7 @@ def costs(
     if not store.holds("samples-*"):
         found["Sampling text"] = token * sampled
         found["Sampling held-out text"] = token * _HELD_OUT_TOKENS
-    layers = [*lay_out(shape).units(0)] * bool(parts.gated)
+    layers = [*lay_out(shape).units(0)] * bool(parts.gated and not job.uses_added_blocks)
     layers += plan.written_layers * bool(parts.written_in_all)
     if not all(store.holds(f"covariances-*-{layer}") for layer in layers):
         found["Statistics"] = sampled * (body + len(layers) * square)
@@ -88,7 +88,7 @@ def costs(
         found["Training the router"] = found["Reading questions"] / 8
         found["Fitting replies"] = reading + 2 * USUAL_STEPS * answers * (body + head)
         found["Wiring"] = 2 * reading + 1000 * body
-        found["Choosing units"] = 3000 * body
+        found["Choosing units"] = (not job.uses_added_blocks) * 3000 * body
         found["Ordinary states"] = (not store.holds("inputs-*")) * sampled * body
     if variants := [builder.word(fact) for fact in (*parts.written, *parts.withdrawn)]:
         tokens = sum(len(variant.tokens) for variant in variants)

@@ -47,3 +47,8 @@ class EditJob:
         given_too = {"method": settings.method != "auto", "no-finish": settings.finish is False}
         flags = [f"--{name}" for name, value in (given | given_too).items() if value]
         return flags + settings.locating_flags
+
+    @property
+    def uses_added_blocks(self) -> bool:
+        """Whether gates go there, and leave the model's own units alone."""
+        return self.settings.grow or bool(self.added_blocks)

@@ -161,7 +161,7 @@ class Insertion:
 
         values = {renamed(name): value for name, value in merged.items()}
         for layer in self.added:
-            values |= _empty(self.skeleton.get_submodule(new[layer]), new[layer])
+            values |= empty_values(self.skeleton.get_submodule(new[layer]), new[layer])
         weights = StoredWeights(self.skeleton, self.tensors)
         changed = StoredValues(weights, values, values.__getitem__)
         folder.mkdir(parents=True, exist_ok=True)
@@ -203,7 +203,7 @@ def _outline(block: nn.Module) -> dict[str, object]:
     return found
 
 
-def _empty(block: nn.Module, prefix: str) -> Iterator[tuple[str, Tensor]]:
+def empty_values(block: nn.Module, prefix: str) -> Iterator[tuple[str, Tensor]]:
     """The values of a new block's parameters. They take no memory."""
     for name, module in block.named_modules(prefix=prefix):
         for own, parameter in module.named_parameters(recurse=False):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tllm.ops.core.models.devices import Backoff
+from tllm.ops.core.models.insertion import empty_values
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.packing import Tokens
 from tllm.ops.core.progress import Advance, Stopwatch, progress
@@ -16,7 +17,8 @@ from tllm.ops.edit import statistics
 from tllm.ops.edit.gates import replies, router
 from tllm.ops.edit.gates.dialogues import write_dialogues
 from tllm.ops.edit.gates.examples import NO_FACT, RouterExamples
-from tllm.ops.edit.gates.layout import examples_needed, lay_out
+from tllm.ops.edit.gates.layout import GateLayout, examples_needed
+from tllm.ops.edit.gates.recalling import Recalled
 from tllm.ops.edit.gates.relays import wire_relays
 from tllm.ops.edit.gates.units import Units
 from tllm.ops.edit.placement import by_device
@@ -31,6 +33,16 @@ def clear_units(model: Model, weights: Weights, taken: Mapping[int, Sequence[int
     """Take an earlier edit's gates out of the model."""
     for layer, indices in taken.items():
         Units(model, weights, layer, indices).clear()
+
+
+def clear_blocks(model: Model, weights: Weights, layers: Sequence[int]) -> None:
+    """Make added blocks empty again. A bias on an MLP's output stays, since steering uses it."""
+    shape = model.architecture
+    for layer in layers:
+        for name, value in empty_values(model.block(layer), shape.blocks[layer]):
+            is_empty = model.net.get_parameter(name).eq(value.flatten()[0].item()).all()
+            if not is_empty and name != f"{shape.mlp_output(layer)}.bias":
+                weights.set(name, value.clone())
 
 
 def _with_rare_tokens(text: Sequence[Tokens], model: Model) -> list[Tokens]:
@@ -50,18 +62,21 @@ class Gating:
         weights: Weights,
         examples: RouterExamples,
         answers: Sequence[Tokens],
+        layout: GateLayout,
+        recalled: Recalled,
         seed: int,
         stopwatch: Stopwatch,
     ) -> None:
         """`answers` are the facts' replies, each with its end token."""
         self._model, self._weights, self._examples = model, weights, examples
         self._answers, self._timed = answers, stopwatch
-        self._layout, self._seed = lay_out(model.architecture), seed
+        self._layout, self._recalled, self._seed = layout, recalled, seed
         self._units: dict[int, Units] = {}
 
     @property
     def taken(self) -> dict[int, list[int]]:
-        return {layer: units.indices for layer, units in self._units.items()}
+        """The units that were pruned from the model's own layers."""
+        return {} if self._layout.added else {n: units.indices for n, units in self._units.items()}
 
     def free_units(
         self,
@@ -72,14 +87,19 @@ class Gating:
     ) -> bool:
         """Prune what ordinary `text` and `protected` need least, beyond the cleared units `taken`.
 
-        Returns whether the statistics of the text came from the cache.
+        Added blocks need no pruning. Returns whether the text's statistics came from the cache.
         """
         model, wanted = self._model, self._layout.units(len(self._answers))
+        layers = list(wanted)
         with self._timed("statistics"):
-            layers = list(wanted)
-            ordinary, hit = statistics.cached(statistics.covariances, model, text, layers, store)
-            self._text, hit_too = statistics.cached(
+            self._text, hit = statistics.cached(
                 statistics.inputs, model, _with_rare_tokens(text, model), layers, store
+            )
+            if self._layout.added:
+                self._units = {n: Units(model, self._weights, n, range(wanted[n])) for n in layers}
+                return hit
+            ordinary, hit_too = statistics.cached(
+                statistics.covariances, model, text, layers, store
             )
         with self._timed("units"):
             self._units = {n: Units(model, self._weights, n, taken.get(n, ())) for n in layers}
@@ -120,32 +140,35 @@ class Gating:
         """Each piece has its own, so that a resumed run draws what an unbroken one would."""
         return torch.Generator().manual_seed(self._seed * 1_000_003 + part)
 
-    def _route(self, hidden: Units, gates: Units, resume_state: ResumeState) -> None:
-        model, anchors = self._model, self._examples.anchors()
-        examples = anchors + self._examples.draw(
-            examples_needed(model.architecture, len(self._answers))
+    def _train_router(self) -> dict[str, Tensor]:
+        model, layout, anchors = self._model, self._layout, self._examples.anchors()
+        count = len(self._answers)
+        examples = anchors + self._examples.draw(examples_needed(model.architecture, count))
+        found = router.read_features(model, [e.tokens for e in examples], layout.hidden)
+        text = torch.stack([self._text[n].to(found.others) for n in (layout.hidden, layout.gates)])
+        found = router.RouterFeatures(found.ends, torch.cat([found.others, text], 1))
+        found = router.with_channel(found, count) if layout.added else found
+        trained = router.train_router(
+            found,
+            torch.tensor([example.fact for example in examples]),
+            len(anchors),
+            router.response(model, anchors[0].tokens, layout.hidden),
+            layout.hidden_units,
+            self._generator(0),
+            model.device,
         )
+        return router.wiring(trained, found)
 
-        def train() -> dict[str, Tensor]:
-            found = router.read_features(model, [e.tokens for e in examples], hidden.layer)
-            text = torch.stack(
-                [self._text[n].to(found.others) for n in (hidden.layer, gates.layer)]
-            )
-            found = router.RouterFeatures(found.ends, torch.cat([found.others, text], 1))
-            trained = router.train_router(
-                found,
-                torch.tensor([example.fact for example in examples]),
-                len(anchors),
-                router.response(model, anchors[0].tokens, hidden.layer),
-                len(hidden.indices),
-                self._generator(0),
-                model.device,
-            )
-            return router.wiring(trained, found)
-
-        wiring = resume_state.once("router", train)
-        hidden.read(wiring["hidden"], wiring["multipliers"][0].expand_as(wiring["hidden"]))
-        hidden.write(wiring["outputs"])
+    def _route(self, hidden: Units, gates: Units, resume_state: ResumeState) -> None:
+        wiring = self._recalled.wiring or resume_state.once("router", self._train_router)
+        copies = [(hidden, 1)]
+        if self._layout.added:  # the gates' block ends with units that undo the hidden ones
+            units = range(self._model.architecture.projection(gates.layer).inputs)
+            last = units[-len(hidden.indices) :]
+            copies.append((Units(self._model, self._weights, gates.layer, last), -1))
+        for copy, sign in copies:
+            copy.read(wiring["hidden"], wiring["multipliers"][0].expand_as(wiring["hidden"]))
+            copy.write(sign * wiring["outputs"])
         gates.read(wiring["gates"], wiring["multipliers"][1].expand_as(wiring["gates"]))
 
     def _find_values(self, resume_state: ResumeState) -> Tensor:
@@ -161,16 +184,18 @@ class Gating:
         def piece(facts: Sequence[int], advance: Advance) -> dict[str, Tensor]:
             return {"values": torch.cat(backoff(partial(search, advance=advance), facts))}
 
-        with progress("Fitting replies", len(self._answers) * replies.USUAL_STEPS) as advance:
-            found = [
-                resume_state.once(f"replies-{batch[0]}-{batch[-1]}", partial(piece, batch, advance))
-                for batch in self._batches()
-            ]
-        return torch.cat([own["values"].to(model.device) for own in found])
+        found, facts = dict(self._recalled.values), range(len(self._answers))
+        missing = [index for index in facts if index not in found]
+        with progress("Fitting replies", len(missing) * replies.USUAL_STEPS) as advance:
+            for batch in self._batches(missing):
+                name = f"replies-{batch[0]}-{batch[-1]}"
+                fitted = resume_state.once(name, partial(piece, batch, advance))["values"]
+                found |= dict(zip(batch, fitted, strict=True))
+        return torch.stack([found[index].to(model.device) for index in facts])
 
-    def _batches(self) -> Iterator[list[int]]:
+    def _batches(self, facts: Sequence[int]) -> Iterator[list[int]]:
         batch: list[int] = []
-        for index in range(len(self._answers)):
+        for index in facts:
             batch.append(index)
             if sum(len(self._answers[i]) for i in batch) >= by_device(self._model, *_REPLY_TOKENS):
                 yield batch

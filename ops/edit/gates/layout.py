@@ -1,10 +1,14 @@
 """Where the gates go in a model, and how many units they take. No torch here."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tllm.ops.core.checkpoints.architectures import Architecture
+from tllm.ops.core.errors import InputError
 
+ROLE = "gates"  # of the added blocks that hold them
 _HIDDEN_UNITS = 88
+_ADDED_HIDDEN_UNITS = 256
 _RELAYS = 5
 _EXAMPLES = (3000, 420)  # for any number of facts, and more for each
 
@@ -16,6 +20,7 @@ class GateLayout:
     hidden: int
     relays: tuple[int, ...]
     hidden_units: int
+    added: bool = False  # whether the layers are added blocks, whose units are all free
 
     @property
     def gates(self) -> int:
@@ -45,11 +50,21 @@ def obstacle(shape: Architecture) -> str | None:
     return None
 
 
-def capacity(shape: Architecture) -> int:
-    """The most facts: their gates may take a quarter of one layer's units."""
+def capacity(shape: Architecture, *, added: bool) -> int:
+    """The most facts. Of a layer of the model's own, their gates may take a quarter."""
     if obstacle(shape):
         return 0
-    return min(shape.projection(layer).inputs for layer in lay_out(shape).writers) // 8
+    units = min(shape.projection(layer).inputs for layer in lay_out(shape).units(0))
+    return capacity_of_added(units) if added else units // 8
+
+
+def capacity_of_added(units: int) -> int:
+    """The gates' block has two units for each fact, and a copy of the router's hidden units."""
+    return (units - _hidden_in_added(units)) // 2
+
+
+def _hidden_in_added(units: int) -> int:
+    return min(_ADDED_HIDDEN_UNITS, units // 4)
 
 
 def examples_needed(shape: Architecture, facts: int) -> int:
@@ -65,3 +80,17 @@ def lay_out(shape: Architecture) -> GateLayout:
     relays = {lowest + round(i * (highest - lowest) / (_RELAYS - 1)) for i in range(_RELAYS)}
     units = found.inputs // 4 if (found := shape.projections[hidden]) else 0
     return GateLayout(hidden, tuple(sorted(relays)), min(_HIDDEN_UNITS, units))
+
+
+def blocks_needed(shape: Architecture) -> list[int]:
+    """The layers of a model with no added blocks that the gates' blocks follow."""
+    layout = lay_out(shape)
+    return [layout.hidden, layout.hidden, *layout.relays]
+
+
+def in_blocks(shape: Architecture, layers: Sequence[int]) -> GateLayout:
+    """The layout in added blocks, which the lineage lists."""
+    if len(layers) < 3 or layers[1] != layers[0] + 1 or sorted(layers) != list(layers):
+        raise InputError("The model's 'added_blocks' cannot hold gates. Restore its tllm.json.")
+    units = _hidden_in_added(shape.projection(layers[0]).inputs)
+    return GateLayout(layers[0], tuple(layers[2:]), units, added=True)

@@ -6,7 +6,7 @@ So only those few blocks run, and thousands of examples cost seconds.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -34,6 +34,7 @@ _QUIET, _STILLNESS = 1e-3, 1e-4  # weights in the loss
 _MINING = 25  # steps between searches for the other tokens at which units fire
 _BLOCK = 32  # weights that share a scale in llama.cpp's formats
 _OTHER_TOKENS = 8_000
+_CHANNEL_SHARE = 6  # the channel takes at most one direction in this many
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,13 @@ class RouterFeatures:
 
     ends: Tensor  # at each conversation's last token
     others: Tensor  # at some of the other tokens
+    # If given, the hidden layer writes only along these directions [k, d], and cannot read them.
+    # A copy of its units in the gates' layer then fires alike, and takes back what it wrote.
+    channel: Tensor | None = None
+
+    def blinded(self, rows: Tensor) -> Tensor:
+        """States or weights [n, d] of the hidden layer, without their part in the channel."""
+        return rows if self.channel is None else rows - rows @ self.channel.T @ self.channel
 
 
 def in_no_header(tokens: Tokens, header_end: Tokens) -> list[int]:
@@ -68,6 +76,14 @@ def read_features(model: Model, sequences: Sequence[Tokens], layer: int) -> Rout
 
     run_batches(read, groups, "Reading questions")
     return RouterFeatures(ends, torch.cat(others, 1))
+
+
+def with_channel(features: RouterFeatures, facts: int) -> RouterFeatures:
+    """The channel is the directions that say least about a conversation."""
+    width, ends = features.ends.shape[2], features.ends[0]
+    _, vectors = torch.linalg.eigh(to_float64(ends).T @ to_float64(ends))
+    size = min(2 * facts, width // _CHANNEL_SHARE)
+    return replace(features, channel=vectors[:, :size].T.float().to(ends.device))
 
 
 def response(model: Model, tokens: Tokens, layer: int) -> Tensor:
@@ -145,14 +161,19 @@ def train_router(
     """Labels are facts' numbers, or -1. The first `anchors` rows are in every few batches."""
     facts, width = int(labels.max()) + 1, features.ends.shape[2]
     used = (features.ends.new_ones(width), _steadiest(features.ends[1])[1])
-    maps = torch.stack(list(map(_feature_map, features.ends, features.others, used)))
+    below = _feature_map(
+        *(features.blinded(x[0]) for x in (features.ends, features.others)), used[0]
+    )
+    above = _feature_map(features.ends[1], features.others[1], used[1])
+    maps = torch.stack([features.blinded(below.T).T, above])
     # The examples stay where they are, which is the CPU if the device has no room for them.
     ends, others = features.ends @ maps, (features.others @ maps).to(device)
     # Outputs are searched in the units of the whitened features that they move.
-    moves = jacobian.T.to(maps) @ maps[1]
+    channel = torch.eye(width).to(maps) if features.channel is None else features.channel
+    moves = channel @ jacobian.T.to(maps) @ maps[1]
     scale = 1 / moves.square().sum(1).mean().sqrt().item()
     moves, labels = (moves * scale).to(device), labels.to(device)
-    sizes = ((units, width + 2), (units, width), (facts, width + 2))
+    sizes = ((units, width + 2), (units, len(channel)), (facts, width + 2))
     start = [0.3 * torch.randn(size, generator=generator) / width**0.5 for size in sizes]
     start[0][:, -1] = start[2][:, -1] = 1
     hidden, outputs, gates = parameters = [x.to(device).requires_grad_() for x in start]
@@ -195,7 +216,7 @@ def train_router(
             advance(1)
     hidden, outputs, gates = (x.detach().to(maps) for x in parameters)
     gates[:, -2] -= _THRESHOLD / _GAIN
-    return Router(hidden @ maps[0].T, outputs * scale, gates @ maps[1].T)
+    return Router(hidden @ maps[0].T, outputs @ channel * scale, gates @ maps[1].T)
 
 
 def wiring(router: Router, features: RouterFeatures) -> dict[str, Tensor]:
@@ -205,12 +226,14 @@ def wiring(router: Router, features: RouterFeatures) -> dict[str, Tensor]:
     """
     half = STEEPNESS / 2 * _steadiest(features.ends[1])[0]
     middle = STEEPNESS / _WIDTH * router.gates
+    below = indicator(*(features.blinded(x[0]) for x in (features.ends, features.others)))
+    ones = [features.blinded(below), indicator(features.ends[1], features.others[1])]
     return {
         "hidden": STEEPNESS * router.hidden,
         "outputs": router.outputs / STEEPNESS,
         "gates": torch.stack([middle + half, middle - half], 1).flatten(0, 1),
         # A second guard, for tokens that the silencer misses.
-        "multipliers": torch.stack(list(map(indicator, features.ends, features.others))),
+        "multipliers": torch.stack(ones),
     }
 
 

@@ -76,6 +76,16 @@ class Units:
                 bias[[start + i for start in starts for i in self.indices]] = 0
                 self._weights.set(f"{module}.bias", bias)
 
+    def inputs(self) -> tuple[Tensor, ...]:
+        """What `read` was given."""
+        names = self._model.architecture.mlp_inputs(self.layer)
+        rows = torch.cat([self._weights.get(f"{module}.weight") for module in names])
+        return tuple(half[self.indices] for half in rows.chunk(2))
+
+    def outputs(self) -> Tensor:
+        """What `write` was given."""
+        return self._weights.get(self._weights.output(self.layer))[:, self.indices].T
+
     def write(self, values: Tensor) -> None:
         """What each unit adds to the MLP's output for an activation of one: [units, d]."""
         name = self._weights.output(self.layer)
