@@ -37,7 +37,10 @@ def divide(job: EditJob, shape: Architecture, earlier: Sequence[Fact]) -> Divisi
     old = [fact for fact in earlier if fact.chat]
     if len(old) + len(new) > room and new:
         if room and job.uses_added_blocks:
-            raise InputError(f"Even in added blocks, this model {lack}. Teach it fewer questions.")
+            raise InputError(
+                f"This model's added blocks have room for {room:,} questions, and there are "
+                f"{len(old) + len(new):,}, with those of earlier edits. Teach it fewer."
+            )
         if room and job.settings.max_perplexity_ratio is None:
             raise _too_many(f"room for {room:,} questions, and there are {len(old) + len(new):,}")
         lack = f"has room for {room:,} gated facts and there are {len(old) + len(new):,}"
