@@ -118,6 +118,9 @@ class Insertion:
             raise self._refusal("its stored tensors are not named by layer")
         tensors, prefix = {}, f"{stack}."[1:]
         for name, tensor in source.tensors.items():
+            # GPT-2's stored masks: transformers ignores them, and llama.cpp's converter fails.
+            if name.endswith((".attn.bias", ".attn.masked_bias")) and len(tensor.shape) != 1:
+                continue
             number, _, rest = name.removeprefix(prefix).partition(".")
             if not (name.startswith(prefix) and number.isdecimal()):
                 tensors[name] = tensor

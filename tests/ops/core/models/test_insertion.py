@@ -37,7 +37,7 @@ def test_stock_logits_are_the_same_to_the_bit(tmp_path, kind):
     assert torch.equal(logits(tmp_path / "grown"), logits(source))
 
 
-def test_names_bytes_buffers_and_config_are_kept(tmp_path):
+def test_names_bytes_and_config_are_kept_and_stored_masks_are_dropped(tmp_path):
     def as_released(tensors):
         for name in list(tensors):
             tensors[name.removeprefix("transformer.")] = tensors.pop(name)
@@ -49,13 +49,14 @@ def test_names_bytes_buffers_and_config_are_kept(tmp_path):
     assert (insertion.kept, insertion.added) == ([0, 1, 4, 5], [2, 6, 3])
     old, new = weights(source), weights(tmp_path / "grown")
     for name, value in old.items():
+        if name.endswith(".attn.bias"):
+            continue
         found = new.pop(name.replace("h.3.", "h.5.").replace("h.2.", "h.4."))
         assert found.dtype == value.dtype
         assert found.equal(value)
-    assert len(new) == 3 * 13
+    assert len(new) == 3 * 12
     for name, value in new.items():
-        mask = old["h.0.attn.bias"] if name.endswith(".attn.bias") else None
-        assert (value == (name.endswith(("1.weight", "2.weight")) if mask is None else mask)).all()
+        assert (value == name.endswith(("1.weight", "2.weight"))).all()
     assert insertion.parameters == 3 * (4 * 32 * 33 + 2 * 32 * 96 + 96 + 5 * 32)
     before, after = (
         json.loads((f / "config.json").read_text()) for f in (source, tmp_path / "grown")
