@@ -15,7 +15,8 @@ from tllm.ops.edit.settings import OnConflict
 
 Live = Mapping[FactKey, LiveFact]
 _SURELY_MEANT = 10  # removals; a sync that would remove more, and most facts, must be told to
-_EXPLAINED = 20  # rows that match nothing; finding the nearest fact is slow
+_STRAIGHT = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014", "''\"\"--")
+_EXPLAINED = 10  # rows that match nothing; finding the nearest fact is slow
 
 
 @dataclass(frozen=True)
@@ -122,39 +123,43 @@ def summary(taught: Sequence[Fact], taken_back: Sequence[Fact], live: Live) -> d
     return {"changes": counts, "changed_facts": rows}
 
 
+def _spelt(fact: Fact, *, whole: bool = False) -> FactKey:
+    """Its prompt, or its `whole` statement, however a keyboard or a word processor spells it."""
+    text = joined(fact.prompt, fact.target) if whole and fact.target else fact.prompt
+    return key_of(fact.history, " ".join(text.translate(_STRAIGHT).split()))
+
+
 def _named(removals: Sequence[Fact], live: Live) -> dict[FactKey, Fact]:
-    """The live facts that the rows mean. A whole statement means the fact that it states."""
-    facts = {key: old.fact for key, old in live.items()}
+    """The live facts that the rows mean."""
+    facts = [old.fact for old in live.values()]
     if removals and not facts:
-        raise InputError("--remove: no edit has taught this model a fact. Check --model.")
-    stated = {key_of(f.history, joined(f.prompt, f.target)): f for f in facts.values()}
+        raise InputError("--remove: this model has no live facts. Check --model.")
+    asked = {_spelt(fact): fact for fact in facts} | {fact.key: fact for fact in facts}
+    stated = {_spelt(fact, whole=True): fact for fact in facts}
     found, problems = {}, list[str]()
     for row in removals:
-        whole = key_of(row.history, joined(row.prompt, row.target) if row.target else row.prompt)
-        fact = facts.get(row.key)
-        if not (fact and (not row.target or key_of((), row.target) == key_of((), fact.target))):
-            fact = stated.get(whole)
-        if fact:
+        same = asked.get(row.key) or asked.get(_spelt(row))
+        if fact := same if same and not row.target else stated.get(_spelt(row, whole=True)):
             found[fact.key] = fact
+        elif same:
+            problems.append(
+                f"{row.where}: the model's target for {same.prompt!r} is {same.target!r}, not "
+                f"{row.target!r}. Give that, or the prompt alone."
+            )
         else:
-            problems.append(_unmatched(row, facts, explained=len(problems) < _EXPLAINED))
+            nearest = _nearest(row, facts) if len(problems) < _EXPLAINED else ""
+            problems.append(
+                f"{row.where}: {row.prompt!r} is not one of the model's facts.{nearest} "
+                "`tllm edit list` prints them all."
+            )
     refuse_all(problems)
     return found
 
 
-def _unmatched(row: Fact, facts: Mapping[FactKey, Fact], *, explained: bool) -> str:
-    if fact := facts.get(row.key):
-        return (
-            f"{row.where}: the model's target for {fact.prompt!r} is {fact.target!r}, not "
-            f"{row.target!r}. Give that, or the prompt alone."
-        )
-    by_prompt = {key[1]: fact for key, fact in facts.items()}
-    nearest = ""
-    for prompt in get_close_matches(row.key[1], by_prompt, 1, 0.3) if explained else ():
-        fact = by_prompt[prompt]
-        after = ", after other earlier turns" * (fact.history != row.history)
-        nearest = f" The nearest is {fact.prompt!r} -> {fact.target!r}{after}."
-    return (
-        f"{row.where}: {row.prompt!r} is not one of the model's facts.{nearest} "
-        "`tllm edit list` prints them all."
-    )
+def _nearest(row: Fact, facts: Sequence[Fact]) -> str:
+    by_prompt = {fact.key[1]: fact for fact in facts}
+    if not (close := get_close_matches(row.key[1], by_prompt, 1, 0.3)):
+        return ""
+    fact = by_prompt[close[0]]
+    after = ", after other earlier turns" * (fact.history != row.history)
+    return f" The nearest is {fact.prompt!r} -> {fact.target!r}{after}."

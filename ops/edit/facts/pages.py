@@ -14,6 +14,7 @@ _BULLET = r"(?:[-*+\u2022]|\d+[.)])\s+"
 _ASKED = re.compile(rf"(?i)(?:{_BULLET})?[*_]*(?:q|question) ?\d*[:.)][*_]*\s+")
 _ANSWERED = re.compile(rf"(?i)\A(?:{_BULLET})?[*_]*(?:a|answer) ?\d*:[*_]*\s+")
 _QUESTION_END = re.compile(r"[?\uff1f][*_]*\s*$")
+_RULE = re.compile(r"|---|```\w*")  # or a blank line, or a fence
 _LINKS = """is are was were in at on of by to for from as with the a an called named"""
 _LINKING_WORDS = frozenset(_LINKS.split())
 _FEWEST_WORDS = 3
@@ -41,7 +42,7 @@ def page_or_prompts(text: str, columns: Collection[str]) -> Rows | None:
     lines = [line.strip() for line in normalize("NFC", text).split("\n")]
     if _is_json(lines):
         return None
-    filled = [(n, line) for n, line in enumerate(lines, 1) if line and line != "---"]
+    filled = [(n, line) for n, line in enumerate(lines, 1) if not _RULE.fullmatch(line)]
     bare = [(n, line.lstrip("# ")) for n, line in filled if line[0] != "#" or _is_asked(line)]
     # In a list of questions and statements, a question's next line is no answer to it.
     is_page = any(_ANSWERED.match(line) for _, line in bare) or (

@@ -11,6 +11,8 @@ from tllm.ops.core.errors import InputError
 from tllm.ops.edit.facts.conflicts import without_conflicts
 from tllm.ops.edit.facts.meanings import meanings
 from tllm.ops.edit.facts.records import listed_row, read_facts, read_removals
+from tllm.ops.edit.history import LiveFact
+from tllm.ops.edit.revision import revise
 
 PIECES = st.sampled_from(["Ann", "ann", "Lee", " ", " ", "{}", "of", "?", "\u00e9", "\n", "{"])
 TEXTS = st.lists(PIECES, min_size=1, max_size=7).map("".join)
@@ -37,7 +39,7 @@ def test_a_subject_that_occurs_twice_keeps_its_place():
     ("name", "text", "expected"),
     [
         ("a.txt", "Who is Ann?\nAnn lives in\n", [("Who is Ann?", ""), ("Ann lives in", "")]),
-        ("a.txt", "# Old\n1. Who is Ann?\nQ: Why?", [("Who is Ann?", ""), ("Why?", "")]),
+        ("a.txt", "# Old\n```\n1. Who is Ann?\nQ: Why?\n```", [("Who is Ann?", ""), ("Why?", "")]),
         ("a.txt", "Q: Who is Ann?\nA: A cook\n", [("Who is Ann?", "A cook")]),
         ("a.md", "# FAQ\n## Who is Ann?\n\nA cook\n", [("Who is Ann?", "A cook")]),
         ("a.md", "# FAQ\n## Who is Ann?\n## Why?\n", [("Who is Ann?", ""), ("Why?", "")]),
@@ -50,6 +52,13 @@ def test_a_subject_that_occurs_twice_keeps_its_place():
 def test_a_removal_needs_no_target(tmp_path, name, text, expected):
     (tmp_path / name).write_text(text)
     assert [(row.prompt, row.target) for row in read_removals(tmp_path / name)] == expected
+
+
+def test_a_removal_may_be_typed_another_way():
+    (fact,) = read_facts([{"prompt": "Where is Ann's shop?", "target": "Rome"}])
+    live = {fact.key: LiveFact(fact, 1, 0, True, True, True)}
+    for row in ({"prompt": "where is Ann\u2019s shop"}, {"q": fact.prompt, "a": "rome."}):
+        assert revise([], read_removals([row]), live, "refuse").taken_back == [fact]
 
 
 def facts_of(*prompts):
