@@ -23,6 +23,8 @@ from tllm.ops.core.storage.publishing import Workspace
 from tllm.ops.core.storage.resume import ResumeState
 from tllm.ops.core.text.windows import Windows
 from tllm.ops.edit.assumptions import for_editing
+from tllm.ops.edit.bank.banking import Bank
+from tllm.ops.edit.bank.layout import SUBJECTS
 from tllm.ops.edit.division import Division, divide
 from tllm.ops.edit.facts.prompts import PromptBuilder, PromptVariant
 from tllm.ops.edit.facts.records import Fact
@@ -155,6 +157,8 @@ def change(
         if parts.rewound and job.snapshot:
             weights.restore(start)
             job = replace(job, gate_units=job.snapshot.gate_units)
+        if SUBJECTS in job.added_blocks:
+            bank = Bank(model, weights, builder, job.added_blocks, job.earlier, timed)
         gating = start_gating(
             job,
             model,
@@ -189,11 +193,14 @@ def change(
         return None
     if editor:
         editor.write(weights, resume_state, job.settings.max_perplexity_ratio)
+    facts = job.facts
+    if parts.banked:
+        taught = bank.teach(parts.banked, before.kept, texts, store, resume_state, options.seed)
+        with_units = {fact: fact for fact in taught}  # units take no part in equality
+        facts = [with_units.get(fact, fact) for fact in facts]
     if gating:
-        gating.teach(
-            resume_state,
-            [builder.word(f).tokens for f in (*parts.written, *parts.guarded) if not f.chat],
-        )
+        stated = (*parts.written, *parts.banked, *parts.guarded)
+        gating.teach(resume_state, [builder.word(f).tokens for f in stated if not f.chat])
     with timed("save"):
         changed = changed_tensors(model, checkpoint, weights.changed)
         if job.patch:
@@ -205,6 +212,8 @@ def change(
         snapshot = _next_snapshot(job, parts, weights)
     details = {
         "gated_facts": len(parts.gated),
+        "banked_facts": len(parts.banked),
+        "answer_gates": sum(len(fact.units[1:]) for fact in facts),
         "written_facts": len(parts.written),
         "changed_tensors": sorted(changed),
         "statistics": "cached" if all(hits) else "computed",
@@ -218,7 +227,7 @@ def change(
         before,
         units,
         details,
-        job.facts,
+        facts,
         parts,
         snapshot,
     )

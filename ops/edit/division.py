@@ -1,4 +1,4 @@
-"""Which facts become gated units, and which are written by locate-then-edit."""
+"""Which facts become gated units, which go into the bank, and which locate-then-edit writes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,6 +7,8 @@ from tllm.ops.core.checkpoints.architectures import Architecture
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.models.devices import choose_device
 from tllm.ops.core.progress import warn
+from tllm.ops.edit.bank import layout as bank
+from tllm.ops.edit.facts.prompts import PromptBuilder
 from tllm.ops.edit.facts.records import Fact, note_places
 from tllm.ops.edit.gates.layout import ROLE, blocks_needed, capacity, obstacle
 from tllm.ops.edit.growth import Needs, original_layers, without_added
@@ -21,6 +23,7 @@ class Division:
     """An edit builds all of a model's gates afresh, so earlier chat facts are gated again."""
 
     gated: list[Fact]
+    banked: list[Fact]
     written: list[Fact]
     guarded: list[Fact]  # earlier facts that are not gated
     plan: EditPlan
@@ -46,17 +49,19 @@ def divide(job: EditJob, shape: Architecture, earlier: Sequence[Fact]) -> Divisi
         lack = f"has room for {room:,} gated facts and there are {len(old) + len(new):,}"
         if cause := obstacle(original):
             lack = f"cannot take gated units, since {cause}"
+        method = "the bank holds" if _banks(job, original) else "EAMET writes"
         warn(
-            f"This model {lack}, so EAMET writes the new questions. "
+            f"This model {lack}, so {method} the new questions. "
             "Expect misses and leaks: read the report."
         )
         new = []
     has_gates = job.gate_units or ROLE in job.added_blocks
     gated = [*new, *old[-room:]] if new or (has_gates and room) else []
-    written = [fact for fact in facts if not (new and fact.chat)]
-    if new and not written and (flags := job.settings.locating_flags):
+    stated = [fact for fact in facts if not (new and fact.chat)]
+    banked, written = (stated, []) if stated and _banks(job, original) else ([], stated)
+    if facts and not written and (flags := job.settings.locating_flags):
         warn(f"Gated facts have no use for {', '.join(flags)}. Add --method eamet to apply it.")
-    guessed = [f"{fact.where} {fact.subject!r}" for fact in written if fact.guessed]
+    guessed = [f"{fact.where} {fact.subject!r}" for fact in stated if fact.guessed]
     note_places("No subject given, so tllm chose one", guessed)
     taken = set(gated)
     guarded = [fact for fact in earlier if fact not in taken]
@@ -73,8 +78,31 @@ def divide(job: EditJob, shape: Architecture, earlier: Sequence[Fact]) -> Divisi
     plan = make_plan(
         job.settings, shape, max(changes, 1), earlier=len(standing), accelerated=accelerated
     )
-    return Division(
-        gated, written, guarded, plan, withdrawn, rewound, changes and changes + len(standing)
+    in_all = changes and changes + len(standing)
+    return Division(gated, banked, written, guarded, plan, withdrawn, rewound, in_all)
+
+
+def _banks(job: EditJob, shape: Architecture) -> bool:
+    """Whether statements go into added blocks. Once a model has a bank, that needs no --grow."""
+    wanted = job.settings.gates and (job.settings.grow or bank.SUBJECTS in job.added_blocks)
+    if wanted and (cause := bank.obstacle(shape)):
+        raise InputError(
+            f"Added blocks cannot hold statements in this {shape.model_type} model, since {cause}. "
+            "Leave out --grow."
+        )
+    return wanted
+
+
+def with_shared_gates(job: EditJob) -> EditJob:
+    """The job, also teaching the earlier facts whose subject gains or loses one in the bank."""
+    banked = job.facts if job.settings.gates else []
+    again = bank.sharing_a_gate(job.earlier, [*banked, *(f for f in job.removed if f.units)])
+    moved = set(again)
+    return replace(
+        job,
+        facts=[*job.facts, *(replace(fact, units=()) for fact in again)],
+        earlier=[fact for fact in job.earlier if fact not in moved],
+        removed=[*job.removed, *again],
     )
 
 
@@ -117,9 +145,14 @@ def _rewinds(job: EditJob, changes: int, standing: int) -> bool:
     return False
 
 
-def needed_blocks(job: EditJob, shape: Architecture, parts: Division) -> Needs:
+def needed_blocks(
+    job: EditJob, shape: Architecture, parts: Division, builder: PromptBuilder
+) -> Needs:
     """The added blocks that the output must have. Layers are numbered as in `without_added`."""
     needs: dict[str, list[int]] = {}
+    original = without_added(shape, job.added_blocks)
     if parts.gated and job.uses_added_blocks:
-        needs[ROLE] = blocks_needed(without_added(shape, job.added_blocks))
+        needs[ROLE] = blocks_needed(original)
+    if parts.banked:
+        needs |= bank.blocks_needed(original, parts.banked, job.earlier, builder)
     return needs

@@ -1,13 +1,17 @@
 """Rough time and memory, from operation counts and one timed matrix product."""
 
+from collections import Counter
+
 from tllm.ops.core.checkpoints.architectures import Architecture
 from tllm.ops.core.models.devices import choose_device, compute_dtype
 from tllm.ops.core.models.loading import weights_dtype
 from tllm.ops.core.models.matmul import product_rate
 from tllm.ops.core.storage.cache import Store
+from tllm.ops.edit.bank import layout as bank
 from tllm.ops.edit.division import Division
 from tllm.ops.edit.experts import RoutedProjection
 from tllm.ops.edit.facts.prompts import PromptBuilder
+from tllm.ops.edit.facts.records import Fact
 from tllm.ops.edit.gates.layout import examples_needed, lay_out
 from tllm.ops.edit.gates.replies import USUAL_STEPS, VIEWS
 from tllm.ops.edit.inputs import EditJob
@@ -90,6 +94,9 @@ def costs(
         found["Wiring"] = 2 * reading + 1000 * body
         found["Choosing units"] = (not job.uses_added_blocks) * 3000 * body
         found["Ordinary states"] = (not store.holds("inputs-*")) * sampled * body
+    if parts.banked:
+        original = body - 2 * added
+        found |= _bank_costs(shape, parts.banked, builder, store, original, body, head)
     if variants := [builder.word(fact) for fact in (*parts.written, *parts.withdrawn)]:
         tokens = sum(len(variant.tokens) for variant in variants)
         live = sum(len(variant.tokens) - variant.at for variant in variants)
@@ -109,6 +116,35 @@ def costs(
     return found
 
 
+def _bank_costs(
+    shape: Architecture,
+    facts: list[Fact],
+    builder: PromptBuilder,
+    store: Store,
+    original: float,
+    grown: float,
+    head: float,
+) -> dict[str, float]:
+    """The last three are what a token costs in the blocks, before and after, and in the head."""
+    names, lower = len(set(map(bank.name_of, facts))), 0.5 * original
+    tokens = sum(len(builder.word(fact).tokens) + 2 for fact in facts)
+    steps = sum(map(bank.shared_steps, Counter(fact.target for fact in facts).values()))
+    step = 30 * original + 10 * head  # forward and back, for a wording of one fact
+    again = 2 * (len(facts) - names) + len(facts) / 10
+    found = {
+        "Reading subjects": 25 * max(names, 160) * lower,
+        "Similar names": (3 * min(12 * names, 4000) + names) * lower,
+        "Fitting gates": 4 * names * (4 * names + 2 * bank.TEXT_TOKENS) * shape.width,
+        "Fitting values": steps * step,
+        "Checking facts": tokens * grown + 3 * len(facts) * head,
+        "Fitting subjects": 2 * again * bank.OWN_STEPS * step,
+    }
+    if not store.holds("bank-*"):
+        found[f"Ordinary states: {bank.SUBJECTS}"] = 1.25 * bank.TEXT_TOKENS * lower
+        found[f"Ordinary states: {bank.ANSWERS}"] = 1.25 * bank.TEXT_TOKENS * original
+    return found
+
+
 def estimate(
     job: EditJob, shape: Architecture, parts: Division, operations: dict[str, float], added: int
 ) -> dict[str, int]:
@@ -123,8 +159,10 @@ def estimate(
     algebra = 4 * shape.mlp_width * (size * (2 * len(plan.written_layers) + 4) + rows)
     if parts.gated:  # the router's examples, and ordinary text at each layer with gates
         algebra += 4 * shape.width * (4 * examples_needed(shape, len(parts.gated)) + 100_000)
+    if parts.banked:  # five states for each name, their rivals, and whitened copies of both
+        algebra += 4 * shape.width * (30 * len(parts.banked) + 8 * bank.TEXT_TOKENS)
     rate = _SHARE_OF_RATE * product_rate(device, dtype)
-    changed = 4 * shape.width * blocks * size * len(plan.written_layers)
+    changed = 4 * shape.width * blocks * size * len(plan.written_layers) + 3 * added
     # On a device with less room than this, the statistics wait in main memory.
     on_device = 0 if device.type == "cpu" else model + algebra
     in_main = _LIBRARIES + changed + (0 if on_device else model + algebra)

@@ -20,12 +20,12 @@ from tllm.ops.core.models.saving import round_adapter, saved_size
 from tllm.ops.core.storage import cache
 from tllm.ops.core.storage.cache import Store
 from tllm.ops.core.storage.publishing import Workspace
+from tllm.ops.edit.bank.layout import ANSWERS
 from tllm.ops.edit.inputs import EditJob
 
 # By role, the original layer that each block follows: four blocks after layer 3 are [3] * 4.
 Needs = Mapping[str, Sequence[int]]
 Loader = Callable[[], tuple[EditJob, Model]]
-_ON_TOP = "answers"  # this role's blocks are always the last
 
 
 def original_layers(shape: Architecture, added: Mapping[str, Sequence[int]]) -> list[int]:
@@ -51,7 +51,7 @@ class Growth:
         self._job, had = job, job.added_blocks
         missing = [
             (role, layer)
-            for role in sorted(needs, key=lambda role: role == _ON_TOP)
+            for role in sorted(needs, key=lambda role: role == ANSWERS)
             for layer in needs[role][len(had.get(role, ())) :]
         ]
         if missing and not job.settings.grow:
@@ -64,7 +64,7 @@ class Growth:
         order = sorted(
             range(len(missing)), key=lambda i: places[i] not in had.get(missing[i][0], ())
         )
-        order.sort(key=lambda i: missing[i][0] == _ON_TOP)
+        order.sort(key=lambda i: missing[i][0] == ANSWERS)
         self._insertion = Insertion(job.checkpoint, [places[i] for i in order]) if order else None
         self.blocks = {role: self._moved(layers) for role, layers in had.items()}
         for i, layer in (
@@ -75,12 +75,12 @@ class Growth:
     def _place(self, role: str, original: int) -> int:
         """The source's layer that a new block follows."""
         shape, had = self._job.checkpoint.architecture, self._job.added_blocks
-        if role == _ON_TOP:
+        if role == ANSWERS:  # these blocks are always the last
             return shape.depth - 1
         starts = [*original_layers(shape, had), shape.depth]
         here = range(starts[original], starts[original + 1])
         own = [layer for layer in here if layer in had.get(role, ())]
-        return max(own or [layer for layer in here if layer not in had.get(_ON_TOP, ())])
+        return max(own or [layer for layer in here if layer not in had.get(ANSWERS, ())])
 
     def _moved(self, layers: Sequence[int]) -> list[int]:
         return [self._insertion.kept[layer] if self._insertion else layer for layer in layers]

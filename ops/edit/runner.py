@@ -32,7 +32,7 @@ from tllm.ops.core.text.windows import evaluation_windows
 from tllm.ops.edit import estimates, history, revision
 from tllm.ops.edit.changing import Before, Changed, change
 from tllm.ops.edit.claims import EFFICACY_GOAL, rate_claims
-from tllm.ops.edit.division import divide, needed_blocks
+from tllm.ops.edit.division import divide, needed_blocks, with_shared_gates
 from tllm.ops.edit.experts import with_experts
 from tllm.ops.edit.facts.prompts import PromptBuilder
 from tllm.ops.edit.facts.records import Fact, note_places
@@ -55,6 +55,7 @@ def run(job: EditJob) -> Result:
     job = replace(job, facts=list(map(builder.settled, job.facts)))
     job = _differing(job, builder) if job.sync else job
     summary = revision.summary(job.facts, job.taken_back, job.live) if job.live or job.sync else {}
+    job = with_shared_gates(job)
     is_copied = not job.checkpoint.adapter and job.options.dtype == "auto"
     is_idle = is_copied and not (job.facts or job.removed or job.options.dry_run)
     method = _Copying(job) if is_idle else _Editing(job, builder)
@@ -69,7 +70,7 @@ def run(job: EditJob) -> Result:
         is_written = isinstance(method, _Editing) and method.parts.written
         shown = tuple(name for name in details if name != "plan" or is_written)
         return replace(result, metrics=result.metrics | counts, details=details, shown=shown)
-    if "Statistics" in method.costs:
+    if method.costs.keys() & {"Statistics", "Sampling text"}:
         log.info("A model's first edit takes longer, to cache its statistics for the next.")
     with one_line("Editing", method.costs), torch.enable_grad():
         result = carry_out(method, job.out, job.options, bounds)
@@ -149,7 +150,7 @@ class _Editing(Method[Checkpoint]):
         check_loadable(checkpoint, job.options)
         self._shape = shape = with_experts(checkpoint.architecture, skeleton(checkpoint))
         self.parts = divide(job, shape, job.earlier)
-        self._growth = growth = Growth(job, needed_blocks(job, shape, self.parts))
+        self._growth = growth = Growth(job, needed_blocks(job, shape, self.parts, builder))
         self._store, added = _statistics_store(job, growth), growth.new_parameters
         self.costs = estimates.costs(job, shape, self.parts, builder, self._store, added)
         self.source, self._timed = checkpoint, Stopwatch()

@@ -34,6 +34,7 @@ CASES = RUNS | {
     "unlearn": f"{_UNLEARNED} --method npo {_QUICK}",
     "dp-tune": f"--model @gpt2 --data @private {_PRIVATE}",
     "align experts sweep": f"--model @@align_experts {_REWARDS} --parts 1 --mixtures soup",
+    "edit: grown": "--model @gpt2 --facts @facts --grow --require efficacy>=0 --out OUT",
     "dp-tune: full": f"--model @gpt2 --data @private {_PRIVATE} --full --proxy @texts",
     "dp-tune: encoder": f"--model @bert {_SORTED}",
     "dp-tune: decoder": f"--model @gpt2 {_SORTED}",

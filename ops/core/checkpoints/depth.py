@@ -47,7 +47,7 @@ def _depth(files: ModelFiles) -> int:
 def added_blocks(checkpoint: ModelFiles) -> dict[str, list[int]]:
     """The layers that edits added, by role, as the lineage records them."""
     recorded = [step.settings.get("added_blocks") for step in checkpoint.lineage.steps]
-    found = next(filter(None, reversed(recorded)), {})
+    found: Any = next(filter(None, reversed(recorded)), {})
     is_table = isinstance(found, dict) and all(isinstance(own, list) for own in found.values())
     layers = [layer for own in found.values() for layer in own] if is_table else [None]
     fit = all(type(n) is int and 0 < n < _depth(checkpoint) for n in layers)

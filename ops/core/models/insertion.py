@@ -144,8 +144,9 @@ class Insertion:
         self._save(changed_parameters(model, source, {}), folder, dtype)
         del model
         gc.collect()  # one model in memory at a time
-        own = {"lineage": source.lineage, "lineage_folder": source.lineage_folder}
-        grown = replace(open_checkpoint(folder), **own)
+        grown = replace(
+            open_checkpoint(folder), lineage=source.lineage, lineage_folder=source.lineage_folder
+        )
         model = load_model(grown, options)
         if not _pass_through(model, self.added, probes):
             raise self._refusal("its blocks normalise or scale the residual stream itself")

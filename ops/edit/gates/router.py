@@ -51,6 +51,10 @@ class RouterFeatures:
         """States or weights [n, d] of the hidden layer, without their part in the channel."""
         return rows if self.channel is None else rows - rows @ self.channel.T @ self.channel
 
+    def blinded_inputs(self) -> tuple[Tensor, Tensor]:
+        """The hidden layer's `ends` and `others`."""
+        return self.blinded(self.ends[0]), self.blinded(self.others[0])
+
 
 def in_no_header(tokens: Tokens, header_end: Tokens) -> list[int]:
     """Positions other than those at which a reply is about to start."""
@@ -161,9 +165,7 @@ def train_router(
     """Labels are facts' numbers, or -1. The first `anchors` rows are in every few batches."""
     facts, width = int(labels.max()) + 1, features.ends.shape[2]
     used = (features.ends.new_ones(width), _steadiest(features.ends[1])[1])
-    below = _feature_map(
-        *(features.blinded(x[0]) for x in (features.ends, features.others)), used[0]
-    )
+    below = _feature_map(*features.blinded_inputs(), used[0])
     above = _feature_map(features.ends[1], features.others[1], used[1])
     maps = torch.stack([features.blinded(below.T).T, above])
     # The examples stay where they are, which is the CPU if the device has no room for them.
@@ -226,7 +228,7 @@ def wiring(router: Router, features: RouterFeatures) -> dict[str, Tensor]:
     """
     half = STEEPNESS / 2 * _steadiest(features.ends[1])[0]
     middle = STEEPNESS / _WIDTH * router.gates
-    below = indicator(*(features.blinded(x[0]) for x in (features.ends, features.others)))
+    below = indicator(*features.blinded_inputs())
     ones = [features.blinded(below), indicator(features.ends[1], features.others[1])]
     return {
         "hidden": STEEPNESS * router.hidden,

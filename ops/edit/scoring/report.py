@@ -95,6 +95,7 @@ def highlights(
 def understood(facts: Sequence[Fact], parts: Division) -> list[dict[str, str]]:
     """For --dry-run: every fact as it was read, and how it would be taught."""
     gated = set(parts.gated)
+    methods = dict.fromkeys(parts.gated, "gates") | dict.fromkeys(parts.banked, "bank")
     about = dict(zip(parts.gated, Questions(parts.gated).each, strict=True))
     return [
         {
@@ -103,7 +104,7 @@ def understood(facts: Sequence[Fact], parts: Division) -> list[dict[str, str]]:
             "target": fact.target,
             "subject": ", ".join(about[fact].names) if fact in gated else fact.subject,
             "form": "chat" if fact.chat else "text",
-            "method": "gates" if fact in gated else parts.plan.method,
+            "method": methods.get(fact, parts.plan.method),
         }
         for fact in facts
     ]
