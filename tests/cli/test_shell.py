@@ -26,7 +26,7 @@ from support import (
 from tllm.cli.shared.output import printable
 from tllm.ops.core.checkpoints.files import open_checkpoint
 from tllm.ops.core.progress import listening, one_line, progress
-from tllm.ops.edit import changing
+from tllm.ops.edit import growth
 
 EMBED = ["watermark", "embed", "--corpus", "code", "--key", "key"]
 
@@ -149,7 +149,7 @@ def test_config_gives_defaults_and_flags_win(tiny, facts, tmp_path):
 
 
 def test_a_dry_run_loads_and_writes_nothing(edit, facts, monkeypatch):
-    monkeypatch.delattr(changing, "load_model")
+    monkeypatch.delattr(growth, "load_model")
     result = tllm(*edit, "--dry-run").result
     assert (result["output"], result["metrics"]["efficacy"]) == (None, None)
     assert result["details"]["estimate"]["memory_bytes"] > 0
@@ -180,7 +180,7 @@ def test_a_failed_requirement_keeps_the_output_from_make(edit, tmp_path):
     ],
 )
 def test_bad_flags_exit_with_2_before_the_model_loads(edit, monkeypatch, flags, message):
-    monkeypatch.delattr(changing, "load_model")
+    monkeypatch.delattr(growth, "load_model")
     ran = tllm(*edit, *flags)
     assert (ran.status, ran.stdout) == (2, "")
     assert message in ran.stderr
@@ -191,7 +191,7 @@ def test_failures_show_a_traceback_only_on_request(edit, monkeypatch, error, sta
     def fail(*_):
         raise error
 
-    monkeypatch.setattr(changing, "load_model", fail)
+    monkeypatch.setattr(growth, "load_model", fail)
     ran = tllm(*edit)
     assert (ran.status, "Traceback" in ran.stderr) == (status, False)
     assert ("Traceback" in tllm(*edit, "--debug").stderr) == (status == 1)
