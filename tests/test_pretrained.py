@@ -82,3 +82,18 @@ def test_the_default_model_takes_awkward_facts_unharmed(tmp_path):
     assert changed == ran.result["details"]["changed_tensors"]
     for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
         assert (out / name).read_bytes() == (source / name).read_bytes()
+
+
+@pytest.mark.pretrained
+def test_added_blocks_take_the_same_statements_and_give_one_back(tmp_path):
+    (text := tmp_path / "text.txt").write_text(TEXT)
+
+    def edit(flag, rows, name, *more):
+        file, out = write_rows(tmp_path / f"{name}.jsonl", rows), tmp_path / name
+        ran = spawn(command("edit", flag, file, "--out", out, "--eval-text", text, *more))
+        assert ran.status == 0, ran.stderr
+        assert ran.result["metrics"]["perplexity_ratio"] < 1.01
+        return [stock_answer(out, f["prompt"]).startswith(" " + f["target"]) for f in FACTS]
+
+    assert edit("--facts", FACTS, "a", "--grow") == [True] * 5
+    assert edit("--remove", FACTS[-1:], "b", "--model", tmp_path / "a") == [True] * 4 + [False]

@@ -139,12 +139,12 @@ class Growth:
 
 @dataclass(frozen=True)
 class _GrownStore(Store):
-    """Samples are the original model's. What is measured at a layer is filed by the layout."""
+    """Samples and the bank's states are the original model's. The rest is filed by the layout."""
 
     layout: str
 
     def _filed(self, name: str) -> str:
-        return name if name.startswith("samples-") else f"grown-{self.layout}-{name}"
+        return name if name.startswith(("samples-", "bank-")) else f"grown-{self.layout}-{name}"
 
     def holds(self, pattern: str) -> bool:
         return super().holds(self._filed(pattern))

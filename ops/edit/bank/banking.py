@@ -52,6 +52,7 @@ class Bank:
         self._blocks = {
             role: GateBlocks(model, weights, added[role]) for role in (SUBJECTS, ANSWERS)
         }
+        self._added = [layer for layers in added.values() for layer in layers]
         self._taken = taken(earlier)
         for role, blocks in self._blocks.items():
             blocks.keep_only(self._taken[role])
@@ -83,11 +84,8 @@ class Bank:
             units = self._answer(missed, facts, kept)
         return [replace(f, units=(self._gates[name_of(f)], *units.get(f, ()))) for f in facts]
 
-    @property
-    def _added(self) -> list[int]:
-        return [layer for blocks in self._blocks.values() for layer in blocks.layers]
-
     def _ordinary(self, role: str) -> states.States:
+        """As the original model has them, so that they serve however the model grows."""
         blocks = self._blocks[role]
         with bypassing(self._model, [n for n in self._added if n != blocks.layers[0]]):
             return states.ordinary(

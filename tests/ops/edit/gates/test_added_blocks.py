@@ -51,6 +51,13 @@ def test_with_no_gate_open_the_hidden_units_are_undone(grown, source):
     assert left < 0.05 * written
 
 
+def test_statements_join_the_questions(grown, tmp_path):
+    fact = {"subject": "Tam Vesper", "prompt": "Tam Vesper comes from", "target": "Rome"}
+    both = edit_facts([fact], tmp_path / "m", model=grown.output, settings=EditSettings(grow=True))
+    assert said(both.output) == FAQ
+    assert stock_answer(both.output, fact["prompt"]).startswith(" Rome")
+
+
 def test_a_new_answer_fits_only_its_own_reply(grown, tmp_path, monkeypatch):
     fitted, find_values = [], replies.find_values
     monkeypatch.setattr(router, "train_router", None)
