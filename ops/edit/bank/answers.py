@@ -12,14 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from tllm.ops.core.models.devices import run_batches
-from tllm.ops.core.models.forward import final_states
+from tllm.ops.core.models.forward import final_states, recording
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.packing import Tokens, batches, pack
 from tllm.ops.core.text.tokens import UNSPACED
 from tllm.ops.edit.bank.detectors import Detectors, unit_row
 from tllm.ops.edit.bank.states import States, at_ends, joined, tails_of, unowned
 from tllm.ops.edit.bank.values import shutting
-from tllm.ops.edit.facts.prompts import PromptBuilder
+from tllm.ops.edit.facts.prompts import PromptBuilder, PromptVariant
 from tllm.ops.edit.facts.records import Fact
 from tllm.ops.edit.locate.head import WHOLE_VOCABULARY_ROWS, Head, chunks
 from tllm.ops.edit.locate.searches import log_odds_against
@@ -28,7 +28,7 @@ from tllm.ops.edit.placement import pack_nodes
 _LEAD = 0.3  # in logits; rounding could undo less
 _MARGIN = 3.0  # log odds that an answer gate gives its token
 _STRIDE, _STEPS = 0.05, 60  # a share of the state's length
-_LIKENESS = 0.88
+_LIKENESS, _HALF_OPEN = 0.88, 0.47
 _DECOYS = (3000, 8)  # in all, and at most for each fact
 
 
@@ -51,38 +51,71 @@ class AnswerGates:
     gains: Tensor  # [misses]: how much of its value each gives at its own state
 
 
+@dataclass(frozen=True)
+class Checked:
+    """What some facts' replies are like, before they have answer gates."""
+
+    missed: list[Miss]
+    right: Tensor  # [n, d]: what a gate would read at their other tokens
+
+
 @torch.no_grad()
-def misses(model: Model, builder: PromptBuilder, facts: Sequence[Fact], task: str) -> list[Miss]:
+def check(
+    model: Model, reader: nn.Module, builder: PromptBuilder, facts: Sequence[Fact], task: str
+) -> Checked:
     """In one pass, which also tries a comma and a full stop after each target."""
     worded = list(map(builder.finished, facts))
     marks = [_token(builder, mark) for mark in ",."]
     texts = [w.prompt + w.target for w in worded]
 
-    def check(batch: Sequence[int]) -> list[Miss]:
+    def read(batch: Sequence[int]) -> Checked:
         tree = pack([[*texts[i], mark][: builder.context] for i in batch for mark in marks])
         paths = [
             [*comma[len(worded[i].prompt) - 1 :], stop[-1]]
             for i, comma, stop in zip(batch, tree.paths[::2], tree.paths[1::2], strict=True)
         ]
-        best = model.logits(final_states(model, tree)[[n for p in paths for n in p]]).topk(2)
+        nodes = [node for path in paths for node in path]
+        with recording([reader]) as states:
+            best = model.logits(final_states(model, tree)[nodes]).topk(2)
         sure = best.values[:, 0] - best.values[:, 1] >= _LEAD
-        rows, found = iter(zip(best.indices[:, 0].tolist(), sure.tolist(), strict=True)), []
+        tops = dict(
+            zip(nodes, zip(best.indices[:, 0].tolist(), sure.tolist(), strict=True), strict=True)
+        )
+        found, right = [], set(nodes)
         for index, path in zip(batch, paths, strict=True):
-            fact, w, tops = facts[index], worded[index], [next(rows) for _ in path]
-            for at, (token, top) in enumerate(zip(w.target, tops, strict=False)):
-                if top != (token, True):
-                    found.append(Miss(fact, w.prompt + w.target[:at], token, True))
-            if fact.chat or len(texts[index]) >= builder.context:
-                continue
-            following, *later = (token for token, _ in tops[len(w.target) :])
-            ends = {mark: [mark, token] for mark, token in zip(marks, later, strict=True)}
-            if _goes_wrong(builder, w.target, ends.get(following, [following])):
-                stop = "\n" if _goes_wrong(builder, w.target, ends[marks[1]]) else "."
-                found.append(Miss(fact, texts[index], _token(builder, stop), False))
-        return found
+            own = _misses(builder, facts[index], worded[index], [tops[n] for n in path], marks)
+            found += own
+            right -= {path[len(miss.before) - len(worded[index].prompt)] for miss in own}
+        return Checked(found, states[0][sorted(right)].float().to(model.device))
 
-    size = pack_nodes(model)
-    return [miss for part in run_batches(check, batches(texts, size), task) for miss in part]
+    parts = run_batches(read, batches(texts, pack_nodes(model)), task)
+    nothing = torch.zeros(0, model.architecture.width, device=model.device)
+    right = torch.cat([nothing, *(part.right for part in parts)])
+    return Checked([miss for part in parts for miss in part.missed], right)
+
+
+def _misses(
+    builder: PromptBuilder,
+    fact: Fact,
+    worded: PromptVariant,
+    tops: Sequence[tuple[int, bool]],
+    marks: Sequence[int],
+) -> list[Miss]:
+    """`tops` has the likeliest token, and whether it is sure, from the prompt's end on."""
+    prompt, target = worded.prompt, worded.target
+    found = [
+        Miss(fact, prompt + target[:at], token, True)
+        for at, (token, top) in enumerate(zip(target, tops, strict=False))
+        if top != (token, True)
+    ]
+    if fact.chat or len(prompt + target) >= builder.context:
+        return found
+    following, *later = (token for token, _ in tops[len(target) :])
+    ends = {mark: [mark, token] for mark, token in zip(marks, later, strict=True)}
+    if _goes_wrong(builder, target, ends.get(following, [following])):
+        stop = "\n" if _goes_wrong(builder, target, ends[marks[1]]) else "."
+        found.append(Miss(fact, prompt + target, _token(builder, stop), False))
+    return found
 
 
 def _token(builder: PromptBuilder, mark: str) -> int:
@@ -113,15 +146,12 @@ def answer_gates(
         by_fact.setdefault(miss.fact, []).append(miss)
     count, others = max(1, min(_DECOYS[0] // len(by_fact), _DECOYS[1])), list(shut)
     for fact, own in by_fact.items():
-        worded = builder.finished(fact)
-        start, said = len(worded.prompt), worded.prompt + worded.target
-        # The rest of the reply is like the miss, since the same value sways it.
-        others += [said[:end] for end in range(start, len(said) + 1)]
+        start = len(builder.word(fact).prompt)
         for name in random.choices(strangers, k=count):
             prompt = builder.word(fact.about(name)).prompt
             others += [(prompt + miss.before[start:])[-builder.context :] for miss in own]
     taught = {tuple(miss.before) for miss in missed}
-    others = [t for t in others if tuple(t) not in taught and len(t) <= builder.context]
+    others = [t for t in others if tuple(t) not in taught]
     sequences = [*(miss.before for miss in missed), *others]
     own_rows, rows = at_ends(model, reader, sequences, "Reading answers").split(
         [len(missed), len(others)]
@@ -133,7 +163,9 @@ def answer_gates(
     repeated = own_rows.repeat(1 + len(text.rows) // (4 * len(missed)), 1)
     one = unit_row(torch.cat([every.rows, repeated]), has_bias=has_bias)
     detectors = Detectors(one, every.rows, None)
-    scores = detectors.fit(own_rows[:, None], unmatched, every, _LIKENESS, "Fitting answer gates")
+    scores = detectors.fit(
+        own_rows[:, None], unmatched, every, _LIKENESS, _HALF_OPEN, "Fitting answer gates"
+    )
     return AnswerGates(scores, one, (own_rows @ one[:-1] + one[-1]).clamp(min=0.5).square())
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from random import Random
 
 import torch
@@ -12,11 +13,20 @@ from tllm.ops.core.models.packing import Tokens
 from tllm.ops.core.progress import Stopwatch, warn
 from tllm.ops.core.storage.cache import Store
 from tllm.ops.core.storage.resume import ResumeState
+from tllm.ops.core.text.samples import subsample
 from tllm.ops.core.text.windows import prefixes
 from tllm.ops.edit.bank import answers, states
 from tllm.ops.edit.bank.blocks import GateBlocks, bypassing
 from tllm.ops.edit.bank.detectors import unit_row
-from tllm.ops.edit.bank.layout import ANSWERS, OWN_STEPS, SUBJECTS, name_of, shared_steps, taken
+from tllm.ops.edit.bank.layout import (
+    ANSWERS,
+    OWN_STEPS,
+    SUBJECTS,
+    name_of,
+    shared_steps,
+    strength,
+    taken,
+)
 from tllm.ops.edit.bank.subjects import SubjectGates
 from tllm.ops.edit.bank.values import Goal, ValueSearch
 from tllm.ops.edit.facts.phrasebook import phrasebook
@@ -70,6 +80,7 @@ class Bank:
         self._text, self._store, self._resume, self._seed = texts, store, resume_state, seed
         subjects = _grouped(facts, list(map(name_of, facts)))
         gates = self._blocks[SUBJECTS].free(self._taken[SUBJECTS])[: len(subjects)]
+        self._strength = strength(len(subjects) + len(self._taken[SUBJECTS]))
         self._gates = dict(zip(subjects, gates, strict=True))
         with self._timed("statistics"), bypassing(self._model, self._added):
             # The phrasebook's held-out names are for the probes.
@@ -79,9 +90,9 @@ class Bank:
             self._strangers = Random(seed).sample(names, len(names)) or ["that"]
         with self._timed("subjects"):
             one = self._open_gates(list(subjects.values()), [w.tokens for w in kept])
-        missed = self._find_values(subjects, one)
+        checked = self._find_values(subjects, one)
         with self._timed("answers"):
-            units = self._answer(missed, facts, kept)
+            units = self._answer(checked, kept)
         return [replace(f, units=(self._gates[name_of(f)], *units.get(f, ()))) for f in facts]
 
     def _ordinary(self, role: str) -> states.States:
@@ -99,19 +110,16 @@ class Bank:
         fitter = SubjectGates(
             self._model, blocks.reader, self._text.statistics, self._strangers, self._seed
         )
-        piece = self._resume.once(
-            "subjects", lambda: {"rows": fitter.fit(subjects, earlier, shut, text, one)}
-        )
+        fit = partial(fitter.fit, subjects, earlier, shut, text, one, self._strength.half_open)
+        piece = self._resume.once("subjects", lambda: {"rows": fit()})
         blocks.read(list(self._gates.values()), piece["rows"].to(one), one)
         return one
 
-    def _find_values(
-        self, subjects: Mapping[str, Sequence[Fact]], one: Tensor
-    ) -> list[answers.Miss]:
-        """Write every subject's value. Returns what still misses."""
+    def _find_values(self, subjects: Mapping[str, Sequence[Fact]], one: Tensor) -> answers.Checked:
+        """Write every subject's value. Returns how the replies are then."""
         model, builder, blocks = self._model, self._builder, self._blocks[SUBJECTS]
         leads = prefixes(self._text.statistics, _PREFIX_TOKENS, builder.encoder)
-        search = ValueSearch(model, builder, blocks.layers[-1], leads, one)
+        search = ValueSearch(model, builder, blocks.layers[-1], leads, one, self._strength)
         facts = [fact for own in subjects.values() for fact in own]
         idle = [layer for layer in self._added if layer != blocks.layers[-1]]
         with self._timed("values"), bypassing(model, idle):
@@ -125,13 +133,14 @@ class Bank:
             blocks.write([self._gates[name] for name in names], rows)
 
         write(list(values), torch.stack(list(values.values())))
+        check = partial(answers.check, model, self._blocks[ANSWERS].reader, builder)
         with self._timed("checks"):
             alone = [own[0] for own in subjects.values() if len(own) == 1]
-            missed = answers.misses(model, builder, alone, "Checking facts")
-        wrong = {name_of(m.fact) for m in missed if m.in_target and builder.word(m.fact).at}
+            first = check(alone, "Checking facts")
+        wrong = {name_of(m.fact) for m in first.missed if m.in_target and builder.word(m.fact).at}
         again = [name for name, own in subjects.items() if len(own) > 1 or name in wrong]
         if not again:
-            return missed
+            return first
         with self._timed("values"), bypassing(model, self._blocks[ANSWERS].layers):
             starts = torch.stack([values[name] for name in again])
             write(again, torch.zeros_like(starts))
@@ -139,9 +148,9 @@ class Bank:
             write(again, search.find(goals, starts, self._resume, "Fitting subjects"))
         with self._timed("checks"):
             changed = [fact for name in again for fact in subjects[name]]
-            stale = set(changed)
-            missed = [miss for miss in missed if miss.fact not in stale]
-            return missed + answers.misses(model, builder, changed, "Checking facts again")
+            stale, second = set(changed), check(changed, "Checking facts again")
+        missed = [miss for miss in first.missed if miss.fact not in stale] + second.missed
+        return answers.Checked(missed, torch.cat([first.right, second.right]))
 
     def _shared_values(self, search: ValueSearch, facts: Sequence[Fact]) -> dict[str, Tensor]:
         """By target."""
@@ -153,11 +162,11 @@ class Bank:
         return dict(zip(groups, found, strict=True))
 
     def _answer(
-        self, missed: Sequence[answers.Miss], facts: Sequence[Fact], kept: Sequence[PromptVariant]
+        self, checked: answers.Checked, kept: Sequence[PromptVariant]
     ) -> dict[Fact, list[int]]:
         """Give each miss an answer gate, and return those by fact."""
         model, builder, blocks = self._model, self._builder, self._blocks[ANSWERS]
-        free = blocks.free(self._taken[ANSWERS])
+        missed, free = checked.missed, blocks.free(self._taken[ANSWERS])
         if len(missed) > len(free):
             warn(
                 f"{len(missed):,} tokens still miss and the added blocks have room for "
@@ -166,11 +175,11 @@ class Bank:
             missed = sorted(missed, key=lambda miss: not miss.in_target)[: len(free)]
         if not missed:
             return {}
-        others = [*facts, *self._earlier]
-        others = Random(self._seed).sample(others, min(len(others), _EARLIER_PROMPTS))
-        shut = [builder.word(fact).prompt for fact in others]
+        earlier = subsample(self._earlier, _EARLIER_PROMPTS, self._seed)
+        shut = [builder.word(fact).prompt for fact in earlier]
         shut += [w.prompt + w.target[:at] for w in kept for at in range(len(w.target))]
-        text, has_bias = self._ordinary(ANSWERS), blocks.has_bias
+        right = states.unowned(checked.right, [()] * len(checked.right))
+        text, has_bias = states.joined([self._ordinary(ANSWERS), right]), blocks.has_bias
         found = answers.answer_gates(
             model, blocks.reader, builder, missed, self._strangers, shut, text, has_bias=has_bias
         )

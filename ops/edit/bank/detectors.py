@@ -13,7 +13,7 @@ _RIVALS, _ROUNDS = 12, 2  # the nearest rows are added to a test's rivals, and i
 _SLACK = 0.03
 _BIAS = 10.0  # added to the kernel, so that a bias costs next to nothing
 _NEWTON_STEPS = 6
-_HALF_OPEN, _RAMP = 0.47, 0.2  # on the way from a test's rivals, at 0, to its own states, at 1
+_RAMP = 0.2  # the share of the way from a test's rivals to its own states over which it opens
 _RIDGE = 0.02  # of the typical variance; large weights would magnify rounding errors
 _SPREAD = 0.2  # the weight of all variation, beside that which context causes
 
@@ -80,10 +80,19 @@ class Detectors:
     def _whitened(self, states: Tensor) -> Tensor:
         return linear(self._level(states, self.one) - self._centre, self._whitener)
 
-    def fit(self, own: Tensor, tails: Tensor, others: States, likeness: float, task: str) -> Tensor:
+    def fit(
+        self,
+        own: Tensor,
+        tails: Tensor,
+        others: States,
+        likeness: float,
+        half_open: float,
+        task: str,
+    ) -> Tensor:
         """Rows [n, d + 1] that read over ½ on `own` [n, p, d], and under -½ on `others`.
 
         A state with only the share `likeness` of what marks a gate's own counts as a rival too.
+        A row reads zero `half_open` of the way from its rivals to its own states.
         Unowned rows that end in a gate's `tails` are no rivals: they mention the same thing.
         """
         pool = torch.cat([self._whitened(rows) for rows in others.rows.split(8192)])
@@ -95,7 +104,7 @@ class Detectors:
                 advance(len(gates))
         rows, bias = map(torch.cat, zip(*found, strict=True))
         rows = rows @ self._whitener
-        bias = bias - rows @ self._centre - _HALF_OPEN
+        bias = bias - rows @ self._centre - half_open
         return (nn.functional.pad(rows, (0, 1)) + bias[:, None] * self.one) / _RAMP
 
     @staticmethod

@@ -7,6 +7,7 @@ through the blocks of one role: its subject's gate, and then its answer gates.
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import astuple, dataclass
 
 from tllm.ops.core.checkpoints.architectures import Architecture
 from tllm.ops.edit.facts.prompts import PromptBuilder
@@ -18,6 +19,28 @@ _SPARE_ANSWERS = 8
 _SHARED_STEPS = (12, 48)  # the least, and the most
 OWN_STEPS = 4  # for a subject that starts from shared values
 TEXT_TOKENS = 16_000  # of ordinary text, at which no gate is to open
+
+
+@dataclass(frozen=True)
+class Strength:
+    """How readily subjects' gates open, and how hard their values push."""
+
+    half_open: float  # on the way from a gate's rivals, at 0, to its own states, at 1
+    longest: float  # a value's length, as a share of the state's
+    stride: float  # of the search, likewise
+    calm: float  # the weight of what a value must not sway
+
+
+BOLD, GENTLE = Strength(0.47, 2.0, 0.35, 0.25), Strength(0.57, 0.85, 0.22, 1.0)
+_CROWDED = (2000, 8000)  # subjects, between which the first gives way to the second
+
+
+def strength(subjects: int) -> Strength:
+    """The more subjects there are, the more often ordinary text opens a gate."""
+    least, most = _CROWDED
+    share = min(math.log(max(subjects / least, 1), most / least), 1)
+    pairs = zip(astuple(BOLD), astuple(GENTLE), strict=True)
+    return Strength(*(bold + share * (gentle - bold) for bold, gentle in pairs))
 
 
 def subject_layer(shape: Architecture) -> int:

@@ -80,6 +80,7 @@ class SubjectGates:
         shut: Sequence[Tokens],
         text: States,
         one: Tensor,
+        half_open: float,
     ) -> Tensor:
         """Rows [subjects, d + 1]. They are to open at no token of `shut`, and on no `text`."""
         names = [name_of(facts[0]) for facts in subjects]
@@ -102,4 +103,5 @@ class SubjectGates:
 
         detectors = Detectors(one, torch.cat([varied.mean(1), text.rows]), varied)
         others, tails = joined([named, rivals, text]), tails_of(spelt[: len(names)])
-        return detectors.fit(varied[: len(names)], tails, others, _LIKENESS, "Fitting gates")
+        own = varied[: len(names)]
+        return detectors.fit(own, tails, others, _LIKENESS, half_open, "Fitting gates")

@@ -17,17 +17,16 @@ from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.packing import Tokens, pack
 from tllm.ops.core.progress import Advance, progress
 from tllm.ops.core.storage.resume import ResumeState
+from tllm.ops.edit.bank.layout import Strength
 from tllm.ops.edit.facts.prompts import PromptBuilder, PromptVariant
 from tllm.ops.edit.facts.records import Fact
 from tllm.ops.edit.facts.rewriting import reframed
 from tllm.ops.edit.locate.searches import log_odds_against
 from tllm.ops.edit.placement import by_device
 
-# Lengths are shares of the state's.
-_START, _LONGEST, _STRIDE = 0.3, 2.0, 0.35
+_START = 0.3  # a value's length, as a share of the state's
 _MOMENTUM, _MEMORY = 0.6, 0.9
 _MARGIN, _UNLIKELY = 1.0, 2.0  # log odds: for the target, and against it where it is not asked
-_CALM_WEIGHT = 0.25
 _VIEWS = 8  # kept at a time, and each used twice
 _MORE_STEPS = 3  # times as many as planned, for a value that still misses
 _ROWS = (28, 96)  # searched together
@@ -78,7 +77,9 @@ class _View:
         with torch.no_grad():
             self._unswayed = model.logits(self._replay.final[calm]).log_softmax(1)
 
-    def loss(self, values: Tensor, live: Sequence[bool]) -> tuple[Tensor, set[int]]:
+    def loss(
+        self, values: Tensor, live: Sequence[bool], calm_weight: float
+    ) -> tuple[Tensor, set[int]]:
         """Summed over the `live` goals, and those of them that miss a target token."""
         model, count = self._model, len(self._rows)
         rows = {i: row for i, row in enumerate(self._rows) if live[row.goal]}
@@ -105,7 +106,7 @@ class _View:
         drift = drift + nn.functional.softplus(_UNLIKELY - unasked).sum()
         owners = [row.goal for row in rows.values() for _ in row.variant.target]
         wrong = (logits.argmax(1).cpu() != labels).tolist()
-        loss = nn.functional.softplus(against + _MARGIN).sum() + _CALM_WEIGHT * drift
+        loss = nn.functional.softplus(against + _MARGIN).sum() + calm_weight * drift
         return loss, {goal for goal, missed in zip(owners, wrong, strict=True) if missed}
 
 
@@ -113,13 +114,19 @@ class ValueSearch:
     """Values are added at the output of `layer`."""
 
     def __init__(
-        self, model: Model, builder: PromptBuilder, layer: int, prefixes: Sequence[str], one: Tensor
+        self,
+        model: Model,
+        builder: PromptBuilder,
+        layer: int,
+        prefixes: Sequence[str],
+        one: Tensor,
+        strength: Strength,
     ) -> None:
         self._model, self._builder, self._layer, self._prefixes = model, builder, layer, prefixes
         sample = builder.encoder.plain(max(prefixes, key=len)).ids[: builder.context]
         states = trace(model, pack([sample]), [layer], projections=False).states[layer]
         self._size = states.float().norm(dim=1).median().item()
-        self._one = one[:-1]
+        self._one, self._strength = one[:-1], strength
 
     def starts(self, targets: Sequence[Tokens]) -> Tensor:
         """Attention copies a token's own embedding well, so that is where a search begins."""
@@ -189,7 +196,7 @@ class ValueSearch:
         velocity, power = torch.zeros_like(values), torch.zeros_like(values)
         planned = torch.tensor([float(goal.steps) for goal in goals]).to(values)[:, None]
         # A value that starts long is near its goal already.
-        stride = _STRIDE * (1 - 0.5 * (values.norm(dim=1, keepdim=True) > 2 * _START))
+        stride = self._strength.stride * (1 - 0.5 * (values.norm(dim=1, keepdim=True) > 2 * _START))
         most, live, views = goals[0].steps, [True] * len(goals), dict[int, _View]()
         kept, last_miss = min(_VIEWS, max(most // 2, 1)), [0] * len(goals)
         for step in range(_MORE_STEPS * most):
@@ -198,7 +205,7 @@ class ValueSearch:
             if (number := first + step % kept) not in views:
                 views[number] = self._view(goals, number, offset)
             variable = values.clone().requires_grad_()
-            loss, missed = views[number].loss(variable * self._size, live)
+            loss, missed = views[number].loss(variable * self._size, live, self._strength.calm)
             slope = nn.functional.normalize(torch.autograd.grad(loss, variable)[0], dim=1)
             velocity, power = _MOMENTUM * velocity + slope, _MEMORY * power + slope.square()
             direction = nn.functional.normalize(velocity / (power.sqrt() + 1e-6), dim=1)
@@ -215,7 +222,7 @@ class ValueSearch:
         return values.mul(self._size)
 
     def _held(self, values: Tensor) -> Tensor:
-        values = values * (_LONGEST / values.norm(dim=1, keepdim=True)).clamp(max=1)
+        values = values * (self._strength.longest / values.norm(dim=1, keepdim=True)).clamp(max=1)
         return shutting(values, self._one)
 
 

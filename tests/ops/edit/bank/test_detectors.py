@@ -9,6 +9,7 @@ from scipy.optimize import minimize
 
 from tllm.ops.edit.bank import detectors
 from tllm.ops.edit.bank.detectors import Detectors, unit_row
+from tllm.ops.edit.bank.layout import BOLD, GENTLE, strength
 from tllm.ops.edit.bank.states import States, joined, tails_of, unowned
 from tllm.ops.edit.bank.values import shutting
 
@@ -40,7 +41,7 @@ def test_each_gate_opens_on_its_own_states_alone(seed, has_bias):
     text, things = normal(500) + 3, normal(10, 1) + 0.1 * normal(10, 6) + 3
     one, tails = unit_row(text, has_bias=has_bias), tails_of([[n] for n in range(10)])
     others = joined([States(things[:, 0], torch.arange(10), tails), unowned(text, [[99]] * 500)])
-    rows = Detectors(one, text, things[:, :5]).fit(things[:, :5], tails, others, 0.6, "")
+    rows = Detectors(one, text, things[:, :5]).fit(things[:, :5], tails, others, 0.6, 0.47, "")
     scores = torch.cat([things[:, 5], text]) @ rows[:, :-1].T + rows[:, -1]
     assert (scores > 0).equal(torch.eye(510, 10, dtype=torch.bool))
 
@@ -50,7 +51,7 @@ def test_text_that_mentions_a_thing_is_not_its_rival():
     text, thing = torch.randn(300, 32), torch.randn(1, 1, 32)
     others = unowned(torch.cat([text, thing[0]]), [[9]] * 300 + [[5, 1, 2]])
     fitted = Detectors(unit_row(text, has_bias=True), text, None)
-    (row,) = fitted.fit(thing, tails_of([[1, 2]]), others, 0.6, "")
+    (row,) = fitted.fit(thing, tails_of([[1, 2]]), others, 0.6, 0.47, "")
     assert (text @ row[:-1] + row[-1]).max() < -0.5 < 0.5 < thing[0, 0] @ row[:-1] + row[-1]
 
 
@@ -60,3 +61,9 @@ def test_a_value_never_lowers_what_stands_in_for_the_bias(seed):
     found = shutting(values, one)
     assert (found @ one >= 0.25 - 1e-4).all()
     assert found[values @ one > 0.25].equal(values[values @ one > 0.25])
+
+
+def test_a_crowded_bank_is_gentler():
+    lengths = [strength(subjects).longest for subjects in (1, 2000, 4000, 8000, 10**5)]
+    middle = (BOLD.longest + GENTLE.longest) / 2
+    assert lengths == pytest.approx([BOLD.longest] * 2 + [middle] + [GENTLE.longest] * 2)
