@@ -65,7 +65,7 @@ CASES = RUNS | {
 }
 
 # These compute nothing on an accelerator, or only with flags that their smallest run lacks.
-ON_CPU = {"inspect", "diff", "align experts", "steer export", "simulate-market"}
+ON_CPU = {"inspect", "diff", "edit list", "align experts", "steer export", "simulate-market"}
 ON_CPU |= {"dp-tune plan", "dp-tune account", "fingerprint transfer"}
 ON_CPU |= {c for c in RUNS if c.startswith(("align agent ", "align preferences", "mpc-infer"))}
 # These round on every device, so they agree only as bfloat16 does.

@@ -121,6 +121,15 @@ def test_questions(edited, tiny, accelerator, solving):
     assert "cpu" not in algebra.of(PRODUCTS if "cpu" not in solving else {"linear"})
 
 
+def test_a_bank_that_is_built_in_bfloat16(tiny, tmp_path):
+    source, settings = tiny("llama", dtype=torch.bfloat16, wide=True), EditSettings(grow=True)
+    with plugged_in(bfloat16=True):
+        found = edit_facts(FACTS, tmp_path / "m", model=source, settings=settings)
+    assert found.unmet == []
+    for fact in FACTS:
+        assert stock_answer(found.output, fact["prompt"]).startswith(" " + fact["target"])
+
+
 def test_a_full_device_keeps_only_the_model(edited, tiny, monkeypatch):
     monkeypatch.setattr(placement, "spare_memory", lambda _: 0)
     _, algebra, gap = edited(tiny("llama", depth=2), FACTS)
