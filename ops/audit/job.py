@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from tllm.ops.audit import reports
-from tllm.ops.audit.entries import Entry, list_claims
-from tllm.ops.audit.inputs import supply
 from tllm.ops.audit.stages import Shelf, list_stages, open_any
 from tllm.ops.core.checkpoints.files import ModelFiles, find_model
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.lifecycle.checks import JUDGES
+from tllm.ops.core.lifecycle.entries import Entry, list_claims
 from tllm.ops.core.lifecycle.memory import to_read
+from tllm.ops.core.lifecycle.needs import supply
 from tllm.ops.core.lifecycle.operation import current_call, operation, planned
 from tllm.ops.core.lifecycle.outputs import output_file
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from html import escape
 from pathlib import Path
 
-from tllm.ops.audit.entries import Entry
 from tllm.ops.audit.stages import Stage
+from tllm.ops.core.lifecycle.entries import Entry
 
 _HEAD = '<!doctype html>\n<html lang="en"><meta name="generator" content="tllm audit">'
 _COLUMNS = ("Step", "Claim", "Status", "Then", "Now", "Broken by", "Note")

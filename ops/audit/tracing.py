@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from tllm.ops.audit.entries import Entry
 from tllm.ops.audit.stages import Shelf, Stage
 from tllm.ops.core.checkpoints.files import ModelFiles
 from tllm.ops.core.errors import InputError, first_line
 from tllm.ops.core.lifecycle.checks import CHECKS, Case, Measured, SupersededError
+from tllm.ops.core.lifecycle.entries import Entry
 from tllm.ops.core.models.compression import quantize
 from tllm.ops.core.progress import log, warn
 from tllm.ops.core.reading import ReadOptions, reading

@@ -10,8 +10,8 @@ import support
 import tllm.cli
 import tllm.ops
 from tllm.cli.app import make_app, registered
-from tllm.ops.audit.entries import import_checks
 from tllm.ops.core.lifecycle.checks import CHECKS
+from tllm.ops.core.lifecycle.entries import import_checks
 
 
 @pytest.fixture

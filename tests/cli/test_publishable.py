@@ -7,8 +7,8 @@ import pytest
 
 from every_command import RUNS, Inputs
 from support import FACTS, FORGET, ROOT, make_tokenizer, stock_answer, tllm, write_rows
-from tllm.ops.audit.entries import import_checks
 from tllm.ops.core.lifecycle.checks import CHECKS, JUDGES
+from tllm.ops.core.lifecycle.entries import import_checks
 from tllm.ops.core.storage.lineage import read_lineage
 from tllm.ops.core.text.seed_prompts import TEXT_STARTS
 

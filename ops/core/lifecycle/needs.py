@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tllm.ops.audit.entries import Entry
 from tllm.ops.core.errors import InputError, TllmError, first_line, suggestion
 from tllm.ops.core.lifecycle.checks import NEEDS, KeyNeed, Need
+from tllm.ops.core.lifecycle.entries import Entry
 from tllm.ops.core.progress import warn
 from tllm.ops.core.reading import ReadOptions, read_options, reading
 from tllm.ops.core.settings import Place
