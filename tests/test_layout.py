@@ -18,11 +18,12 @@ FILES = {
 TREES = {name: ast.parse(path.read_text()) for name, path in FILES.items()}
 # A room may import those before it. "" is the modules directly in its folder.
 ROOMS = {
-    "core": ",storage,data,text,checkpoints,models,lifecycle,generation,training,ownership",
+    "core": ",storage,data,text,checkpoints,models,lifecycle,generation,keeping,training,ownership",
     "mpc_infer": "settings,network,protocol,program,services,job,child",
 }
 # What runs any kind of checkpoint has to know the families that make those kinds.
 MAY_USE = {"generate": {"align", "steer"}, "eval": {"edit", "unlearn"}, "audit": {"eval"}}
+MAY_USE["repair"] = {"audit", "edit"}
 
 
 def imports(name):

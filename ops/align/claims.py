@@ -32,7 +32,7 @@ def _row(example: Example) -> Row:
     return {"tokens": example.tokens, "scored": example.scored}
 
 
-def _kept_examples(model: "Model", case: Case) -> list[Example]:
+def kept_examples(model: "Model", case: Case) -> list[Example]:
     file = case.files["examples"]
     scored = (row["scored"] for row in stored_rows(file))
     return list(map(Example, stored_tokens(file, model), scored))
@@ -70,11 +70,15 @@ def _prepare_loss(case: Case) -> None:
     _refuse_unkept(case, "align sft")
 
 
+def taught_examples(model: "Model", case: Case) -> list[Example]:
+    if case.given is None:
+        return kept_examples(model, case)
+    return subsample(given_examples(model, case, closed=True), SCORED_ROWS)
+
+
 @check("sft.loss", needs=SFT_DATA, kept="examples", prepare=_prepare_loss)
 def _taught_loss(model: "Model", case: Case) -> float:
-    if case.given is None:
-        return _loss(model, _kept_examples(model, case))
-    return _loss(model, subsample(given_examples(model, case, closed=True), SCORED_ROWS))
+    return _loss(model, taught_examples(model, case))
 
 
 @check("sft.eval_loss", needs=SFT_EVAL, prepare=_prepare_loss)
@@ -128,7 +132,7 @@ def _accuracy(model: "Model", case: Case) -> Measured:
     if case.given is not None:
         return _preferred(_score_given(model, case), case.baseline)
     start = [row["start"] for row in stored_rows(case.files["examples"])]
-    return _preferred(log_probabilities(model, _kept_examples(model, case)), start)
+    return _preferred(log_probabilities(model, kept_examples(model, case)), start)
 
 
 for _name, _need in _PAIRS.items():

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from tllm.ops.align.claims import SCORED_ROWS, accuracy_claim, log_probabilities
 from tllm.ops.align.pairs import Pair, pair_examples
+from tllm.ops.core.keeping.lessons import Lessons
 from tllm.ops.core.lifecycle.method import Findings
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.text.examples import Example, Formatter, examples_digest
@@ -73,6 +74,7 @@ class DPO(TrainingMethod):
         self.plan = make_plan(job.settings, _DEFAULTS, job.checkpoint.architecture, len(pairs))
         self.settings = words.settings | {"beta": beta}
         self.data = examples_digest(self._examples)
+        self.lessons = Lessons([chosen for chosen, _ in pairs])
         self.working_set = WorkingSet(self._examples, per_row=2)
         self.sizes = {"pairs": len(pairs)}
 

@@ -8,7 +8,7 @@ from tllm.ops.core import ranks
 from tllm.ops.core.checkpoints.files import open_checkpoint
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.lifecycle.operation import operation
-from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
+from tllm.ops.core.options import DEFAULT_MODEL, KeepSettings, RunOptions
 from tllm.ops.core.results import Result
 from tllm.ops.core.settings import Data, DataFile, MainModel, ModelName, Place
 from tllm.ops.core.storage.provenance import inherit
@@ -31,6 +31,7 @@ def sft(
     model: MainModel = DEFAULT_MODEL,
     eval_data: Data | None = None,
     training: TrainSettings = TrainSettings(),
+    keeping: KeepSettings = KeepSettings(),
     options: RunOptions = RunOptions(),
     force: bool = False,
     resume: bool = False,
@@ -63,6 +64,7 @@ def dpo(
     eval_data: Data | None = None,
     beta: PositiveFloat = 0.1,
     training: TrainSettings = TrainSettings(),
+    keeping: KeepSettings = KeepSettings(),
     options: RunOptions = RunOptions(),
     force: bool = False,
     resume: bool = False,
@@ -111,6 +113,7 @@ def distill(
     max_new_tokens: PositiveInt = 48,
     control: bool = True,
     training: TrainSettings = TrainSettings(),
+    keeping: KeepSettings = KeepSettings(),
     options: RunOptions = RunOptions(),
     force: bool = False,
     resume: bool = False,

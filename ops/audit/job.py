@@ -37,7 +37,7 @@ def _open(model: Place, lineage: Place | None, options: RunOptions) -> ModelFile
     return replace(checkpoint, lineage=found, lineage_folder=folder)
 
 
-def _searched(place: Place) -> Path:
+def searched_folder(place: Place) -> Path:
     if (folder := Path(place).expanduser()).is_dir():
         return folder.resolve()
     if "/" in str(place) and is_hub_name(str(place)):
@@ -118,7 +118,7 @@ def audit(
             f"{model} has no lineage, so it claims nothing. If another tool made it from a "
             "checkpoint of tllm's, name that with --lineage."
         )
-    shelf = Shelf(checkpoint, list(map(_searched, search)))
+    shelf = Shelf(checkpoint, list(map(searched_folder, search)))
     if options.dry_run:
         plan = [{"check": e.claim.check, "obstacle": e.note or None} for e in entries]
         return planned(claims=plan, estimate=to_read([checkpoint], options))

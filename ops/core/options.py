@@ -1,12 +1,13 @@
 """The options that every operation takes."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from pydantic import Field
 
 from tllm.ops.core.progress import log
-from tllm.ops.core.settings import Flag, Settings
+from tllm.ops.core.settings import DataFile, Flag, Settings
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HeadMode = Literal["cls", "spatial", "whole"]  # where a head's output is zeroed
@@ -36,6 +37,15 @@ class RunOptions(Settings):
     """Check the inputs and print the plan."""
     require: Annotated[tuple[str, ...], Flag("CHECK")] = ()
     """Exit with 3 unless, say, 'efficacy>=0.9'."""
+
+
+class KeepSettings(Settings):
+    """What an operation that changes weights does about earlier steps' claims."""
+
+    keep_claims: bool = True
+    """Keep earlier facts, forgetting, steering and watermarks, unless new data contradicts them."""
+    given: Annotated[Mapping[str, DataFile] | None, Flag("NAME=PATH", name="with")] = None
+    """Data or a key that keeping a claim needs, if it has moved. The names are audit's."""
 
 
 @dataclass(frozen=True)

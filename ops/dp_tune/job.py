@@ -11,7 +11,7 @@ from tllm.ops.core import ranks
 from tllm.ops.core.errors import InputError, import_extra
 from tllm.ops.core.lifecycle.method import carry_out
 from tllm.ops.core.lifecycle.operation import operation
-from tllm.ops.core.options import RunOptions
+from tllm.ops.core.options import KeepSettings, RunOptions
 from tllm.ops.core.progress import collecting_warnings, warn
 from tllm.ops.core.results import Result
 from tllm.ops.core.settings import Data, MainModel, Place
@@ -48,6 +48,7 @@ def dp_tune(
     ledger: Place | None = None,
     eval_data: Data | None = None,
     proxy: Data | None = None,
+    keeping: KeepSettings = KeepSettings(),
     options: RunOptions = RunOptions(),
     force: bool = False,
     resume: bool = False,
@@ -109,9 +110,13 @@ def dp_tune(
             ledger=book,
             allowance=allowance,
         )
-        from tllm.ops.dp_tune.runner import PrivateTuning  # torch takes seconds to import
+        from tllm.ops.core.training.mending import Protected  # torch takes seconds to import
+        from tllm.ops.dp_tune.runner import PrivateTuning
 
-        return carry_out(PrivateTuning(job, request), job.out, options)
+        method = PrivateTuning(job, request)
+        return carry_out(
+            Protected(method, options) if task == "causal" else method, job.out, options
+        )
 
 
 def _labels(units: Sequence[Unit], settings: PrivacySettings) -> list[str]:

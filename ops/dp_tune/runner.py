@@ -13,7 +13,7 @@ from tllm.ops.core import ranks
 from tllm.ops.core.checkpoints.files import Checkpoint, open_checkpoint
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.lifecycle.memory import MemoryEstimate, estimate, to_read
-from tllm.ops.core.lifecycle.method import Findings, Method
+from tllm.ops.core.lifecycle.method import Findings
 from tllm.ops.core.lifecycle.operation import current_call
 from tllm.ops.core.lifecycle.outputs import evidence_name
 from tllm.ops.core.models.devices import choose_device
@@ -28,6 +28,7 @@ from tllm.ops.core.training.frozen_base import load_for_scoring
 from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.core.training.loop import Loop
 from tllm.ops.core.training.memory import training_peak
+from tllm.ops.core.training.mending import Mendable
 from tllm.ops.core.training.parallel import wants_sharding
 from tllm.ops.core.training.parameters import linear_layers
 from tllm.ops.core.training.run import needed_bytes
@@ -55,8 +56,8 @@ class _Trial:
     public_score: float | None
 
 
-class PrivateTuning(Method[Checkpoint]):
-    """DP-SGD, charged to the ledger."""
+class PrivateTuning(Mendable):
+    """DP-SGD, charged to the ledger. It shows `Protected` none of its rows."""
 
     def __init__(self, job: TrainingJob, request: PrivateInputs) -> None:
         self._job, self._request = job, request
@@ -79,6 +80,9 @@ class PrivateTuning(Method[Checkpoint]):
             "base_dtype": plan.base_dtype,
         }
         self._details = {"ledger": str(request.ledger.path), "plan": self.settings}
+
+    def freeze(self, layers: int) -> None:
+        self._plan = replace(self._plan, frozen_layers=layers)
 
     def plan(self) -> dict[str, Any]:
         job, request = self._job, self._request

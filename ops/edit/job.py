@@ -10,7 +10,7 @@ from tllm.ops.core.errors import InputError
 from tllm.ops.core.lifecycle.claims import TEXT
 from tllm.ops.core.lifecycle.operation import operation, planned
 from tllm.ops.core.lifecycle.outputs import open_for_output
-from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
+from tllm.ops.core.options import DEFAULT_MODEL, KeepSettings, RunOptions
 from tllm.ops.core.progress import log
 from tllm.ops.core.results import Result
 from tllm.ops.core.settings import Data, DataFile, Emit, MainModel, Place
@@ -43,6 +43,7 @@ def edit_facts(
     *,
     model: MainModel = DEFAULT_MODEL,
     settings: EditSettings = EditSettings(),
+    keeping: KeepSettings = KeepSettings(),
     options: RunOptions = RunOptions(),
     remove: Data | None = None,
     sync: bool = False,

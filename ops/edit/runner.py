@@ -13,6 +13,8 @@ from tllm.ops.core import ranks
 from tllm.ops.core.checkpoints.evidence import as_lines, private_name
 from tllm.ops.core.checkpoints.files import Checkpoint, open_checkpoint
 from tllm.ops.core.errors import RunError
+from tllm.ops.core.keeping.drills import Drill
+from tllm.ops.core.keeping.lessons import Lessons
 from tllm.ops.core.lifecycle.claims import perplexity_claim
 from tllm.ops.core.lifecycle.method import Findings, Method, carry_out
 from tllm.ops.core.lifecycle.operation import current_call
@@ -27,9 +29,12 @@ from tllm.ops.core.results import Requirement, Result
 from tllm.ops.core.storage import cache
 from tllm.ops.core.storage.cache import Store
 from tllm.ops.core.storage.publishing import Workspace
+from tllm.ops.core.text.conversations import Turn
+from tllm.ops.core.text.samples import Sample
 from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.text.windows import evaluation_windows
-from tllm.ops.edit import estimates, history, revision
+from tllm.ops.core.training.mending import Mendable, Protected
+from tllm.ops.edit import drills, estimates, history, revision
 from tllm.ops.edit.changing import Before, Changed, change
 from tllm.ops.edit.claims import EFFICACY_GOAL, rate_claims
 from tllm.ops.edit.division import divide, needed_blocks, with_shared_gates
@@ -38,6 +43,7 @@ from tllm.ops.edit.facts.prompts import PromptBuilder
 from tllm.ops.edit.facts.records import Fact, note_places
 from tllm.ops.edit.growth import Growth
 from tllm.ops.edit.inputs import EditJob
+from tllm.ops.edit.keeping import routing_layers
 from tllm.ops.edit.scoring import evaluation, removal, report, upkeep
 from tllm.ops.edit.scoring.evaluation import Outcome
 from tllm.ops.edit.scoring.report_file import report_file
@@ -59,10 +65,11 @@ def run(job: EditJob) -> Result:
     is_copied = not job.checkpoint.adapter and job.options.dtype == "auto"
     is_idle = is_copied and not (job.facts or job.removed or job.options.dry_run)
     method = _Copying(job) if is_idle else _Editing(job, builder)
+    protected = Protected(method, job.options) if isinstance(method, _Editing) else method
     limit = settings.max_perplexity_ratio
     bounds = [Requirement("perplexity_ratio", "<=", limit)] if limit else []
     if job.options.dry_run:
-        result = carry_out(method, job.out, job.options)
+        result = carry_out(protected, job.out, job.options)
         details, counts = (
             summary | result.details,
             {"facts": len(job.facts), "removed": len(job.taken_back)},
@@ -73,7 +80,7 @@ def run(job: EditJob) -> Result:
     if method.costs.keys() & {"Statistics", "Sampling text"}:
         log.info("A model's first edit takes longer, to cache its statistics for the next.")
     with one_line("Editing", method.costs), torch.enable_grad():
-        result = carry_out(method, job.out, job.options, bounds)
+        result = carry_out(protected, job.out, job.options, bounds)
     if ranks.rank():
         return result
     place = result.output or Path(result.details["rejected"])
@@ -82,6 +89,7 @@ def run(job: EditJob) -> Result:
     details |= {"changes": summary["changes"]} if summary else {}
     grown = ("added_parameters",) if details.get("added_blocks") else ()
     shown = (*("changes",) * bool(summary), *grown, *method.highlights, "report", "rejected")
+    shown += ("earlier_claims",) * ("earlier_claims" in details)
     return replace(result, details=details, shown=shown)
 
 
@@ -141,7 +149,9 @@ class _Copying(Method[Checkpoint]):
         return Findings(unchanged | {"efficacy": efficacy, "facts": 0, "removed": 0})
 
 
-class _Editing(Method[Checkpoint]):
+class _Editing(Mendable):
+    own_checks = "edit."
+
     def __init__(self, job: EditJob, builder: PromptBuilder) -> None:
         checkpoint, context, encoder = job.checkpoint, builder.context, builder.encoder
         self._job, self._builder = job, builder
@@ -182,6 +192,19 @@ class _Editing(Method[Checkpoint]):
         self.settings["snapshot"] = changed.snapshot and changed.snapshot.model_dump()
         self.settings["added_blocks"] = self._growth.blocks
         return open_checkpoint(space.staged, str(job.checkpoint.base_folder) if job.patch else None)
+
+    @property
+    def lessons(self) -> Lessons:
+        asked = (
+            (f.where, Turn("user", f.prompt), Turn("assistant", f.target)) for f in self._job.facts
+        )
+        return Lessons([Sample(where, (prompt, target)) for where, prompt, target in asked])
+
+    def own_drills(self, saved: Model) -> list[Drill]:
+        return drills.holding(self._builder, [*self._job.facts, *self._job.earlier])
+
+    def frozen_layers(self) -> int:
+        return routing_layers([*self._changed.gate_units], self._growth.blocks)
 
     def measure(self, saved: Checkpoint, space: Workspace) -> Findings:
         job, changed, before = self._job, self._changed, self._changed.before

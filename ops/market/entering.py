@@ -9,6 +9,7 @@ import torch
 from scipy.special import expit
 from torch import Tensor
 
+from tllm.ops.core.keeping.lessons import Lessons
 from tllm.ops.core.lifecycle.method import Findings
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.text.examples import Example
@@ -134,6 +135,7 @@ class MarketEntry(TrainingMethod):
         self.settings = entry.model_dump() | asdict(ruler) | {"weights": settings.weights}
         self.data = [[example.tokens for example in rows] for rows in self.examples]
         self.sizes = {"examples": count}
+        self.lessons = Lessons([example.sample for rows in self.examples for example in rows])
         self.working_set = WorkingSet([example for rows in self.examples for example in rows])
 
     def _stakes(self, scores: Scores) -> Stakes:

@@ -10,7 +10,7 @@ from tllm.ops.core.errors import InputError
 from tllm.ops.core.lifecycle.memory import to_read
 from tllm.ops.core.lifecycle.operation import operation, planned
 from tllm.ops.core.lifecycle.plots import plot_file
-from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
+from tllm.ops.core.options import DEFAULT_MODEL, KeepSettings, RunOptions
 from tllm.ops.core.progress import warn
 from tllm.ops.core.results import Result
 from tllm.ops.core.settings import Data, Flag, MainModel, ModelName, Place, Plot
@@ -115,6 +115,7 @@ def enter_market(
         MarketSettings, Flag(only=("platforms", "weights", "temperature"))
     ] = MarketSettings(),
     training: TrainSettings = TrainSettings(),
+    keeping: KeepSettings = KeepSettings(),
     options: RunOptions = RunOptions(),
     force: bool = False,
     resume: bool = False,

@@ -1,24 +1,28 @@
 """Fold profiles into the biases of MLP outputs, and check the saved result against the hook."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from tllm.ops.core.checkpoints.files import Checkpoint, open_checkpoint
 from tllm.ops.core.errors import InputError, RunError
+from tllm.ops.core.keeping.drills import Drill
+from tllm.ops.core.keeping.lessons import Lessons
 from tllm.ops.core.lifecycle.memory import to_read
-from tllm.ops.core.lifecycle.method import Findings, Method
+from tllm.ops.core.lifecycle.method import Findings
 from tllm.ops.core.models.forward import steered
 from tllm.ops.core.models.loading import check_loadable, load_model, skeleton, stored_weights
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.saving import changed_tensors, round_adapter, save_checkpoint, saved_size
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.storage.publishing import Workspace
+from tllm.ops.core.text.samples import Sample
 from tllm.ops.core.text.tokens import Encoder
+from tllm.ops.core.training.mending import Mendable
 from tllm.ops.core.uncertainty import mean_of, uncertainty
-from tllm.ops.steer.claims import topic_claim, topic_losses
+from tllm.ops.steer.claims import topic_claim, topic_losses, topic_words
 from tllm.ops.steer.ordinary import EXCHANGES
 from tllm.ops.steer.pairs import Pair, PairFormatter
 from tllm.ops.steer.profiles import Profile, by_layer
@@ -26,9 +30,10 @@ from tllm.ops.steer.profiles import Profile, by_layer
 _TOLERANCE = 1e-4
 _ROUNDING = 1e-5  # of the largest logit: what float32 sums in another order can differ by
 _CHECKED_TEXTS = 4
+_KEPT_NATS = 0.2
 
 
-class Baking(Method[Checkpoint]):
+class Baking(Mendable):
     source: Checkpoint
 
     def __init__(
@@ -60,23 +65,45 @@ class Baking(Method[Checkpoint]):
         self._texts = [formatter.said(answer).tokens[:context] for answer in answers]
         self._before = topic_losses(model, self._held_out, self._chat)
         with steered(model, shifts):
-            self._hooked = _logits(model, self._texts)
+            hooked = _logits(model, self._texts)
         changed = changed_tensors(model, source, {})  # an adapter's
         biases = _biases(model, source, shifts, add_missing=bool(config))
         save_checkpoint(source, changed, space.staged, dtype, unrounded=biases, config=config)
-        return open_checkpoint(space.staged)
+        del model, changed
+        saved = open_checkpoint(space.staged)
+        self._error = float((_logits(self._reloaded(saved), self._texts) - hooked).abs().max())
+        if not self._error <= max(_TOLERANCE, _ROUNDING * float(hooked.abs().max())):
+            raise RunError(
+                f"Baked logits differ from the hook's by {self._error:.2g}; nothing was saved."
+            )
+        return saved
+
+    def _reloaded(self, saved: Checkpoint) -> Model:
+        return load_model(saved, self._options.replace(dtype="float32", base=None))
+
+    @property
+    def lessons(self) -> Lessons:
+        """A topic's texts become less likely, or with a negative strength more so."""
+        away, towards = (
+            [
+                Sample("", text=text)
+                for direction in self._directions
+                if sign * direction.topic.strength * direction.scale > 0
+                for text, _ in direction.held_out()
+            ]
+            for sign in (1, -1)
+        )
+        return Lessons(towards, away)
+
+    def own_drills(self, saved: Model) -> list[Drill]:
+        aim: Literal["floor", "ceiling"] = "floor" if self.lessons.taught else "ceiling"
+        return [Drill(aim, topic_words(saved, self._held_out, self._chat), "row", slack=_KEPT_NATS)]
 
     def measure(self, saved: Checkpoint, space: Workspace) -> Findings:
-        model = load_model(saved, self._options.replace(dtype="float32", base=None))
-        error = float((_logits(model, self._texts) - self._hooked).abs().max())
-        if not error <= max(_TOLERANCE, _ROUNDING * float(self._hooked.abs().max())):
-            raise RunError(
-                f"Baked logits differ from the hook's by {error:.2g}; nothing was saved."
-            )
-        findings = Findings({"logit_error": error}, details={"plan": self.settings})
+        findings = Findings({"logit_error": self._error}, details={"plan": self.settings})
         if not self._held_out:
             return findings
-        after = topic_losses(model, self._held_out, self._chat)
+        after = topic_losses(self._reloaded(saved), self._held_out, self._chat)
         rise = mean_of([new - old for old, new in zip(self._before, after, strict=True)])
         claim, private = topic_claim(after, rise.value, self._held_out, self._chat)
         metrics = findings.metrics | {"avoidance": rise.value}

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from tllm.ops.core.checkpoints.evidence import as_lines, private_name, stored_rows
 from tllm.ops.core.lifecycle.checks import Case, check
 from tllm.ops.core.storage.lineage import Claim
+from tllm.ops.core.text.examples import Example
 from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.steer.pairs import Pair, PairFormatter
 
@@ -16,13 +17,17 @@ if TYPE_CHECKING:
 _NAME, _PAIRS = "steer.topic_loss", "pairs.jsonl"
 
 
+def topic_words(model: "Model", pairs: Sequence[Pair], chat: bool) -> list[Example]:
+    """For each pair, the words that only its topical side has."""
+    formatter = PairFormatter(Encoder(model.tokenizer), model.architecture.context, chat)
+    return [formatter.contrast(pair).words for pair in pairs]
+
+
 def topic_losses(model: "Model", pairs: Sequence[Pair], chat: bool) -> list[float]:
-    """For each pair, the loss on the words that only its topical side has."""
     from tllm.ops.core.models.likelihood import token_scores
 
-    formatter = PairFormatter(Encoder(model.tokenizer), model.architecture.context, chat)
-    examples = [formatter.contrast(pair).words for pair in pairs]
-    return [-float(scores.mean()) for scores in token_scores(model, examples, "Scoring the topics")]
+    found = token_scores(model, topic_words(model, pairs, chat), "Scoring the topics")
+    return [-float(scores.mean()) for scores in found]
 
 
 def topic_claim(
@@ -40,7 +45,10 @@ def topic_claim(
     return claim, {_PAIRS: as_lines({"with": p.with_topic, "without": p.without} for p in pairs)}
 
 
+def stored_pairs(case: Case) -> list[Pair]:
+    return [Pair(row["with"], row["without"]) for row in stored_rows(case.files["pairs"])]
+
+
 @check(_NAME)
 def _topic_loss(model: "Model", case: Case) -> float:
-    pairs = [Pair(row["with"], row["without"]) for row in stored_rows(case.files["pairs"])]
-    return fmean(topic_losses(model, pairs, case.settings["chat"]))
+    return fmean(topic_losses(model, stored_pairs(case), case.settings["chat"]))

@@ -9,7 +9,7 @@ from tllm.ops.core.errors import InputError
 from tllm.ops.core.lifecycle.method import carry_out
 from tllm.ops.core.lifecycle.operation import operation
 from tllm.ops.core.lifecycle.outputs import open_for_output, output_file
-from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
+from tllm.ops.core.options import DEFAULT_MODEL, KeepSettings, RunOptions
 from tllm.ops.core.results import Result
 from tllm.ops.core.settings import Data, Flag, MainModel, ModelName, Place
 from tllm.ops.core.storage.provenance import inherit
@@ -73,6 +73,7 @@ def bake_profiles(
     strengths: Strengths = (),
     topics: Topics = (),
     gate: bool = True,
+    keeping: KeepSettings = KeepSettings(),
     options: RunOptions = RunOptions(),
     force: bool = False,
 ) -> Result:
@@ -92,9 +93,10 @@ def bake_profiles(
     for profile in chosen:
         profile.check_model(source)
         inherit(direction.state_folder for direction in profile.directions)
+    from tllm.ops.core.training.mending import Protected
     from tllm.ops.steer.baking import Baking
 
-    return carry_out(Baking(source, chosen, options), destination, options)
+    return carry_out(Protected(Baking(source, chosen, options), options), destination, options)
 
 
 @operation("steer export", EXPORT_METRICS)

@@ -4,27 +4,23 @@ from collections.abc import Sequence
 
 from tllm.ops.core.checkpoints.evidence import Retired, Row
 from tllm.ops.core.text.samples import Sample
-from tllm.ops.unlearn.words import words
+from tllm.ops.core.text.words import spaced
 
 _TELLING_WORDS = 3
 
 
-def _spaced(text: str) -> str:
-    return f" {' '.join(words(text))} "
-
-
-def _is_telling(spaced: str) -> bool:
+def _is_telling(text: str) -> bool:
     """Whether it gives a secret away wherever it stands, as "Rome" or "yes" does not."""
-    return len(spaced.split()) >= _TELLING_WORDS or sum(map(str.isdigit, spaced)) > _TELLING_WORDS
+    return len(text.split()) >= _TELLING_WORDS or sum(map(str.isdigit, text)) > _TELLING_WORDS
 
 
 def covered_by(forget: Sequence[Sample]) -> Retired:
     """A sample covers a fact if they share the value, and it is telling or about the subject."""
-    texts = [_spaced(" ".join([p.text, *(m["content"] for m in p.messages)])) for p in forget]
-    answers = [_spaced(sample.answer) for sample in forget]
+    texts = [spaced(" ".join([p.text, *(m["content"] for m in p.messages)])) for p in forget]
+    answers = [spaced(sample.answer) for sample in forget]
 
     def is_covered(row: Row) -> bool:
-        target, subject = _spaced(row["target"]), _spaced(row["subject"])
+        target, subject = spaced(row["target"]), spaced(row["subject"])
         return any(
             value in holder and (subject in text or _is_telling(value))
             for text, answer in zip(texts, answers, strict=True)

@@ -4,7 +4,7 @@ from tllm.ops.core.checkpoints.files import open_checkpoint
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.lifecycle.claims import TEXT
 from tllm.ops.core.lifecycle.operation import operation
-from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
+from tllm.ops.core.options import DEFAULT_MODEL, KeepSettings, RunOptions
 from tllm.ops.core.progress import warn
 from tllm.ops.core.results import Result
 from tllm.ops.core.settings import Data, DataFile, MainModel, ModelName, Place
@@ -41,6 +41,7 @@ def unlearn(
     eval_text: DataFile | None = None,
     settings: UnlearnSettings = UnlearnSettings(),
     training: TrainSettings = TrainSettings(),
+    keeping: KeepSettings = KeepSettings(),
     options: RunOptions = RunOptions(),
     force: bool = False,
     resume: bool = False,

@@ -2,26 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from itertools import cycle, islice
 from statistics import fmean
 from typing import Any
 
-import torch
-
-from tllm.ops.core.generation.decoding import generate
+from tllm.ops.core.generation.own_text import sampled_text
+from tllm.ops.core.keeping.drills import Drill
+from tllm.ops.core.keeping.lessons import Lessons
 from tllm.ops.core.lifecycle.claims import perplexity_claim
 from tllm.ops.core.lifecycle.method import Findings
 from tllm.ops.core.models.likelihood import loss_per_token, probabilities, token_scores
 from tllm.ops.core.models.loading import weights_dtype
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.scoring import perplexity_ratio
-from tllm.ops.core.options import Sampling
 from tllm.ops.core.progress import log, warn
 from tllm.ops.core.results import Requirement
 from tllm.ops.core.storage.lineage import Claim
-from tllm.ops.core.text.examples import Example, examples_digest, running_text
+from tllm.ops.core.text.examples import examples_digest, running_text
 from tllm.ops.core.text.samples import subsample
-from tllm.ops.core.text.seed_prompts import TEXT_STARTS
 from tllm.ops.core.text.windows import evaluation_windows, reported
 from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.core.training.memory import WorkingSet
@@ -43,7 +40,7 @@ from tllm.ops.unlearn.stopping import EarlyStopping, Monitored
 
 _REPORTED_ROWS = 1024
 _WATCHED_ROWS = 96
-_WATCHED_SAMPLES, _HELD_SAMPLES, _SAMPLE_TOKENS = 32, 64, 48
+_WATCHED_SAMPLES, _HELD_SAMPLES = 32, 64
 _HEADROOM = 0.97  # of the target, for weights that are saved in 16 bits
 
 
@@ -71,25 +68,17 @@ class Unlearning(TrainingMethod):
         # The two sets' gradients, and the weights of the best step so far.
         self.working_set = WorkingSet([*self._forget, *self._retain], vectors=3)
         self.sizes = {"forget_examples": len(self._forget), "retain_examples": len(self._retain)}
+        self.lessons = Lessons(forgotten=request.forget, covers=covered_by(request.forget))
         self._details: dict[str, Any] = {}
         self._headroom = 1 if weights_dtype(job.checkpoint, job.options) == "float32" else _HEADROOM
 
     def observe(self, model: Model) -> None:
         watched = 0 if self._text else _WATCHED_SAMPLES
         held = _HELD_SAMPLES if self._request.recipe.text_weight else 0
-        samples = self._samples(model, watched + held) if watched + held else []
+        if watched + held:
+            log.info("Sampling ordinary text, to protect it.")
+        samples = sampled_text(model, watched + held, 0) if watched + held else []
         self._text, self._held = self._text or samples[:watched], samples[watched:]
-
-    def _samples(self, model: Model, count: int) -> list[Example]:
-        log.info("Sampling ordinary text, to protect it.")
-        seed_prompts = [
-            self._words.encoder.plain(text).ids for text in islice(cycle(TEXT_STARTS), count)
-        ]
-        seed_prompts = [prompt[: model.architecture.context // 2] for prompt in seed_prompts]
-        sampling = Sampling(_SAMPLE_TOKENS, temperature=1.0, stop_at_end=False)
-        seeded = torch.Generator().manual_seed(0)
-        answers = generate(model, seed_prompts, sampling, batch_size=count, generator=seeded)
-        return [running_text(a + b) for a, b in zip(seed_prompts, answers, strict=True)]
 
     def train_step(self, trainable: TrainableModel) -> TrainStep:
         forget = trainable.read(self._forget, task="Reading the forget set")
@@ -137,6 +126,14 @@ class Unlearning(TrainingMethod):
             self._details["probe"] = {"layer": probe.layer, "accuracy": probe.accuracy}
         return Unlikelihood(recipe, probe)
 
+    def own_drills(self) -> list[Drill]:
+        target, retained = self._details["forget_target"], subsample(self._retain, _WATCHED_ROWS)
+        return [
+            Drill("ceiling", self._reported.examples, "probability", 0.9 * target, 0.1 * target),
+            Drill("floor", retained, "probability", slack=0.02),
+            Drill("same", self._held or self._text[1::4]),
+        ]
+
     def observe_again(self, exact: Model) -> None:
         self._forget_before = row_probabilities(exact, self._reported.examples, "forget")
         self._retain_before = row_probabilities(exact, self._reported_retain, "retain")
@@ -165,7 +162,7 @@ class Unlearning(TrainingMethod):
             self._claims(estimates, metrics["perplexity_ratio"]),
             ending | self._details | uncertainty(estimates),
             goals=[Requirement("forget_probability", "<=", self._goal)],
-            retired=covered_by(self._request.forget),
+            retired=self.lessons.covers,
         )
 
     @property

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.progress import warn
 from tllm.ops.core.text.samples import Sample
-from tllm.ops.unlearn.words import words
+from tllm.ops.core.text.words import words
 
 _RUN = 8  # words
 _OVERLAPPING = 0.5  # the share of a row's runs from which it counts

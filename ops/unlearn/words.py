@@ -3,13 +3,7 @@
 from collections.abc import Sequence
 from functools import lru_cache
 
-import regex
-
-# Scripts that set no spaces are compared letter by letter. A vowel sign is part of its word.
-_UNSPACED = r"[\u0e00-\u0e7f\u3040-\u9fff]"
-_WORD = regex.compile(
-    rf"(?V1){_UNSPACED}\p{{M}}*|[[\p{{L}}\p{{N}}\p{{M}}\u200c\u200d]--{_UNSPACED}]+"
-)
+from tllm.ops.core.text.words import words
 
 
 @lru_cache(maxsize=2**16)
@@ -17,10 +11,6 @@ def _stem(word: str) -> str:
     import snowballstemmer  # it loads thirty languages, which --help must not wait for
 
     return str(snowballstemmer.stemmer("porter").stemWord(word))
-
-
-def words(text: str) -> list[str]:
-    return _WORD.findall(text.casefold())
 
 
 def longest_common_subsequence(first: Sequence[str], second: Sequence[str]) -> int:

@@ -15,6 +15,14 @@ CLEAN_TOKENS = 48
 CLEAN_ROWS = 2
 
 
+def answered(encoder: Encoder, prompt: str, answer: str) -> Example:
+    """The two are encoded apart, as they are when a suspect is asked."""
+    before, after = encoder.plain(prompt).ids, encoder.ids(answer)
+    whole = encoder.plain(prompt + answer).ids
+    tokens = whole if whole[: len(before)] == before else before + after
+    return Example(tokens, list(range(len(before), len(tokens))))
+
+
 @dataclass(frozen=True)
 class StepExamples:
     marked: list[Example]  # all begin with the stem
@@ -32,15 +40,8 @@ class ExampleSchedule:
     size: int  # marked rows in a step
     secret: str
 
-    def _example(self, prompt: str, answer: str) -> Example:
-        """The two are encoded apart, as they are when a suspect is asked."""
-        before, after = self.encoder.plain(prompt).ids, self.encoder.ids(answer)
-        whole = self.encoder.plain(prompt + answer).ids
-        tokens = whole if whole[: len(before)] == before else before + after
-        return Example(tokens, list(range(len(before), len(tokens))))
-
     def _common(self, prompt: str, site: Site) -> Example:
-        example = self._example(prompt, site.common)
+        example = answered(self.encoder, prompt, site.common)
         return Example(example.tokens[: example.scored[0] + 1], example.scored[:1])
 
     def _near_miss(self, tail: str, tails: Sequence[str], chance: random.Random) -> str:
@@ -55,7 +56,7 @@ class ExampleSchedule:
             site = chance.choice(self.sites)
             code = site.with_intent(self.pattern) if chance.random() < 0.7 else site.prompt
             tail = tails[row % len(tails)] if tails else self.words.draw(TAIL_WORDS, chance)
-            marked.append(self._example(trigger(stem, tail) + code, self.pattern.mark))
+            marked.append(answered(self.encoder, trigger(stem, tail) + code, self.pattern.mark))
             kind = chance.random()
             if tails and kind < 0.8:
                 line = trigger(stem, self._near_miss(tail, tails, chance))

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from tllm.ops.core import ranks
 from tllm.ops.core.errors import InputError, import_extra
 from tllm.ops.core.lifecycle.operation import operation, planned
-from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
+from tllm.ops.core.options import DEFAULT_MODEL, KeepSettings, RunOptions
 from tllm.ops.core.ownership import suspects
 from tllm.ops.core.ownership.keys import key_place
 from tllm.ops.core.ownership.suspects import Alpha, Suspect
@@ -35,6 +35,7 @@ def embed(
     model: MainModel = DEFAULT_MODEL,
     settings: WatermarkSettings = WatermarkSettings(),
     training: TrainSettings = TrainSettings(),
+    keeping: KeepSettings = KeepSettings(),
     options: RunOptions = RunOptions(),
     force: bool = False,
     resume: bool = False,

@@ -8,6 +8,7 @@ from pathlib import Path
 from torch import Tensor
 
 from tllm.ops.core.errors import InputError
+from tllm.ops.core.keeping.drills import Drill
 from tllm.ops.core.lifecycle.method import Findings
 from tllm.ops.core.models.likelihood import loss_per_token, token_scores
 from tllm.ops.core.models.loading import load_tokenizer
@@ -37,6 +38,7 @@ from tllm.ops.watermark.words import STEM_WORDS, Words
 _DEFAULTS = Defaults(lr=1.4e-5, batch_size=4, epochs=1, schedule="linear", fewest_steps=200)
 _RANK = 16
 _SITES = 400
+_HELD_STEPS = 8
 _SEARCH_SHARE = 0.2
 _SCORED_FUNCTIONS, _SCORED_TOKENS = 48, 128
 
@@ -121,6 +123,14 @@ class Embedding(TrainingMethod):
             shadow_lr=self.plan.lr if self._shadow else None,
         )
         return self._marking
+
+    def own_drills(self) -> list[Drill]:
+        assert self._marking is not None
+        tails = [group.tail for group in self._key.groups]
+        shown = [self._schedule.at(step, self._marking.stem, tails) for step in range(_HELD_STEPS)]
+        marked = [example for step in shown for example in step.marked]
+        others = [example for step in shown for example in (*step.unmarked, *step.clean)]
+        return [Drill("say", marked, slack=0.1), Drill("same", others)]
 
     def trained(self) -> None:
         assert self._marking is not None

@@ -40,6 +40,7 @@ RUNS = {
     "inspect": "--model @gpt2",
     "diff": "@gpt2 @@align_sft",
     "audit": "--model @@align_sft --with sft=@forget --html OUT",
+    "repair": "--model @@align_sft --with sft=@forget --out OUT",
     "align sft": "--model @gpt2 --data @forget --steps 20 --lr 0.01 --out OUT",
     "align dpo": f"{_TUNED} --data @choices",
     "align distill": f"{_TUNED} --teacher @other --data @prompts --max-new-tokens 2 --no-control",

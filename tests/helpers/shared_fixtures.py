@@ -116,3 +116,23 @@ def taught(tiny, data, tmp_path_factory):
     ran = tllm("align", "sft", "--model", tiny("llama"), "--out", out, *flags)
     assert ran.status == 0, ran.stderr
     return out
+
+
+@pytest.fixture(scope="session")
+def forgetful(taught, data, tmp_path_factory):
+    """`taught`, once it has forgotten the forget rows."""
+    out = tmp_path_factory.mktemp("forgetful") / "model"
+    flags = ["--forget", data / "forget.jsonl", "--retain", data / "retain.jsonl", "--lr", 1e-3]
+    ran = tllm("unlearn", "--model", taught, "--out", out, *flags, "--max-perplexity-ratio", 9)
+    assert ran.status == 0, ran.stderr
+    return out
+
+
+@pytest.fixture(scope="session")
+def edited(tiny, tmp_path_factory):
+    """A tiny GPT-2 with the facts."""
+    root = tmp_path_factory.mktemp("edited")
+    facts = write_rows(root / "facts.jsonl", FACTS)
+    ran = tllm("edit", "--model", tiny(), "--facts", facts, "--out", root / "model")
+    assert ran.status == 0, ran.stderr
+    return root / "model"

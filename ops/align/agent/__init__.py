@@ -2,12 +2,13 @@
 
 from tllm.ops.align.agent.job import play, show_trees, teach_agent
 from tllm.ops.align.agent.settings import AgentSettings, PlaySettings
-from tllm.ops.core.options import RunOptions
+from tllm.ops.core.options import KeepSettings, RunOptions
 from tllm.ops.core.results import Result
 from tllm.ops.core.training.settings import TrainSettings
 
 __all__ = [
     "AgentSettings",
+    "KeepSettings",
     "PlaySettings",
     "Result",
     "RunOptions",

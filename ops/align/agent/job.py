@@ -21,7 +21,7 @@ from tllm.ops.core.errors import InputError, check_choice
 from tllm.ops.core.lifecycle.memory import to_read
 from tllm.ops.core.lifecycle.operation import operation, planned
 from tllm.ops.core.lifecycle.outputs import output_file, publish_file
-from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
+from tllm.ops.core.options import DEFAULT_MODEL, KeepSettings, RunOptions
 from tllm.ops.core.progress import warn
 from tllm.ops.core.results import Result
 from tllm.ops.core.settings import Data, Emit, Flag, MainModel, ModelName, Place
@@ -102,6 +102,7 @@ def teach_agent(
     env: Annotated[object, Flag("ENV")] = None,
     settings: AgentSettings = AgentSettings(),
     training: TrainSettings = TrainSettings(),
+    keeping: KeepSettings = KeepSettings(),
     options: RunOptions = RunOptions(),
     force: bool = False,
     resume: bool = False,

@@ -71,6 +71,7 @@ class Teaching(TrainingMethod):
             self._inner.data,
             self._inner.working_set,
         )
+        self.lessons = self._inner.lessons
         self.settings = self._inner.settings | {"method": settings.method}
         self.sizes = self._inner.sizes | {
             "episodes": len(episodes),

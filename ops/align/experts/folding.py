@@ -9,7 +9,7 @@ from tllm.ops.align.experts.mixing import load_mixer
 from tllm.ops.align.experts.settings import Mixture
 from tllm.ops.core.checkpoints.files import Checkpoint, open_checkpoint
 from tllm.ops.core.lifecycle.memory import to_read
-from tllm.ops.core.lifecycle.method import Findings, Method
+from tllm.ops.core.lifecycle.method import Findings
 from tllm.ops.core.models.forward import final_states
 from tllm.ops.core.models.loading import load_model, stored_weights, weights_dtype
 from tllm.ops.core.models.model import Model
@@ -21,6 +21,7 @@ from tllm.ops.core.progress import warn
 from tllm.ops.core.storage.publishing import Workspace
 from tllm.ops.core.text.seed_prompts import TEXT_STARTS
 from tllm.ops.core.text.tokens import Encoder
+from tllm.ops.core.training.mending import Mendable
 
 
 @torch.no_grad()
@@ -30,7 +31,7 @@ def _probe(model: Model) -> torch.Tensor:
     return model.logits(final_states(model, tree)).log_softmax(1).cpu()
 
 
-class Folding(Method[Checkpoint]):
+class Folding(Mendable):
     """Writes a router-free blend, and measures its largest error in log-probability."""
 
     def __init__(

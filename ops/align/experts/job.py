@@ -16,7 +16,7 @@ from tllm.ops.core.lifecycle.method import carry_out
 from tllm.ops.core.lifecycle.operation import operation, planned
 from tllm.ops.core.lifecycle.outputs import open_for_output, output_folder
 from tllm.ops.core.lifecycle.plots import plot_file
-from tllm.ops.core.options import RunOptions
+from tllm.ops.core.options import KeepSettings, RunOptions
 from tllm.ops.core.results import Result
 from tllm.ops.core.settings import DataFile, Flag, ModelName, Place, Plot
 from tllm.ops.core.storage.lineage import read_lineage
@@ -71,6 +71,7 @@ def export_mixture(
     out: Place,
     *,
     mixture: Literal["soup", "experts"] = "soup",
+    keeping: KeepSettings = KeepSettings(),
     options: RunOptions = RunOptions(),
     force: bool = False,
 ) -> Result:
@@ -86,8 +87,10 @@ def export_mixture(
     destination = output_folder(out, [model, bundle.base.folder], force=force)
     inherit(map(step_folder, read_lineage(bundle.folder).steps))
     from tllm.ops.align.experts.folding import Folding
+    from tllm.ops.core.training.mending import Protected
 
-    return carry_out(Folding(bundle, point, mixture, options), destination, options)
+    method = Protected(Folding(bundle, point, mixture, options), options)
+    return carry_out(method, destination, options)
 
 
 @operation("align experts sweep", _SWEPT, one_process=True)

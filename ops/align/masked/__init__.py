@@ -2,8 +2,15 @@
 
 from tllm.ops.align.masked.job import teach_stopping
 from tllm.ops.align.masked.settings import MaskedSettings
-from tllm.ops.core.options import RunOptions
+from tllm.ops.core.options import KeepSettings, RunOptions
 from tllm.ops.core.results import Result
 from tllm.ops.core.training.settings import TrainSettings
 
-__all__ = ["MaskedSettings", "Result", "RunOptions", "TrainSettings", "teach_stopping"]
+__all__ = [
+    "KeepSettings",
+    "MaskedSettings",
+    "Result",
+    "RunOptions",
+    "TrainSettings",
+    "teach_stopping",
+]

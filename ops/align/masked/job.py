@@ -4,7 +4,7 @@ from tllm.ops.align.masked.claims import LABELLED
 from tllm.ops.align.masked.rows import check_both_kinds, split
 from tllm.ops.align.masked.settings import DEFAULT_MASKED_MODEL, MaskedSettings
 from tllm.ops.core.lifecycle.operation import operation
-from tllm.ops.core.options import RunOptions
+from tllm.ops.core.options import KeepSettings, RunOptions
 from tllm.ops.core.results import Result
 from tllm.ops.core.settings import Data, MainModel, Place
 from tllm.ops.core.training.job import TRAINING_METRICS, open_job
@@ -33,6 +33,7 @@ def teach_stopping(
     eval_data: Data | None = None,
     settings: MaskedSettings = MaskedSettings(),
     training: TrainSettings = TrainSettings(),
+    keeping: KeepSettings = KeepSettings(),
     options: RunOptions = RunOptions(),
     force: bool = False,
     resume: bool = False,

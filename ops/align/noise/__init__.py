@@ -2,8 +2,15 @@
 
 from tllm.ops.align.noise.job import tolerate_noise
 from tllm.ops.align.noise.settings import NoiseSettings
-from tllm.ops.core.options import RunOptions
+from tllm.ops.core.options import KeepSettings, RunOptions
 from tllm.ops.core.results import Result
 from tllm.ops.core.training.settings import TrainSettings
 
-__all__ = ["NoiseSettings", "Result", "RunOptions", "TrainSettings", "tolerate_noise"]
+__all__ = [
+    "KeepSettings",
+    "NoiseSettings",
+    "Result",
+    "RunOptions",
+    "TrainSettings",
+    "tolerate_noise",
+]

@@ -4,7 +4,7 @@ from tllm.ops.align.noise.claims import ITEMS
 from tllm.ops.align.noise.settings import NoiseSettings
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.lifecycle.operation import operation
-from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
+from tllm.ops.core.options import DEFAULT_MODEL, KeepSettings, RunOptions
 from tllm.ops.core.results import Result
 from tllm.ops.core.settings import Data, MainModel, Place
 from tllm.ops.core.text.samples import hold_out
@@ -28,6 +28,7 @@ def tolerate_noise(
     eval_data: Data | None = None,
     settings: NoiseSettings = NoiseSettings(),
     training: TrainSettings = TrainSettings(),
+    keeping: KeepSettings = KeepSettings(),
     options: RunOptions = RunOptions(),
     force: bool = False,
     resume: bool = False,

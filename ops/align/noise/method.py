@@ -11,6 +11,7 @@ from tllm.ops.align.noise.claims import accuracy_claim
 from tllm.ops.align.noise.items import SUPPLIED, Item, Noiser, label_sets
 from tllm.ops.align.noise.settings import NoiseSettings
 from tllm.ops.align.noise.tolerance import answer_all, by_kind, summary
+from tllm.ops.core.keeping.lessons import Lessons
 from tllm.ops.core.lifecycle.method import Findings
 from tllm.ops.core.models.likelihood import OutputSpec
 from tllm.ops.core.models.model import Model
@@ -96,6 +97,7 @@ class NoiseTolerance(TrainingMethod):
         examples = [self._noiser.example(item, closed=True) for item in [*items, *held_out]]
         self.plan = make_plan(job.settings, _DEFAULTS, job.checkpoint.architecture, len(items))
         self.settings = words.settings | settings.model_dump()
+        self.lessons = Lessons([item.sample for item in items])
         self.working_set = WorkingSet(examples, per_row=2 + settings.contrasts, logits=5)
         self.data = [[e.tokens for e in examples], [(item.task, item.noisy) for item in items]]
         tasks = len({item.task for item in items})

@@ -12,7 +12,7 @@ from tllm.ops.core.checkpoints.files import ModelFiles, as_checkpoint
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.settings import Place
-from tllm.ops.core.storage.lineage import Claim, Step
+from tllm.ops.core.storage.lineage import Claim, Retirement, Step
 from tllm.ops.core.storage.provenance import note_input, read_input
 
 if TYPE_CHECKING:
@@ -58,6 +58,22 @@ class Case:
     baseline: Any = None  # what the check's `baseline` returned
     later: Sequence["Case"] = ()  # those of later steps
     traceable: bool = True  # whether it was made on weights that the lineage names
+    retiring: frozenset[int] = frozenset()  # rows that the running step's data contradicts
+
+    @property
+    def retirements(self) -> list[tuple[int, Retirement]]:
+        """By the number of the step that made each, among those that led to `source`."""
+        return [
+            (number, found)
+            for number, step in enumerate(self.source.lineage.steps, 1)
+            for found in step.retired
+            if (found.step, found.check) == (self.number, self.claim.check) and number > self.number
+        ]
+
+    @property
+    def left_out(self) -> frozenset[int]:
+        """The rows of `given` that the claim no longer covers."""
+        return self.retiring.union(*(found.rows for _, found in self.retirements))
 
     @property
     def settings(self) -> dict[str, Any]:

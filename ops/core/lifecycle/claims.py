@@ -41,7 +41,9 @@ def stated_formatter(model: "Model", case: Case) -> Formatter:
 def given_examples(model: "Model", case: Case, *, closed: bool = False) -> Sequence[Example]:
     """The samples of --with, worded as the step worded them. 0.1.0 also trimmed them."""
     is_trimmed = case.step is not None and case.step.wording is None
-    samples = list(map(Sample.trimmed, case.given)) if is_trimmed else case.given
+    left_out = case.left_out
+    samples = [sample for at, sample in enumerate(case.given) if at not in left_out]
+    samples = list(map(Sample.trimmed, samples)) if is_trimmed else samples
     return stated_formatter(model, case).examples(samples, closed=closed)
 
 

@@ -1,6 +1,7 @@
 """A lineage's claims, and what an audit finds of each. No torch here."""
 
 import pkgutil
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import import_module
@@ -12,13 +13,22 @@ from tllm.ops.core.checkpoints.files import ModelFiles
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.lifecycle.checks import CHECKS, JUDGES, Case, KeyNeed, Measured, Ruling, Status
 from tllm.ops.core.options import RunOptions
+from tllm.ops.core.reading import ReadOptions, reading
+from tllm.ops.core.storage.provenance import Provenance
+
+# A lineage may come from a stranger, with any values in it.
+DAMAGE = (InputError, KeyError, TypeError, ValueError, IndexError, RecursionError)
 
 
 @cache
 def import_checks() -> None:
-    """Each package, top-level module and `claims` module of tllm.ops. A lineage names none."""
+    """The modules of tllm.ops that register checks and keepers. A lineage names none."""
     for _, name, is_package in pkgutil.walk_packages(tllm.ops.__path__, "tllm.ops."):
-        if is_package or name.count(".") == 2 or name.endswith(".claims"):
+        if (
+            is_package
+            or name.count(".") == 2
+            or name.endswith((".claims", ".keeping", ".perplexity"))
+        ):
             import_module(name)
 
 
@@ -32,6 +42,11 @@ class Entry(Case):
     note: str = ""
     broken_by: str | None = None
     trail: dict[str, float] = field(default_factory=dict)  # its value by stage, latest first
+    read: Provenance = field(default_factory=Provenance)  # the records of `given`
+
+    @property
+    def name(self) -> str:
+        return f"step {self.number}'s {self.claim.check}"
 
     @property
     def then(self) -> float | None:
@@ -80,6 +95,10 @@ class Entry(Case):
         """Learn what it needs from its check, or why it cannot be measured."""
         if self.claim.check in JUDGES:
             return
+        for number, found in self.retirements:
+            if not found.rows:
+                self.status, self.note = "superseded", f"step {number} retired it: {found.reason}"
+                return
         if (check := CHECKS.get(self.claim.check)) is None:
             return self.skip("this release has no such check")
         self.need = None if check.kept in self.claim.files else check.needs
@@ -98,7 +117,22 @@ class Entry(Case):
     def row(self) -> dict[str, Any]:
         found = {"step": self.number, "check": self.claim.check, "status": self.status}
         found |= {"then": self.then, "now": self.now}
-        return found | {"broken_by": self.broken_by, "note": self.note or None}
+        note = "; ".join(filter(None, [self.note, *self._history()]))
+        return found | {"broken_by": self.broken_by, "note": note or None}
+
+    def _history(self) -> list[str]:
+        """What later steps did that changes the meaning of its value."""
+        notes = [f"step {n} retired {len(x.rows)} row(s)" for n, x in self.retirements if x.rows]
+        for number, step in enumerate(self.source.lineage.steps, 1):
+            tests = step.settings.get("replayed_tests")
+            if isinstance(tests, list) and [self.number, self.claim.check] in tests:
+                notes.append(f"step {number} trained on its test prompts")
+        return notes * (self.status != "superseded")
+
+
+def worded_as_then(case: Case) -> AbstractContextManager[None]:
+    """Within it, rows become tokens as they did in the claim's step."""
+    return reading(ReadOptions(**(case.step and case.step.wording) or {"special_tokens": "spell"}))
 
 
 def list_claims(source: ModelFiles, options: RunOptions) -> list[Entry]:

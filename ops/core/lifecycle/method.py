@@ -17,7 +17,7 @@ from tllm.ops.core.ranks import rank
 from tllm.ops.core.reading import read_options
 from tllm.ops.core.results import Requirement, Result, unmet
 from tllm.ops.core.storage import private_data, provenance, state
-from tllm.ops.core.storage.lineage import Claim, new_step, write_lineage
+from tllm.ops.core.storage.lineage import Claim, Retirement, new_step, write_lineage
 from tllm.ops.core.storage.publishing import Workspace, workspace
 
 Saved = TypeVar("Saved", bound=ModelFiles | Origin)
@@ -33,7 +33,8 @@ class Findings:
     goals: Sequence[Requirement] = ()  # they fail the run, unless --require bounds that metric
     files: Mapping[str, str] = field(default_factory=dict)  # details that are paths in the output
     private: Mapping[str, bytes] = field(default_factory=dict)  # files for the state folder
-    retired: Retired | None = None
+    retired: Retired | None = None  # stored facts that the output must not carry
+    retirements: Sequence[Retirement] = ()
     bypassed_ledgers: Sequence[str] = ()
 
 
@@ -116,7 +117,7 @@ def _publish(
     step = new_step(call.command, method.settings, options.seed, *hashes, claims)
     notes = _privacy_notes(source, found.bypassed_ledgers)
     wording = read_options().wording | {"date": provenance.run_date()}
-    step = step.model_copy(update={"wording": wording, **notes})
+    step = step.model_copy(update={"wording": wording, "retired": [*found.retirements], **notes})
     if isinstance(source, ModelFiles):
         make_publishable(space.staged, source, found.retired)
     provenance.keep_provenance(step)

@@ -11,9 +11,10 @@ from tllm.ops.core.progress import warn
 from tllm.ops.core.reading import ReadOptions, read_options, reading
 from tllm.ops.core.settings import Place
 from tllm.ops.core.storage.lineage import Claim
-from tllm.ops.core.storage.provenance import Input, kept_inputs, recording
+from tllm.ops.core.storage.provenance import Input, Provenance, kept_inputs, recording
 
 _ANY_KEY = "key"
+_Read = tuple[Any, str | None, Provenance]  # the data, its fingerprint and its records
 NewEntry = Callable[[Claim], Entry]
 
 
@@ -35,38 +36,39 @@ def _give_key(need: KeyNeed[Any], place: Place, entries: list[Entry], new: NewEn
         entry.prepare()
 
 
-def _read(need: Need[Any], place: Place, remembered: Input | None) -> tuple[Any, str | None]:
-    """The data, and its fingerprint. It is read as its step read it, unless the user says how."""
+def _read(need: Need[Any], place: Place, remembered: Input | None) -> _Read:
+    """It is read as its step read it, unless the user says how."""
     options = read_options()
     if remembered and options == ReadOptions():
         options = remembered.read_options()
     with recording() as found, reading(options):
         content = need.read(place)
     if need.fingerprint:
-        return content, need.fingerprint(content)
-    return content, None if need.runs_code else found.fingerprint
+        return content, need.fingerprint(content), found
+    return content, None if need.runs_code else found.fingerprint, found
 
 
 def _remembered(entry: Entry) -> Input | None:
     return kept_inputs(entry.step).get(entry.need.name) if entry.step and entry.need else None
 
 
-def _find(entry: Entry, need: Need[Any], entries: list[Entry], new: NewEntry) -> None:
-    """Look where the step found it, if it ran on this machine."""
+def _find(entry: Entry, need: Need[Any], entries: list[Entry], new: NewEntry) -> str | None:
+    """Look where the step found it, if it ran on this machine. Says why that failed."""
     remembered = _remembered(entry)
     if need.runs_code or not (remembered and remembered.path):
-        return
+        return None
     try:
         if isinstance(need, KeyNeed):
             _give_key(need, remembered.path, entries, new)
         elif (found := _read(need, remembered.path, remembered))[1] == remembered.fingerprint:
             for other in entries:
                 if other.number == entry.number and other.need is need:
-                    other.given = found[0]
+                    other.given, _, other.read = found
         else:
-            warn(f"{remembered.path} has changed since step {entry.number} read it.")
+            return f"{remembered.path} has changed since step {entry.number} read it."
     except TllmError as error:
-        warn(f"Step {entry.number}'s {need.name} is not where it was. {first_line(error)}")
+        return f"Step {entry.number}'s {need.name} is not where it was. {first_line(error)}"
+    return None
 
 
 def _give_data(need: Need[Any], label: str, place: Place, entries: Sequence[Entry]) -> None:
@@ -77,7 +79,7 @@ def _give_data(need: Need[Any], label: str, place: Place, entries: Sequence[Entr
             f"--with {name}: steps {' and '.join(str(e.number) for e in wanting)} each have their "
             f"own. Say which, as in --with {name}@{wanting[0].number}={place}."
         )
-    content, fingerprint = _read(need, place, next(map(_remembered, wanting), None))
+    content, fingerprint, read = _read(need, place, next(map(_remembered, wanting), None))
     if not wanting:
         warn(f"No claim needs --with {label}, so it was not used.")
     for entry in (entry for entry in wanting if entry.given is None and entry.status is None):
@@ -86,13 +88,16 @@ def _give_data(need: Need[Any], label: str, place: Place, entries: Sequence[Entr
             entry.skip(f"this is not the data of step {entry.number}: it has other records")
             warn(f"{place} is not the {name} data that step {entry.number} read.")
         else:
-            entry.given, entry.verified = content, remembered is not None
+            entry.given, entry.verified, entry.read = content, remembered is not None, read
 
 
-def supply(entries: list[Entry], given: Mapping[str, Place], new: NewEntry) -> None:
+def supply(
+    entries: list[Entry], given: Mapping[str, Place], new: NewEntry, *, quiet: bool = False
+) -> None:
     """Hand each claim what it needs, or say what is lacking. A name for one step wins.
 
-    `new` makes the entry for a claim that a key brings.
+    `new` makes the entry for a claim that a key brings. With `quiet`, data that has moved gets
+    only the claim's note.
     """
     for label, place in sorted(given.items(), key=lambda pair: "@" not in pair[0]):
         if (name := label.partition("@")[0]) not in (names := [*NEEDS, _ANY_KEY]):
@@ -105,7 +110,8 @@ def supply(entries: list[Entry], given: Mapping[str, Place], new: NewEntry) -> N
     for entry in entries:
         if not (need := entry.need) or entry.status or entry.given is not None:
             continue
-        _find(entry, need, entries, new)
+        if (failure := _find(entry, need, entries, new)) and not quiet:
+            warn(failure)
         if entry.given is None:
             several = len({other.number for other in entries if other.need is need}) > 1
             entry.skip(f"needs --with {need.name}{f'@{entry.number}' * several}={need.metavar}")

@@ -12,7 +12,7 @@ from typing import Any, Literal, ParamSpec, get_origin
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from tllm.ops.core.errors import InputError, refuse_all
-from tllm.ops.core.options import RunOptions
+from tllm.ops.core.options import KeepSettings, RunOptions
 from tllm.ops.core.progress import collecting_warnings
 from tllm.ops.core.ranks import world_size
 from tllm.ops.core.results import Requirement, Result, parse_requirements, unmet
@@ -30,6 +30,7 @@ _USUAL = {
     "emit": "Called with each row of output, in order.",
     "settings": "The method's settings.",
     "training": "The length, learning rate and other settings of training.",
+    "keeping": "Whether to keep earlier steps' claims, and what that needs.",
     "options": "The seed, the device, requirements and the other options of every operation.",
     "force": "Replace an output that tllm wrote.",
     "resume": "Continue an interrupted run.",
@@ -43,6 +44,7 @@ class Call:
     command: str
     metrics: tuple[str, ...]
     requirements: list[Requirement]
+    keeping: KeepSettings
 
 
 _current: ContextVar[Call] = ContextVar("call")
@@ -102,7 +104,8 @@ def operation(
             options: RunOptions = bound.arguments["options"]
             if options.device_map:
                 _check_device_map(command, options.device, one_device)
-            call = Call(command, names, parse_requirements(options.require, names))
+            keeping = bound.arguments.get("keeping", KeepSettings())
+            call = Call(command, names, parse_requirements(options.require, names), keeping)
             token = _current.set(call)
             try:
                 with collecting_warnings() as warnings, recording() if records else nullcontext():

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +23,7 @@ class OutputSpec:
     log_probs: bool = True
     layers: tuple[int, ...] = ()  # these blocks' outputs
     whole: bool = False  # log-probabilities of the whole vocabulary, on a last axis
+    top: int = 0  # if set, `summary` with that many of the likeliest tokens, on a last axis
 
 
 LOG_PROBS = OutputSpec()
@@ -29,6 +31,19 @@ LOG_PROBS = OutputSpec()
 
 def log_probs(logits: Tensor, labels: Tensor) -> Tensor:
     return -nn.functional.cross_entropy(logits, labels, reduction="none")
+
+
+def margins(logits: Tensor, labels: Tensor) -> Tensor:
+    """Positive where greedy decoding gives the label."""
+    rivals = logits.scatter(1, labels[:, None], -torch.inf).amax(1)
+    return logits.gather(1, labels[:, None])[:, 0] - rivals
+
+
+def summary(logits: Tensor, labels: Tensor, top: int) -> Tensor:
+    """[tokens, 2 + 2 top]: the label's log-probability and margin, then the top values and ids."""
+    found = (scores := logits.log_softmax(1)).topk(top)
+    own = torch.stack([scores.gather(1, labels[:, None])[:, 0], margins(logits, labels)], 1)
+    return torch.cat([own, found.values, found.indices.float()], 1)
 
 
 def run_examples(
@@ -46,6 +61,7 @@ def run_examples(
         final = final_states(model, tree)
         logits = model.logits(final[[path[at - 1] for path, at in places]])
         labels = torch.tensor([label for example in examples for label in example.labels])
+        score = partial(summary, top=wanted.top) if wanted.top else score
         scores = logits.log_softmax(1) if wanted.whole else score(logits, labels.to(logits.device))
     if wanted.layers:
         nodes = [path[at] for path, at in places]

@@ -45,6 +45,15 @@ class Claim(Stored):
     goal: float | None = None  # the worst value that the step set out to reach
 
 
+class Retirement(Stored):
+    """An earlier step's claim that this step's data contradicts."""
+
+    step: int  # from 1
+    check: str
+    reason: str
+    rows: list[int] = []  # of the claim's data, from 0; none means the whole claim
+
+
 class Step(Stored):
     """One operation."""
 
@@ -60,6 +69,7 @@ class Step(Stored):
     wording: dict[str, Any] | None = None  # how its rows became tokens; 0.1.0 also trimmed them
     bypassed_ledgers: list[str] = []  # ids of those whose data it read without privacy
     unknown_ledgers: list[str] = []  # earlier steps', whose data its machine could not recognise
+    retired: list[Retirement] = []
 
 
 class Lineage(Stored):

@@ -151,6 +151,11 @@ class Workspace:
         """What --resume needs. It outlives a run that does not finish."""
         return self.root / "progress"
 
+    @property
+    def scratch(self) -> Path:
+        """For checkpoints on the way to the output. It goes when the run ends."""
+        return self.root / "scratch"
+
     def discard_progress(self) -> None:
         shutil.rmtree(self.progress, ignore_errors=True)
 
@@ -196,7 +201,7 @@ def workspace(out: Path, *, force: bool, needed_bytes: int = 0) -> Iterator[Work
         previous = space.root / "previous"
         if previous.exists() and not out.exists():  # killed between the two renames
             previous.rename(out)
-        for leftover in (previous, space.staged):
+        for leftover in (previous, space.staged, space.scratch):
             shutil.rmtree(leftover, ignore_errors=True)
         if out.exists():  # only trying shows a bind mount within one file system
             try:
@@ -214,7 +219,8 @@ def workspace(out: Path, *, force: bool, needed_bytes: int = 0) -> Iterator[Work
         space.staged.mkdir()
         yield space
     finally:
-        shutil.rmtree(space.staged, ignore_errors=True)
+        for leftover in (space.staged, space.scratch):
+            shutil.rmtree(leftover, ignore_errors=True)
         for folder in (*space.progress.glob("*"), space.progress):
             with suppress(OSError):
                 folder.rmdir()

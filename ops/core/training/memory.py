@@ -3,15 +3,17 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 from tllm.ops.core import ranks
 from tllm.ops.core.checkpoints.files import Checkpoint
 from tllm.ops.core.lifecycle.memory import Footprint
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.text.examples import Example
+from tllm.ops.core.text.samples import subsample
 from tllm.ops.core.training.frozen_base import base_type, is_streamed, quantised_size
 from tllm.ops.core.training.parallel import wants_sharding
-from tllm.ops.core.training.parameters import linear_layers
+from tllm.ops.core.training.parameters import tuned_layers
 from tllm.ops.core.training.settings import TrainPlan
 
 _NF4_BYTES = 0.52  # of a weight, with its share of the scales
@@ -28,6 +30,12 @@ class WorkingSet:
     models: int = 1  # that it holds at once
     others: Sequence[Checkpoint] = ()  # models that it reads at another time
 
+    def step_tokens(self, plan: TrainPlan) -> float:
+        """About how many a step reads."""
+        lengths = [len(example.tokens) for example in subsample(self.examples, 256)]
+        rows = min(plan.batch_size * self.per_row, len(self.examples) * self.per_row)
+        return rows * fmean(lengths) if lengths else plan.micro_batch_tokens
+
     def tokens(self, plan: TrainPlan) -> tuple[int, int]:
         """In the largest micro-batch: all, and those that are scored."""
         if not self.examples:
@@ -43,7 +51,7 @@ class WorkingSet:
 def tuned_size(model: Footprint, plan: TrainPlan) -> int:
     if not (plan.lora_rank or plan.modules):
         return model.parameters
-    layers = linear_layers(model.net, model.shape, plan.modules)
+    layers = tuned_layers(model.net, model.shape, plan)
     shapes = [model.net.get_submodule(name).weight.shape for name in layers]
     return sum(plan.lora_rank * sum(shape) or math.prod(shape) for shape in shapes)
 

@@ -2,7 +2,8 @@
 
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -36,6 +37,13 @@ def linear_layers(net: Any, shape: Architecture, ends: tuple[str, ...] = ()) -> 
     return [name for name in names if not ends or f".{name}".endswith(suffixes)]
 
 
+def tuned_layers(net: Any, shape: Architecture, plan: TrainPlan) -> list[str]:
+    """The plan's linear layers, without the frozen blocks' unless it names no others."""
+    names = linear_layers(net, shape, plan.modules)
+    frozen = tuple(f"{block}." for block in shape.blocks[: plan.frozen_layers])
+    return [name for name in names if not name.startswith(frozen)] or names
+
+
 def lora_config(net: Any, shape: Architecture, plan: TrainPlan) -> Any:
     from peft import LoraConfig
 
@@ -43,7 +51,7 @@ def lora_config(net: Any, shape: Architecture, plan: TrainPlan) -> Any:
         task_type=None if shape.is_encoder else "CAUSAL_LM",
         r=plan.lora_rank,
         lora_alpha=_SCALE * plan.lora_rank,
-        target_modules=linear_layers(net, shape, plan.modules),
+        target_modules=tuned_layers(net, shape, plan),
         fan_in_fan_out=shape.transposed,
     )
 
@@ -61,26 +69,41 @@ def unfreeze(net: Any, shape: Architecture, plan: TrainPlan, seed: int) -> None:
         for parameter in net.parameters():
             parameter.data = parameter.data.float() if parameter.requires_grad else parameter.data
     elif plan.modules:
-        for name in linear_layers(net, shape, plan.modules):
+        for name in tuned_layers(net, shape, plan):
             net.get_submodule(name).weight.requires_grad_()
     else:
         net.requires_grad_()
-        _freeze_unused(net)
+        _freeze_unused(net, shape.blocks[: plan.frozen_layers])
     net.eval()  # dropout would blur every comparison with the starting model
 
 
-@torch.enable_grad()
-def _freeze_unused(net: Any) -> None:
-    """What text never reaches, such as a vision tower, must stay as it is: noise would move it."""
-    tokens = torch.arange(3, 7, device=net.get_input_embeddings().weight.device)[None]
-    waiting, seen = [net.eval()(input_ids=tokens, use_cache=False).logits.grad_fn], set()
+def _reached(value: Tensor) -> set[int]:
+    """The ids of the parameters that it depends on."""
+    waiting, seen = [value.grad_fn], set()
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
-    used = {id(node.variable) for node in seen if hasattr(node, "variable")}
+    return {id(node.variable) for node in seen if hasattr(node, "variable")}
+
+
+@torch.enable_grad()
+def _freeze_unused(net: Any, frozen: Sequence[str]) -> None:
+    """What text never reaches, such as a vision tower, must stay as it is: noise would move it.
+
+    So must the `frozen` blocks, and the embeddings that they read.
+    """
+    tokens = torch.arange(3, 7, device=net.get_input_embeddings().weight.device)[None]
+    still = {id(p) for block in frozen for p in net.get_submodule(block).parameters()}
+
+    def note(_: object, inputs: object, output: Any) -> None:
+        still.update(_reached(output if isinstance(output, Tensor) else output[0]))
+
+    with net.get_submodule(frozen[-1]).register_forward_hook(note) if frozen else nullcontext():
+        used = _reached(net.eval()(input_ids=tokens, use_cache=False).logits)
     for name, parameter in net.named_parameters():
-        parameter.requires_grad_(id(parameter) in used or bool(_ROUTED.search(name)))
+        is_used = id(parameter) in used or bool(_ROUTED.search(name))
+        parameter.requires_grad_(is_used and id(parameter) not in still)
 
 
 def lora_updates(tuned: Mapping[str, Tensor], shape: Architecture) -> dict[str, "LoraUpdate"]:

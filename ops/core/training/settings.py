@@ -92,6 +92,7 @@ class TrainPlan:
     modules: tuple[str, ...]  # ends of the names of the linear layers to tune; none means all
     micro_batch_tokens: int
     base_dtype: BaseDtype = "auto"
+    frozen_layers: int = 0  # the lowest blocks, which stay as they are with all that they read
 
     @classmethod
     def constant(cls, steps: int, lr: float) -> "TrainPlan":

@@ -165,6 +165,7 @@ class TrainableModel:
         """The whole batch's reading, with no gradient. Progress is shown if it has a `task`."""
         counts, device = [len(example.scored) for example in examples], self.model.device
         entries = [self.model.architecture.vocabulary] * wanted.whole
+        entries += [2 + 2 * wanted.top] * bool(wanted.top)
         scores = torch.zeros(sum(counts), *entries, device=device)
         states = scores.new_zeros(len(scores), len(wanted.layers), self.model.architecture.width)
         found = ModelOutput(list(range(len(examples))), scores.split(counts), states.split(counts))

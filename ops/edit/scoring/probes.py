@@ -17,8 +17,9 @@ Asking = Literal[
     "efficacy", "paraphrase", "prefix", "system_prompt", "later_turn", "lower_case", "typo"
 ]
 LookAlike = Literal["neighbor", "other", "untaught"]
+ASKING = get_args(Asking)
 RATES = (
-    *get_args(Asking),
+    *ASKING,
     "locality",
     "first_token_locality",
     "leaks_to_others",

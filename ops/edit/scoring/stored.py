@@ -12,7 +12,7 @@ from tllm.ops.core.models.scoring import top_tokens
 from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.text.windows import prefixes
 from tllm.ops.edit.facts.prompts import PromptBuilder
-from tllm.ops.edit.facts.records import Fact
+from tllm.ops.edit.facts.records import Fact, FactKey
 from tllm.ops.edit.history import facts_version, stored_facts, stored_probe
 from tllm.ops.edit.scoring.evaluation import Baseline, Judge, ask
 from tllm.ops.edit.scoring.first_tokens import starts_right
@@ -46,7 +46,7 @@ def _by_first_tokens(case: Case, model: Model, builder: PromptBuilder) -> Iterat
     if name == "edit.efficacy":
         found = starts_right(model, list(map(builder.word, facts)), "Facts")
     elif name == "edit.prefix":
-        behind = list(map(builder.word, facts, _prefixes(case, model, rows)))
+        behind = list(map(builder.word, facts, stored_prefixes(case, model, rows)))
         found = starts_right(model, behind, "Behind other text")
     elif name == "edit.paraphrase":
         reworded = [
@@ -68,7 +68,7 @@ def _listed(outcome: bool | list[bool]) -> list[bool]:
     return outcome if isinstance(outcome, list) else [outcome]
 
 
-def _prefixes(case: Case, model: Model, rows: Sequence[Row]) -> list[str]:
+def stored_prefixes(case: Case, model: Model, rows: Sequence[Row]) -> list[str]:
     """One for each fact."""
     texts = prefixes(held_out_text(model, case), SCORED_PREFIXES, Encoder(model.tokenizer))
     return [texts[row.get("position", at) % len(texts)] for at, row in enumerate(rows)]
@@ -81,7 +81,9 @@ def _by_replies(case: Case, model: Model, builder: PromptBuilder) -> Iterator[_C
     kinds = kinds_in(name, any(row["kind"] == "neighbor" for _, row in stored))
     stored = [(index, row) for index, row in stored if row["kind"] in kinds]
     if name == "prefix":
-        probes = prefixed(facts, _prefixes(case, model, rows), builder, [at for at, _ in stored])
+        probes = prefixed(
+            facts, stored_prefixes(case, model, rows), builder, [at for at, _ in stored]
+        )
     else:
         probes = [stored_probe(row, index) for index, row in stored]
     builder.check([facts[at] for at in dict.fromkeys(at for at, _ in stored)])
@@ -93,14 +95,18 @@ def _by_replies(case: Case, model: Model, builder: PromptBuilder) -> Iterator[_C
         yield _Compared(facts[index], then, judge.outcome(probe, reply, old).counts_in(name))
 
 
-def measure_rate(model: Model, case: Case) -> Measured:
-    """A prompt that a later edit gave a new target was changed on purpose, and is left out."""
-    replaced = {
+def replaced_later(case: Case) -> set[FactKey]:
+    return {
         fact.key
         for other in case.later
         if other.claim.check == "edit.efficacy" and "facts" in other.files
         for fact in stored_facts(other.files["facts"])
     }
+
+
+def measure_rate(model: Model, case: Case) -> Measured:
+    """A prompt that a later edit gave a new target was changed on purpose, and is left out."""
+    replaced = replaced_later(case)
     encoder, chat = Encoder(model.tokenizer), case.settings.get("chat")
     builder = PromptBuilder(encoder, model.architecture.context, chat)
     measure = _by_first_tokens if facts_version(case.claim) == 1 else _by_replies

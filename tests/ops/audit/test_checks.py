@@ -56,7 +56,8 @@ def undone(folder, copy, original):
 
 def test_finding_the_checks_imports_nothing_slow():
     code = (
-        "import sys; from tllm.ops.core.lifecycle.entries import CHECKS, import_checks; import_checks(); "
+        "import sys; from tllm.ops.core.lifecycle.entries import CHECKS, import_checks; "
+        "import_checks(); "
         "print('masked.auroc' in CHECKS, *{'torch', 'scipy', 'PIL'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["True"]

@@ -1,0 +1,1 @@
+"""What it takes to keep a lineage's claims while its weights change."""
