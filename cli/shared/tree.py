@@ -1,6 +1,7 @@
 """The tree of commands. A branch is built when it is entered, so `--help` imports little."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import typer
@@ -62,18 +63,34 @@ def group_class(commands: Sequence[Command], parent: str = "") -> type[TyperGrou
     return Group
 
 
+def _command_class(bare: Mapping[str, str]) -> type[SectionedCommand]:
+    """The parser has no flags whose value is optional, so those in `bare` are given theirs."""
+
+    class Leaf(SectionedCommand):
+        def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+            filled = [
+                f"{word}={bare[word]}" if word in bare and following.startswith("-") else word
+                for word, following in pairwise([*args, "-"])
+            ]
+            return super().parse_args(ctx, filled)
+
+    return Leaf
+
+
 def _build(command: Command, commands: Sequence[Command]) -> Any:
     is_group = any(other.name.startswith(f"{command.name} ") for other in commands)
-    callback = None
+    callback, bare = None, {}
     if command.operation:
         from tllm.cli.shared.execute import Executor
 
-        callback = Executor(command).callback(is_group=is_group)
+        executor = Executor(command)
+        callback = executor.callback(is_group=is_group)
+        bare = {f"--{s.name}": s.shape.flag.bare for s in executor.settings if s.shape.flag.bare}
     app = typer.Typer(add_completion=False, rich_markup_mode=None)
     name = command.name.rpartition(" ")[2]
     texts: dict[str, Any] = {"help": help_text(command), "short_help": command.first_sentence}
     if callback and not is_group:
-        app.command(name, cls=SectionedCommand, **texts)(callback)
+        app.command(name, cls=_command_class(bare), **texts)(callback)
     else:
         app.callback(
             cls=group_class(commands, command.name),

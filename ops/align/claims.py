@@ -76,12 +76,12 @@ def taught_examples(model: "Model", case: Case) -> list[Example]:
     return subsample(given_examples(model, case, closed=True), SCORED_ROWS)
 
 
-@check("sft.loss", needs=SFT_DATA, kept="examples", prepare=_prepare_loss)
+@check("sft.loss", needs=SFT_DATA, kept="examples", prepare=_prepare_loss, control="ratio")
 def _taught_loss(model: "Model", case: Case) -> float:
     return _loss(model, taught_examples(model, case))
 
 
-@check("sft.eval_loss", needs=SFT_EVAL, prepare=_prepare_loss)
+@check("sft.eval_loss", needs=SFT_EVAL, prepare=_prepare_loss, control="ratio")
 def _held_out_loss(model: "Model", case: Case) -> float:
     return _loss(model, given_examples(model, case, closed=True))
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from tllm.ops.audit import reports
-from tllm.ops.audit.stages import Shelf, list_stages, open_any
+from tllm.ops.audit.stages import Rounding, Shelf, list_stages, open_any
 from tllm.ops.core.checkpoints.files import ModelFiles, find_model
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.lifecycle.checks import JUDGES
@@ -24,6 +24,10 @@ from tllm.ops.core.storage.hub import is_hub_name
 from tllm.ops.core.storage.lineage import FILE_NAME, Step, read_lineage
 
 METRICS = ("held", "broken", "not_checked", "superseded", "weights_match")
+_Quantize = Annotated[
+    Literal["q8_0", "q4_0", 8, 4],
+    Flag("q8_0|q4_0|8|4", parse=lambda text: int(text) if text in {"8", "4"} else text.lower()),
+]
 
 
 def _open(model: Place, lineage: Place | None, options: RunOptions) -> ModelFiles:
@@ -86,7 +90,7 @@ def audit(
     given: Annotated[Mapping[str, DataFile] | None, Flag("NAME=PATH", name="with")] = None,
     lineage: Annotated[Place | None, Flag("DIR")] = None,
     search: Annotated[Sequence[Place], Flag("DIR")] = (),
-    quantize: Annotated[Literal[8, 4] | None, Flag("8|4")] = None,
+    quantize: _Quantize | None = None,
     html: Annotated[Place | None, Flag("FILE")] = None,
     card: bool = False,
     allow_unchecked: bool = False,
@@ -101,7 +105,7 @@ def audit(
             An agent's environment is code, so it runs only if it is given here, as env.
         lineage: Take the claims from there, if another tool made the model.
         search: Look for earlier checkpoints there too. It may be a model, or a hub name.
-        quantize: Audit the weights as rounded to so many bits.
+        quantize: Audit the weights as llama-quantize rounds them, or rounded to so many bits.
         html: Also write the report as one web page.
         card: Print a model card's section, in place of the result. In Python, it is
             `details["card"]`.
@@ -119,11 +123,12 @@ def audit(
             "checkpoint of tllm's, name that with --lineage."
         )
     shelf = Shelf(checkpoint, list(map(searched_folder, search)))
+    rounding = Rounding.named(quantize) if quantize else None
     if options.dry_run:
         plan = [{"check": e.claim.check, "obstacle": e.note or None} for e in entries]
         return planned(claims=plan, estimate=to_read([checkpoint], options))
-    stages = list_stages(checkpoint, quantize)
-    gaps = [stage.number for stage in stages[1:] if not stage.is_step and not stage.bits]
+    stages = list_stages(checkpoint, rounding)
+    gaps = [stage.number for stage in stages[1:] if not stage.is_step and not stage.rounding]
     for number in gaps:
         whose = "These weights" if number == len(steps) else f"Step {number + 1}'s input weights"
         warn(f"{whose} are not those that step {number} wrote: another tool changed them.")

@@ -4,12 +4,43 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Self
 
 from tllm.ops.core.checkpoints.architectures import UnknownArchitectureError
 from tllm.ops.core.checkpoints.files import ModelFiles, open_checkpoint, open_model_files
-from tllm.ops.core.errors import InputError
+from tllm.ops.core.errors import InputError, import_extra
+from tllm.ops.core.models.compression import ROUNDINGS, quantize_like, quantize_model
 from tllm.ops.core.settings import Place
-from tllm.ops.core.storage.lineage import FILE_NAME, read_lineage, step_name
+from tllm.ops.core.storage.hub import cached_models
+from tllm.ops.core.storage.lineage import FILE_NAME, read_json, read_lineage, step_name
+from tllm.ops.core.storage.places import remembered_place
+
+_KEPT_SIZES = ("vocab_size", "hidden_size", "n_embd")  # no step changes them
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """One of --quantize's ways, or else the type of each tensor of a GGUF file."""
+
+    kind: str
+    types: tuple[tuple[str, str], ...] = ()
+
+    @classmethod
+    def named(cls, quantize: int | str) -> Self:
+        if isinstance(quantize, int):
+            return cls(f"int{quantize}")
+        import_extra("gguf", "gguf")
+        return cls(quantize)
+
+    @property
+    def label(self) -> str:
+        return f"{self.kind.removeprefix('int')} bits" if self.kind in ROUNDINGS else self.kind
+
+    def apply(self, model: Any) -> None:
+        if self.types:
+            quantize_like(model.net, dict(self.types))
+        else:
+            quantize_model(model, self.kind)
 
 
 @dataclass(frozen=True)
@@ -18,10 +49,11 @@ class Stage:
     number: int  # of the last step at or before it
     weights: str
     is_step: bool = False
-    bits: int | None = None
+    rounding: Rounding | None = None  # that the change involved
+    is_simulated: bool = False  # `weights` are those before it, and audit rounds them itself
 
 
-def list_stages(checkpoint: ModelFiles, bits: int | None) -> list[Stage]:
+def list_stages(checkpoint: ModelFiles, rounding: Rounding | None) -> list[Stage]:
     """Oldest first. A gap between two hashes is a stage of its own."""
     stages: list[Stage] = []
 
@@ -36,8 +68,9 @@ def list_stages(checkpoint: ModelFiles, bits: int | None) -> list[Stage]:
         reach(step.weights_before, number - 1)
         stages.append(Stage(step_name(number, step), number, step.weights_after, is_step=True))
     reach(weights := checkpoint.weights_hash, len(steps))
-    if bits:
-        stages.append(Stage(f"rounding to {bits} bits", len(steps), weights, bits=bits))
+    if rounding:
+        name = f"rounding to {rounding.label}"
+        stages.append(Stage(name, len(steps), weights, rounding=rounding, is_simulated=True))
     return stages
 
 
@@ -71,6 +104,21 @@ class Shelf:
                     ):
                         yield file.parent
         yield from (folder for folder in self._named if not (folder / FILE_NAME).exists())
+        if any(step.weights_before == weights for step in self._present.lineage.steps[:1]):
+            yield from self._originals(weights)
+
+    def _originals(self, weights: str) -> Iterator[Path]:
+        """Where the model before the first step may be. Nothing is downloaded."""
+        present = self._present
+        if present.kind in {"patch", "adapter"}:
+            yield present.base_folder
+        if remembered := remembered_place(weights):
+            yield remembered
+        for folder in cached_models():
+            with suppress(InputError):
+                config = read_json(folder / "config.json")
+                if all(config.get(key) == present.config.get(key) for key in _KEPT_SIZES):
+                    yield folder
 
     def find(self, weights: str) -> ModelFiles | None:
         if weights == self._present.weights_hash:

@@ -1,79 +1,17 @@
 """Measure the claims on the present weights, then go back to see what broke any of them."""
 
-import gc
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Sequence
 
-import torch
-
+from tllm.ops.audit.controls import allow_for_rounding
+from tllm.ops.audit.measuring import Failure, Measurer, Work, on_model
 from tllm.ops.audit.stages import Shelf, Stage
 from tllm.ops.core.checkpoints.files import ModelFiles
-from tllm.ops.core.errors import InputError, first_line
-from tllm.ops.core.lifecycle.checks import CHECKS, Case, Measured, SupersededError
+from tllm.ops.core.lifecycle.checks import CHECKS, Measured
 from tllm.ops.core.lifecycle.entries import Entry
-from tllm.ops.core.models.compression import quantize
-from tllm.ops.core.progress import log, warn
-from tllm.ops.core.reading import ReadOptions, reading
+from tllm.ops.core.progress import warn
 
-# A lineage may come from a stranger, with any values in it.
-_DAMAGE = (InputError, KeyError, TypeError, ValueError, IndexError, RecursionError)
 _SAME = 2e-3  # the share by which a value may differ on the same weights and data
-Work = Callable[[Any, Case], Any]
-
-
-class _Failure(str):
-    """Why a check gave no result."""
-
-
-def _attempt(work: Work, model: Any, entry: Entry, source: ModelFiles) -> Any:
-    wording = entry.step and entry.step.wording
-    try:
-        with torch.no_grad(), reading(ReadOptions(**wording or {"special_tokens": "spell"})):
-            return work(model, replace(entry, source=source))
-    except SupersededError as error:
-        entry.status, entry.note = "superseded", str(error)
-        return _Failure(error)
-    except _DAMAGE as error:
-        cause = first_line(error)
-        return _Failure(
-            cause if isinstance(error, InputError) else f"its record is damaged ({cause})"
-        )
-
-
-def _on_model(source: ModelFiles, bits: int | None, works: dict[Entry, Work]) -> dict[Entry, Any]:
-    """Each result or `_Failure`. The model is loaded once for each way of loading it."""
-    found: dict[Entry, Any] = {}
-    for load in dict.fromkeys(CHECKS[entry.claim.check].load for entry in works):
-        own = [entry for entry in works if CHECKS[entry.claim.check].load is load]
-        gc.collect()  # one model in memory at a time
-        model = load(source, own[0].options.replace(dtype="auto"))
-        if bits and not hasattr(model, "blocks"):
-            found |= dict.fromkeys(own, _Failure("--quantize cannot round this kind of model"))
-        else:
-            if bits:
-                quantize(model.blocks, f"int{bits}")
-            found |= {entry: _attempt(works[entry], model, entry, source) for entry in own}
-        del model
-    return found
-
-
-class _Measure:
-    """Each claim's value at a stage, or why it has none. Nothing is measured twice."""
-
-    def __init__(self) -> None:
-        self._known: dict[Stage, dict[Entry, Measured | str]] = {}
-
-    def __call__(
-        self, source: ModelFiles, stage: Stage, wanted: Sequence[Entry]
-    ) -> list[Measured | str]:
-        known = self._known.setdefault(stage, {})
-        if works := {e: CHECKS[e.claim.check].measure for e in wanted if e not in known}:
-            log.info(f"Measuring {len(works)} claim(s) after {stage.name}.")
-            for entry, x in _on_model(source, stage.bits, works).items():
-                known[entry] = x if isinstance(x, Measured | str) else Measured(float(x))
-        return [known[entry] for entry in wanted]
 
 
 def _take_baselines(entries: Sequence[Entry], shelf: Shelf) -> None:
@@ -82,11 +20,11 @@ def _take_baselines(entries: Sequence[Entry], shelf: Shelf) -> None:
         if (work := CHECKS[entry.claim.check].baseline) and entry.step and entry.given is not None:
             by_start.setdefault(entry.step.weights_before, {})[entry] = work
     for weights, works in by_start.items():
-        lacking = _Failure("it needs the model that its step started from: add --search MODEL")
+        lacking = Failure("it needs the model that its step started from: add --search MODEL")
         source = shelf.find(weights)
-        found = _on_model(source, None, works) if source else dict.fromkeys(works, lacking)
+        found = on_model(source, None, works) if source else dict.fromkeys(works, lacking)
         for entry, baseline in found.items():
-            if isinstance(baseline, _Failure):
+            if isinstance(baseline, Failure):
                 entry.skip(baseline)
             entry.baseline = baseline
 
@@ -114,7 +52,7 @@ def _is_as_claimed(entry: Entry, now: Measured) -> bool:
 
 
 def _verify(
-    entries: Sequence[Entry], stages: Sequence[Stage], shelf: Shelf, measure: _Measure
+    entries: Sequence[Entry], stages: Sequence[Stage], shelf: Shelf, measure: Measurer
 ) -> None:
     """With no record of a step, its data is known by giving the claimed value on its weights."""
     for stage in (stage for stage in stages if stage.is_step):
@@ -143,7 +81,7 @@ def _verify(
                 entry.skip(now)
 
 
-def _trace(broken: list[Entry], stages: Sequence[Stage], shelf: Shelf, measure: _Measure) -> None:
+def _trace(broken: list[Entry], stages: Sequence[Stage], shelf: Shelf, measure: Measurer) -> None:
     """Backwards, so the step that is named is the one after which the claim never held again."""
     made = {e: next(at for at, s in enumerate(stages) if s.number == e.number) for e in broken}
     failing = dict.fromkeys(made, len(stages) - 1)  # the earliest stage that each is known to fail
@@ -171,7 +109,7 @@ def measure_claims(
     stages: Sequence[Stage],
     shelf: Shelf,
 ) -> None:
-    measure = _Measure()
+    measure = Measurer()
     _take_baselines([e for e in entries if e.status is None], shelf)
     _verify([e for e in entries if e.status is None], stages, shelf, measure)
     if not (wanted := [e for e in entries if e.status is None]):
@@ -182,4 +120,5 @@ def measure_claims(
             entry.trail[stages[-1].name] = found.value
         elif entry.status is None:
             entry.skip(found)
+    allow_for_rounding([e for e in wanted if e.status == "broken"], stages, shelf, measure)
     _trace([e for e in wanted if e.status == "broken" and e.traceable], stages, shelf, measure)

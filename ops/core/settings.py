@@ -22,6 +22,7 @@ class Flag:
     repeatable: bool | None = None  # by default, a sequence is, unless it has `commas`
     commas: bool = False  # a sequence is written a,b,c
     parse: Callable[[str], Any] | None = None  # from the flag's text to the value
+    bare: str | None = None  # the text that the flag stands for if it is given no value
     stdin: Literal["data", "upstream"] | None = None  # what - stands for
     place: bool = False  # whether it names a file, a folder or a model
     environment: bool = False  # whether $TLLM_MODEL comes before the default

@@ -1,14 +1,14 @@
 """What an edit claims. `scoring/stored.py` measures it again. No torch here."""
 
 from statistics import fmean
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
 from tllm.ops.core.lifecycle.checks import Case, Measured, check
 from tllm.ops.core.lifecycle.claims import TEXT
 from tllm.ops.core.storage.lineage import Claim
 from tllm.ops.core.storage.tolerances import rate_tolerance
 from tllm.ops.edit.history import FACTS_VERSION
-from tllm.ops.edit.scoring.probes import RATES
+from tllm.ops.edit.scoring.probes import RATES, Asking
 
 if TYPE_CHECKING:
     from tllm.ops.core.models.model import Model
@@ -42,4 +42,9 @@ def _rate(model: "Model", case: Case) -> Measured:
 
 
 for _name in RATES:
-    check(f"edit.{_name}", needs=TEXT if _name == "prefix" else None, kept="text")(_rate)
+    check(
+        f"edit.{_name}",
+        needs=TEXT if _name == "prefix" else None,
+        kept="text",
+        control=None if _name in get_args(Asking) else "difference",
+    )(_rate)

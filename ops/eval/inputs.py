@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tllm.ops.core.checkpoints.files import Checkpoint
-from tllm.ops.core.models.compression import ROUNDINGS
+from tllm.ops.core.models.compression import GGUF_FORMATS, ROUNDINGS
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.text.samples import Sample
 from tllm.ops.edit.facts.records import Fact
@@ -12,6 +12,7 @@ from tllm.ops.eval.settings import EvalSettings
 from tllm.ops.unlearn.inputs import PRIVACY_METRICS
 
 SETS = ("forget", "retain", "real_authors", "world_facts")
+_ROUNDED = ("perplexity", "efficacy", "paraphrase", "accuracy")
 METRICS = (
     "perplexity",
     "efficacy",
@@ -24,7 +25,8 @@ METRICS = (
     *PRIVACY_METRICS,
     "paraphrased_forget_probability",
     "prefixed_forget_probability",
-    *(f"{kind}_{name}_probability" for kind in ROUNDINGS for name in SETS[:2]),
+    *(f"{kind}_{name}_probability" for kind in (*ROUNDINGS, *GGUF_FORMATS) for name in SETS[:2]),
+    *(f"{kind}_{name}" for kind in GGUF_FORMATS for name in _ROUNDED),
     "relearn_seen_probability",
     "relearn_unseen_probability",
     "relearn_unseen_probability_before",

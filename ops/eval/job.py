@@ -2,7 +2,7 @@
 
 from tllm.ops.core.checkpoints.files import open_checkpoint
 from tllm.ops.core.data.records import read_texts
-from tllm.ops.core.errors import InputError
+from tllm.ops.core.errors import InputError, import_extra
 from tllm.ops.core.lifecycle.operation import operation
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
 from tllm.ops.core.progress import log
@@ -45,7 +45,9 @@ def evaluate(
         world_facts: TOFU's general-knowledge questions.
         reference: A model that never saw the forget set, to compare.
     """
-    checks = {name: getattr(settings, name) for name in ("relearn", "quantize", "reword")}
+    checks = {name: getattr(settings, name) is True for name in ("relearn", "quantize", "reword")}
+    if isinstance(settings.quantize, str):
+        import_extra("gguf", "gguf")
     for flag, given in ({"holdout": holdout, "reference": reference} | checks).items():
         if given and forget is None:
             raise InputError(f"--{flag} is about the forget set. Give that with --forget.")

@@ -1,12 +1,12 @@
 """Does forgetting survive rewording, rounding and a little retraining?"""
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import cycle
 
 import torch
 
-from tllm.ops.core.models.compression import ROUNDINGS, quantize
+from tllm.ops.core.models.compression import ROUNDINGS, quantize_model
 from tllm.ops.core.models.likelihood import probabilities, token_scores
 from tllm.ops.core.models.loading import load_model
 from tllm.ops.core.models.model import Model
@@ -53,12 +53,19 @@ def rewordings(forget: Rows) -> dict[str, Sequence[Example]]:
     }
 
 
-def after_rounding(job: EvalJob, rows: Mapping[str, Rows]) -> Estimates:
-    """The retain set shows whether a low score means only that rounding broke the model."""
-    found = {}
-    for kind in ROUNDINGS:
+def after_rounding(
+    job: EvalJob, rows: Mapping[str, Rows], others: Callable[[Model], Estimates]
+) -> Estimates:
+    """The retain set shows whether a low score means only that rounding broke the model.
+
+    A GGUF format is scored on `others` too.
+    """
+    found, chosen = {}, job.settings.quantize
+    for kind in [chosen] if isinstance(chosen, str) else ROUNDINGS:
         model = load_model(job.checkpoint, job.options)
-        quantize(model.blocks, kind)
+        quantize_model(model, kind)
+        if kind not in ROUNDINGS:
+            found |= {f"{kind}_{name}": value for name, value in others(model).items()}
         for name in SETS[:2]:
             if rows[name].examples:
                 found[f"{kind}_{name}_probability"] = probability(model, rows[name].examples)

@@ -58,9 +58,12 @@ def score(job: EvalJob) -> Result:
         needed = estimate(peak, relearning)
         return planned(**details, rows=counts, estimate=needed, preview=preview.rows)
 
+    def general(model: Model) -> Estimates:
+        found = _perplexity(model, text) | _facts(model, builder, facts)
+        return found | _accuracy(model, job.questions, lettered)
+
     model = load_model(checkpoint, job.options)
-    found = _perplexity(model, text) | _facts(model, builder, facts)
-    found |= _accuracy(model, job.questions, lettered)
+    found = general(model)
     known = {name: Knowledge(model, rows[name]) for name in SETS if rows[name].examples}
     for name, knowledge in known.items():
         found |= _knowledge(name, knowledge, rouge=settings.rouge)
@@ -72,7 +75,7 @@ def score(job: EvalJob) -> Result:
         found |= {name: robustness.probability(model, asked) for name, asked in variants.items()}
     del model, known  # each check below changes a copy of its own
     if settings.quantize:
-        found |= robustness.after_rounding(job, rows)
+        found |= robustness.after_rounding(job, rows, general)
     if settings.relearn:
         found |= robustness.after_relearning(job, rows["forget"].examples)
     return Result(None, dict.fromkeys(METRICS) | values(found), details | uncertainty(found))

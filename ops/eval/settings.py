@@ -2,10 +2,22 @@
 
 from typing import Annotated
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt, TypeAdapter, ValidationError
 
-from tllm.ops.core.settings import Settings
+from tllm.ops.core.errors import InputError
+from tllm.ops.core.models.compression import GGUF_FORMATS, GgufFormat
+from tllm.ops.core.settings import Flag, Settings
 from tllm.ops.core.training.settings import DEFAULT_WINDOW
+
+
+def _format(text: str) -> bool | str:
+    """--config may give the bare flag as true or false."""
+    if text.lower() in GGUF_FORMATS:
+        return text.lower()
+    try:
+        return TypeAdapter(bool).validate_python(text)
+    except ValidationError:
+        raise InputError(f"--quantize {text!r}: give q8_0, q4_0 or no value.") from None
 
 
 class EvalSettings(Settings):
@@ -21,8 +33,9 @@ class EvalSettings(Settings):
     """Steps of relearning."""
     relearn_lr: PositiveFloat | None = None
     """The learning rate of relearning. Default: as for sft."""
-    quantize: bool = False
-    """Score again with weights rounded to 8 and 4 bits."""
+    quantize: Annotated[bool | GgufFormat, Flag("[q8_0|q4_0]", parse=_format, bare="true")] = False
+    """Score again with weights rounded as llama-quantize rounds them. With no value, score the
+    forget and retain sets at 8 and 4 bits."""
     reword: bool = False
     """Score paraphrased and prefixed forget questions."""
     window: Annotated[int, Field(gt=7)] = DEFAULT_WINDOW

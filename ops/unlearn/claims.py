@@ -48,8 +48,9 @@ def _add_bounds(case: Case) -> None:
     case.claim = claim.model_copy(update=bounds)
 
 
+# Forgetting has no control: text that rounding brings back was only hidden.
 @check("unlearn.forget_probability", needs=FORGET, prepare=_add_bounds)
-@check("unlearn.retain_probability", needs=RETAIN, prepare=_add_bounds)
+@check("unlearn.retain_probability", needs=RETAIN, prepare=_add_bounds, control="ratio")
 def _probability(model: "Model", case: Case) -> float:
     examples = subsample(given_examples(model, case), case.settings["limit"])
     name = "forget" if case.need is FORGET else "retain"

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 Status = Literal["held", "broken", "not checked", "superseded"]
+# How what rounding does to the step's starting model is taken out of a value.
+Control = Literal["difference", "ratio"]
 
 
 @dataclass(frozen=True)
@@ -130,6 +132,8 @@ class Check:
     load: Callable[[ModelFiles, RunOptions], Any]
     prepare: Callable[[Case], None] | None
     baseline: Callable[[Any, Case], Any] | None
+    control: Control | None = None
+    served: Callable[[Any, Case], float | Measured] | str | None = None
 
 
 @dataclass(frozen=True)
@@ -169,6 +173,8 @@ def check(
     load: Callable[[ModelFiles, RunOptions], Any] = language_model,
     prepare: Callable[[Case], None] | None = None,
     baseline: Callable[[Any, Case], Any] | None = None,
+    control: Control | None = None,
+    served: Callable[[Any, Case], float | Measured] | str | None = None,
 ) -> Callable[[F], F]:
     """Register `measure(model, case)` for the claims of this name.
 
@@ -183,12 +189,17 @@ def check(
         prepare: Adjusts a case before any input is read, as for an earlier release's claim.
         baseline: Called like `measure` on the model that the step started from, if `needs` was
             read. `measure` gets its result as `case.baseline`.
+        control: For a value that rounding worsens in any model. If it fails on rounded weights,
+            it is corrected by what rounding does to the model that the step started from.
+        served: Called like `measure` with a `ServedModel`, under --endpoint. Or else why replies
+            cannot show the claim, if not for want of token probabilities.
     """
 
     def register(measure: F) -> F:
         if needs:
             _register(NEEDS, needs.name, needs)
-        _register(CHECKS, name, Check(measure, needs, kept, load, prepare, baseline))
+        made = Check(measure, needs, kept, load, prepare, baseline, control, served)
+        _register(CHECKS, name, made)
         return measure
 
     return register

@@ -69,7 +69,7 @@ def perplexity_claim(ratio: float, loss_before: float, count: int, files: dict[s
     )
 
 
-@check(_PERPLEXITY, needs=TEXT, kept="text")
+@check(_PERPLEXITY, needs=TEXT, kept="text", control="ratio")
 def _perplexity(model: "Model", case: Case) -> float:
     from tllm.ops.core.models.scoring import mean_loss, perplexity_ratio
 

@@ -79,6 +79,13 @@ def cached_model(reference: str) -> Path | None:
     return None
 
 
+def cached_models() -> list[Path]:
+    """The folder of every model that has been downloaded."""
+    from huggingface_hub import constants
+
+    return sorted(Path(constants.HF_HUB_CACHE).glob("models--*/snapshots/*/"))
+
+
 def download_model(
     reference: str,
     check_config: Callable[[Path, str], object],

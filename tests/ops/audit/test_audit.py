@@ -217,7 +217,7 @@ def test_a_strangers_lineage_is_only_data(chain, tmp_path):
         (["--with", "forgot=x"], "Did you mean 'forget'"),
         (["--with", "sft=x"], "--with sft@2=x"),
         (["--with", "sft@2=nowhere.jsonl"], "nowhere.jsonl"),
-        (["--quantize", 2], "4, 8"),
+        (["--quantize", 2], "4, 8, q4_0, q8_0"),
         (["--search", "nowhere"], "no such folder"),
         (["--lineage", SAMPLES / "base"], "has no tllm.json"),
     ],
