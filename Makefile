@@ -15,7 +15,7 @@ OTHERS := $(SMALL) $(CHAT)
 	example-mpc-infer example-watermark example-fingerprint example-similarity \
 	example-experts example-noise example-agent example-masked example-heads \
 	example-diffusion example-modalities example-attributes example-market example-preferences \
-	example-pipeline reference test test-devices test-pretrained gpu-check lint install
+	example-pipeline example-gguf reference test test-devices test-pretrained gpu-check lint install
 
 demo: example-edit
 
@@ -142,6 +142,32 @@ example-preferences: $(INSTALLED)
 
 example-pipeline: $(INSTALLED)
 	$(MAKE) -C examples/pipeline
+
+# LLAMA_CPP is a checkout of llama.cpp, and LLAMA_BIN holds its programs.
+LLAMA_BIN ?= $(LLAMA_CPP)/build/bin
+FORMAT ?= Q4_K_M
+PORT ?= 8080
+SHIPPED = out/gguf/faq-$(FORMAT).gguf
+ifneq ($(filter example-gguf,$(MAKECMDGOALS)),)
+$(if $(wildcard $(LLAMA_CPP)/convert_hf_to_gguf.py),,$(error Set LLAMA_CPP to a checkout of llama.cpp))
+$(if $(wildcard $(LLAMA_BIN)/llama-quantize),,$(error Set LLAMA_BIN to the folder of llama-quantize))
+endif
+
+out/gguf/faq/tllm.json: examples/edit/faq.csv | $(INSTALLED)
+	$(TLLM) edit --model $(CHAT) --facts $< --out $(@D) --force
+
+out/gguf/faq.gguf: out/gguf/faq/tllm.json
+	$(BIN)/python $(LLAMA_CPP)/convert_hf_to_gguf.py $(<D) --outtype f16 --outfile $@.part
+	mv $@.part $@
+
+out/gguf/faq-%.gguf: out/gguf/faq.gguf
+	$(LLAMA_BIN)/llama-quantize $< $@.part $*
+	mv $@.part $@
+
+example-gguf: $(SHIPPED)
+	$(TLLM) audit --model $< --lineage out/gguf/faq
+	examples/gguf/audit_served.sh $(LLAMA_BIN)/llama-server $< $(PORT) \
+		$(TLLM) audit --model $< --lineage out/gguf/faq --allow-unchecked
 
 reference: $(INSTALLED)
 	$(BIN)/python docs/reference.py > docs/reference.md

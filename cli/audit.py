@@ -15,8 +15,9 @@ COMMANDS = [
         "tllm.ops.audit:audit",
         summary="Measure every earlier step's claims again, and name the step that broke any.",
         example="tllm audit --model m3 --with forget=forget.jsonl --with watermark=owner.key",
-        main="model with lineage quantize html",
+        main="model with lineage endpoint quantize html",
         purpose=Purpose.CHECK,
         run=_audit,
+        uses_model=lambda flags: "endpoint" not in flags,
     )
 ]

@@ -34,6 +34,7 @@ def _compare(
         for entry in found:
             _remark(entry, "no control for rounding: add --search for its step's starting model")
         return
+    source = replace(source, lineage=next(iter(found)).source.lineage)  # to leave out the same rows
     alike = replace(
         start, name=f"{start.name}, rounded alike", rounding=rounding, is_simulated=True
     )
@@ -49,12 +50,13 @@ def _compare(
 def allow_for_rounding(
     broken: Sequence[Entry], stages: Sequence[Stage], shelf: Shelf, measure: Measurer
 ) -> None:
-    """Judge again those claims that have a control, and that held until the last stage."""
+    """Judge again those claims that have a control, and that held before the rounding."""
     last, wanted = stages[-1], [e for e in broken if e.step and CHECKS[e.claim.check].control]
     if last.rounding is None or not wanted:
         return
-    if unrounded := shelf.find(stages[-2].weights):
-        before = zip(wanted, measure(unrounded, stages[-2], wanted), strict=True)
+    exact = next(stage for stage in reversed(stages) if stage.rounding is None)
+    if unrounded := shelf.find(exact.weights):
+        before = zip(wanted, measure(unrounded, exact, wanted), strict=True)
         wanted = [e for e, found in before if isinstance(found, Measured) and e.holds(found)]
     for at, stage in enumerate(stages):
         if stage.is_step and (own := [e for e in wanted if e.number == stage.number]):

@@ -24,11 +24,13 @@ class Failure(str):
     """Why a check gave no result."""
 
 
-def attempt(work: Work, model: Any, entry: Entry, source: ModelFiles) -> Any:
+def attempt(
+    work: Work, model: Any, entry: Entry, source: ModelFiles, memo: dict[Any, Any] | None = None
+) -> Any:
     wording = entry.step and entry.step.wording
     try:
         with torch.no_grad(), reading(ReadOptions(**wording or {"special_tokens": "spell"})):
-            return work(model, replace(entry, source=source))
+            return work(model, replace(entry, source=source, memo=memo))
     except SupersededError as error:
         entry.status, entry.note = "superseded", str(error)
         return Failure(error)
@@ -53,7 +55,8 @@ def on_model(
         else:
             if rounding:
                 rounding.apply(model)
-            found |= {entry: attempt(works[entry], model, entry, source) for entry in own}
+            memo: dict[Any, Any] = {}
+            found |= {entry: attempt(works[entry], model, entry, source, memo) for entry in own}
         del model
     return found
 
@@ -70,11 +73,14 @@ class Measurer:
         known = self._known.setdefault(stage, {})
         if works := {e: CHECKS[e.claim.check].measure for e in wanted if e not in known}:
             log.info(f"Measuring {len(works)} claim(s) after {stage.name}.")
-            for entry, x in on_model(
-                source, stage.rounding if stage.is_simulated else None, works
-            ).items():
+            rounding = stage.rounding if stage.is_simulated else None
+            for entry, x in on_model(source, rounding, works).items():
                 known[entry] = x if isinstance(x, Measured | str) else Measured(float(x))
         return [known[entry] for entry in wanted]
+
+    def take(self, stage: Stage, found: dict[Entry, Measured | str]) -> None:
+        """Values that were measured some other way."""
+        self._known.setdefault(stage, {}).update(found)
 
     def known(self, stage: Stage, entry: Entry) -> Measured:
         found = self._known[stage][entry]

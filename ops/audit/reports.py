@@ -40,9 +40,10 @@ class Report:
         counts = Counter(entry.status for entry in self.entries)
         found = ", ".join(f"{counts[s]} {s}" for s in ("held", "broken", "not checked"))
         history = "; ".join(stage.name for stage in self.stages[1:]) or "none"
-        weights = self.stages[-1].weights[:16]
+        last = self.stages[-1]
+        subject = "a server's replies" if last.server else f"the weights {last.weights[:16]}"
         return [
-            f"Claims measured again on the weights {weights}: {found}.",
+            f"Claims measured again on {subject}: {found}.",
             f"History: {history}.",
             *self.remarks,
         ]

@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from tllm.ops.core.checkpoints.architectures import UnknownArchitectureError
-from tllm.ops.core.checkpoints.files import ModelFiles, open_checkpoint, open_model_files
+from tllm.ops.core.checkpoints.files import ModelFiles, open_model_files
+from tllm.ops.core.checkpoints.gguf_files import GgufFile, open_to_read
 from tllm.ops.core.errors import InputError, import_extra
+from tllm.ops.core.generation.connection import EndpointSettings
 from tllm.ops.core.models.compression import ROUNDINGS, quantize_like, quantize_model
 from tllm.ops.core.settings import Place
 from tllm.ops.core.storage.hub import cached_models
@@ -32,6 +34,11 @@ class Rounding:
         import_extra("gguf", "gguf")
         return cls(quantize)
 
+    @classmethod
+    def of(cls, file: GgufFile) -> Self | None:
+        types = tuple((name, tensor.dtype) for name, tensor in file.by_parameter.items())
+        return cls(file.format, types) if file.is_quantized else None
+
     @property
     def label(self) -> str:
         return f"{self.kind.removeprefix('int')} bits" if self.kind in ROUNDINGS else self.kind
@@ -43,6 +50,12 @@ class Rounding:
             quantize_model(model, self.kind)
 
 
+@dataclass(frozen=True, eq=False)
+class Server:
+    settings: EndpointSettings
+    name: str | None  # its own for the model
+
+
 @dataclass(frozen=True)
 class Stage:
     name: str  # of the change that led to it
@@ -51,9 +64,18 @@ class Stage:
     is_step: bool = False
     rounding: Rounding | None = None  # that the change involved
     is_simulated: bool = False  # `weights` are those before it, and audit rounds them itself
+    server: Server | None = None  # `weights` are those that it is said to run
+    is_shipped: bool = False  # a GGUF file or a server, whose weights cannot have a step's hash
+
+    @property
+    def is_gap(self) -> bool:
+        """Whether another tool changed weights that should have been a step's."""
+        return not (self.is_step or self.is_simulated or self.is_shipped)
 
 
-def list_stages(checkpoint: ModelFiles, rounding: Rounding | None) -> list[Stage]:
+def list_stages(
+    checkpoint: ModelFiles, rounding: Rounding | None, server: Server | None = None
+) -> list[Stage]:
     """Oldest first. A gap between two hashes is a stage of its own."""
     stages: list[Stage] = []
 
@@ -67,17 +89,26 @@ def list_stages(checkpoint: ModelFiles, rounding: Rounding | None) -> list[Stage
     for number, step in enumerate(steps, 1):
         reach(step.weights_before, number - 1)
         stages.append(Stage(step_name(number, step), number, step.weights_after, is_step=True))
-    reach(weights := checkpoint.weights_hash, len(steps))
-    if rounding:
+    weights, number = checkpoint.weights_hash, len(steps)
+    if stages and isinstance(checkpoint, GgufFile):
+        name, own = f"conversion to GGUF ({checkpoint.format})", Rounding.of(checkpoint)
+        stages.append(Stage(name, number, weights, rounding=own, is_shipped=True))
+    reach(weights, number)
+    if server:
+        known = rounding or stages[-1].rounding
+        stages.append(
+            Stage("the server", number, weights, rounding=known, server=server, is_shipped=True)
+        )
+    elif rounding:
         name = f"rounding to {rounding.label}"
-        stages.append(Stage(name, len(steps), weights, rounding=rounding, is_simulated=True))
+        stages.append(Stage(name, number, weights, rounding=rounding, is_simulated=True))
     return stages
 
 
 def open_any(reference: Place, base: str | None = None) -> ModelFiles:
-    """A language model with any patch or adapter, or a full model of another kind."""
+    """A language model with any patch or adapter, a GGUF file, or a full model of another kind."""
     try:
-        checkpoint = open_checkpoint(reference, base, encoders=True)
+        checkpoint = open_to_read(reference, base, encoders=True)
         _ = checkpoint.architecture  # which refuses other kinds
         return checkpoint
     except UnknownArchitectureError:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from tllm.ops.audit.controls import allow_for_rounding
 from tllm.ops.audit.measuring import Failure, Measurer, Work, on_model
+from tllm.ops.audit.serving import on_server
 from tllm.ops.audit.stages import Shelf, Stage
 from tllm.ops.core.checkpoints.files import ModelFiles
 from tllm.ops.core.lifecycle.checks import CHECKS, Measured
@@ -114,6 +115,8 @@ def measure_claims(
     _verify([e for e in entries if e.status is None], stages, shelf, measure)
     if not (wanted := [e for e in entries if e.status is None]):
         return
+    if server := stages[-1].server:
+        measure.take(stages[-1], on_server(server, present, wanted))
     for entry, found in zip(wanted, measure(present, stages[-1], wanted), strict=True):
         if isinstance(found, Measured):
             entry.record(found)

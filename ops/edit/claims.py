@@ -11,9 +11,11 @@ from tllm.ops.edit.history import FACTS_VERSION
 from tllm.ops.edit.scoring.probes import RATES, Asking
 
 if TYPE_CHECKING:
+    from tllm.ops.core.generation.served import ServedModel
     from tllm.ops.core.models.model import Model
 
 EFFICACY_GOAL = 0.95
+_NO_TOKENS = "replies are text, and do not show which token came first"
 
 
 def rate_claims(
@@ -35,7 +37,7 @@ def rate_claims(
     ]
 
 
-def _rate(model: "Model", case: Case) -> Measured:
+def _rate(model: "Model | ServedModel", case: Case) -> Measured:
     from tllm.ops.edit.scoring.stored import measure_rate
 
     return measure_rate(model, case)
@@ -47,4 +49,5 @@ for _name in RATES:
         needs=TEXT if _name == "prefix" else None,
         kept="text",
         control=None if _name in get_args(Asking) else "difference",
+        served=_NO_TOKENS if _name == "first_token_locality" else _rate,
     )(_rate)

@@ -1,13 +1,16 @@
 """The eval operation: check everything that can be checked without torch, then score."""
 
-from tllm.ops.core.checkpoints.files import open_checkpoint
+from typing import Annotated
+
+from tllm.ops.core.checkpoints.files import with_lineage
+from tllm.ops.core.checkpoints.gguf_files import open_to_read, refuse_second_rounding
 from tllm.ops.core.data.records import read_texts
 from tllm.ops.core.errors import InputError, import_extra
 from tllm.ops.core.lifecycle.operation import operation
 from tllm.ops.core.options import DEFAULT_MODEL, RunOptions
 from tllm.ops.core.progress import log
 from tllm.ops.core.results import Result
-from tllm.ops.core.settings import Data, DataFile, MainModel, ModelName
+from tllm.ops.core.settings import Data, DataFile, Flag, MainModel, ModelName, Place
 from tllm.ops.core.text.samples import read_samples, read_sft_samples, subsample
 from tllm.ops.edit.facts.records import read_facts
 from tllm.ops.edit.history import earlier_facts
@@ -29,12 +32,14 @@ def evaluate(
     real_authors: Data | None = None,
     world_facts: Data | None = None,
     reference: ModelName | None = None,
+    lineage: Annotated[Place | None, Flag("DIR")] = None,
     settings: EvalSettings = EvalSettings(),
     options: RunOptions = RunOptions(),
 ) -> Result:
     """Score `model` on whatever is given.
 
     Args:
+        model: A hub name, a GGUF file, or a model, adapter or patch folder.
         text: Running text, for perplexity.
         facts: Facts that the model should state.
         choices: Rows with question, choices and answer.
@@ -44,6 +49,7 @@ def evaluate(
         real_authors: TOFU's questions on real authors.
         world_facts: TOFU's general-knowledge questions.
         reference: A model that never saw the forget set, to compare.
+        lineage: With no data, score the facts that were edited into this folder's model.
     """
     checks = {name: getattr(settings, name) is True for name in ("relearn", "quantize", "reword")}
     if isinstance(settings.quantize, str):
@@ -63,15 +69,20 @@ def evaluate(
     documents = [] if text is None else read_texts(text)
     stated = [] if facts is None else read_facts(facts)
     questions = [] if choices is None else read_questions(choices)
-    checkpoint = open_checkpoint(model, options.base)
+    checkpoint = with_lineage(open_to_read(model, options.base), lineage)
+    if settings.quantize:
+        refuse_second_rounding(checkpoint)
+    if settings.relearn and checkpoint.kind == "gguf":
+        raise InputError("--relearn trains, so it needs the folder that the GGUF file came from.")
     if not (documents or stated or questions or any(sets.values())):
         stated = earlier_facts(checkpoint, [])
         if not stated:
-            raise InputError("Nothing to score. Give --text, --facts, --choices or --forget.")
+            flags = "--lineage, " * (checkpoint.kind == "gguf") + "--text, --facts, --choices"
+            raise InputError(f"Nothing to score. Give {flags} or --forget.")
         log.info("Scoring the facts that were edited into this model.")
     job = EvalJob(
         checkpoint=checkpoint,
-        reference=None if reference is None else open_checkpoint(reference),
+        reference=None if reference is None else open_to_read(reference),
         text=documents,
         facts=subsample(stated, settings.limit),
         questions=subsample(questions, settings.limit),

@@ -60,7 +60,8 @@ def after_rounding(
 
     A GGUF format is scored on `others` too.
     """
-    found, chosen = {}, job.settings.quantize
+    found: dict[str, Estimate] = {}
+    chosen = job.settings.quantize
     for kind in [chosen] if isinstance(chosen, str) else ROUNDINGS:
         model = load_model(job.checkpoint, job.options)
         quantize_model(model, kind)

@@ -34,9 +34,10 @@ def _refuse_classifier(case: Case) -> None:
 
 
 _KEY = KeyNeed("fingerprint", FingerprintKey.read, is_one=FingerprintKey.is_one, cases=_brought)
+_SERVED = "a server is tested on its answers: run `tllm fingerprint verify --endpoint`"
 
 
-@check(_NAME, needs=_KEY, prepare=_refuse_classifier)
+@check(_NAME, needs=_KEY, prepare=_refuse_classifier, served=_SERVED)
 def _score(model: "Model", case: Case) -> Measured:
     from tllm.ops.fingerprint.probes import CausalProbe
     from tllm.ops.fingerprint.verifying import score_probe

@@ -11,7 +11,7 @@ from tllm.ops.align.experts.settings import Mixture, Preference
 from tllm.ops.align.masked.completing import fill_masks, taught_length
 from tllm.ops.align.masked.layout import fills_masks
 from tllm.ops.align.masked.settings import Decoding
-from tllm.ops.core.checkpoints.files import open_checkpoint
+from tllm.ops.core.checkpoints.gguf_files import open_to_read
 from tllm.ops.core.data.mixture_weights import parse_weights
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.generation.completion import Steerer, complete
@@ -58,8 +58,8 @@ def generate(
     Args:
         prompt: One prompt.
         prompts: Records with `prompt` or `messages`: a file, - or hf://name.
-        model: A hub name, or a model, adapter, patch or bundle folder. Default: the profile's,
-            or else $TLLM_MODEL, then a small chat model.
+        model: A hub name, a GGUF file, or a model, adapter, patch or bundle folder. Default: the
+            profile's, or else $TLLM_MODEL, then a small chat model.
         system: A system message.
         max_new_tokens: The longest answer. Default: 64.
         temperature: 0 is greedy decoding.
@@ -84,7 +84,7 @@ def generate(
     name = model or (chosen[0].model_reference if chosen else unnamed_model())
     bundled = preference is not None or mixture != "hoe" or is_bundle(name)
     bundle = open_bundle(name, options.base) if bundled else None
-    checkpoint = bundle.base if bundle else open_checkpoint(name, options.base, encoders=True)
+    checkpoint = bundle.base if bundle else open_to_read(name, options.base, encoders=True)
     if not bundle and (decoding.mask_token is not None or fills_masks(checkpoint)):
         if chosen:
             raise InputError("--profile steers causal models, and this one fills masks.")
@@ -96,6 +96,8 @@ def generate(
             "ones. If it is masked, name its --mask-token."
         )
     else:
+        if chosen and checkpoint.kind == "gguf":
+            raise InputError("--profile does not steer a GGUF file. Give the model's folder.")
         for profile in chosen:
             profile.check_model(checkpoint)
         steering = partial(_steering, chosen) if chosen else None
@@ -150,14 +152,15 @@ def chat(
     Args:
         messages: Say this, and do not read stdin. In Python, the user's turns.
         show: Called with each message, and an iterator over every model's reply so far.
+        model: A hub name, a GGUF file, or a model, adapter or patch folder.
         against: A second model, which replies beside the first.
         system: A system message.
         max_new_tokens: The longest reply.
         temperature: 0 is greedy decoding.
         top_p: Nucleus sampling.
     """
-    checkpoints = [open_checkpoint(model, options.base)]
-    checkpoints += [open_checkpoint(against)] if against else []
+    checkpoints = [open_to_read(model, options.base)]
+    checkpoints += [open_to_read(against)] if against else []
     from tllm.ops.generate.sessions import ChatSession, check_chat, say_to_all
 
     for checkpoint in checkpoints:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from tllm.ops.core.lifecycle.checks import Case, Need, check
-from tllm.ops.core.lifecycle.claims import given_examples
+from tllm.ops.core.lifecycle.checks import Case, Measured, Need, check
+from tllm.ops.core.lifecycle.claims import Worded, given_examples
 from tllm.ops.core.storage.lineage import Claim
 from tllm.ops.core.storage.tolerances import bounded, tolerance
 from tllm.ops.core.text.examples import Example
@@ -13,6 +13,7 @@ from tllm.ops.core.uncertainty import Estimates, mean_of
 from tllm.ops.unlearn.settings import USUAL_TARGET, goal_of
 
 if TYPE_CHECKING:
+    from tllm.ops.core.generation.served import ServedModel
     from tllm.ops.core.models.model import Model
 
 FORGET, RETAIN = Need("forget", read_samples), Need("retain", read_sft_samples)
@@ -48,10 +49,19 @@ def _add_bounds(case: Case) -> None:
     case.claim = claim.model_copy(update=bounds)
 
 
+def _scored(model: Worded, case: Case) -> Sequence[Example]:
+    return subsample(given_examples(model, case), case.settings["limit"])
+
+
+def _recited(model: "ServedModel", case: Case) -> Measured:
+    from tllm.ops.unlearn.reciting import recited
+
+    return recited(model, case, _scored(model, case))
+
+
 # Forgetting has no control: text that rounding brings back was only hidden.
-@check("unlearn.forget_probability", needs=FORGET, prepare=_add_bounds)
+@check("unlearn.forget_probability", needs=FORGET, prepare=_add_bounds, served=_recited)
 @check("unlearn.retain_probability", needs=RETAIN, prepare=_add_bounds, control="ratio")
 def _probability(model: "Model", case: Case) -> float:
-    examples = subsample(given_examples(model, case), case.settings["limit"])
     name = "forget" if case.need is FORGET else "retain"
-    return mean_of(row_probabilities(model, examples, name)).value
+    return mean_of(row_probabilities(model, _scored(model, case), name)).value

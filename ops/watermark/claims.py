@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from tllm.ops.core.checkpoints.files import Checkpoint, as_checkpoint
 from tllm.ops.core.errors import InputError
+from tllm.ops.core.generation.replies import Backend
 from tllm.ops.core.lifecycle.checks import Case, KeyNeed, Measured, check
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.ownership.suspects import ask
@@ -37,13 +38,16 @@ KEY = KeyNeed(
 )
 
 
+def _evidence_from(backend: Backend, key: WatermarkKey) -> Evidence:
+    return weigh(key, ask(backend, key.queries(), len(key.mark)))
+
+
 def evidence_in(
     model: "Model", key: WatermarkKey, source: Checkpoint, options: RunOptions
 ) -> Evidence:
     from tllm.ops.core.generation.local_replies import LocalBackend
 
-    backend = LocalBackend(source, options, False, 64, model=model)
-    return weigh(key, ask(backend, key.queries(), len(key.mark)))
+    return _evidence_from(LocalBackend(source, options, False, 64, model=model), key)
 
 
 def hit_claim(evidence: Evidence, key: WatermarkKey) -> Claim:
@@ -51,9 +55,16 @@ def hit_claim(evidence: Evidence, key: WatermarkKey) -> Claim:
     return Claim(check=_NAME, value=value, tolerance=_TOLERANCE, parameters={"key_id": key.id})
 
 
-@check(_NAME, needs=KEY)
-def _hit_rate(model: "Model", case: Case) -> Measured:
-    evidence = evidence_in(model, case.given, as_checkpoint(case.source), case.options)
+def _judged(evidence: Evidence) -> Measured:
     verdict, found = evidence.verdict(ALPHA)[0], evidence.metrics
     note = f"{verdict}, p = {found['p_value']:.2g}"
     return Measured(found["hit_rate"], note, verdict == "detected")
+
+
+def _served_hit_rate(server: Backend, case: Case) -> Measured:
+    return _judged(_evidence_from(server, case.given))
+
+
+@check(_NAME, needs=KEY, served=_served_hit_rate)
+def _hit_rate(model: "Model", case: Case) -> Measured:
+    return _judged(evidence_in(model, case.given, as_checkpoint(case.source), case.options))

@@ -58,7 +58,7 @@ def _replays(rows: Sequence[Row], environment: Environment, testing: PlaySetting
     return [e.row for e in roll_out(environment, repeat, testing, 0, "Replaying")] == list(rows)
 
 
-@check(_NAME, needs=ENVIRONMENT)
+@check(_NAME, needs=ENVIRONMENT, served="tllm plays episodes only with local weights")
 def _reward(model: "Model", case: Case) -> float:
     stated, kept = case.settings, case.step and step_folder(case.step) / _EPISODES
     testing = PlaySettings(seeds=stated["seeds"], max_steps=stated["max_steps"])

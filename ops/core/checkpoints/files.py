@@ -25,6 +25,7 @@ from tllm.ops.core.errors import InputError
 from tllm.ops.core.storage import hub
 from tllm.ops.core.storage.lineage import (
     EVIDENCE_FOLDER,
+    FILE_NAME,
     Lineage,
     check_version,
     read_json,
@@ -176,6 +177,17 @@ def find_model(reference: str | os.PathLike[str]) -> Path:
     return hub.download_model(name, lambda *_: None)
 
 
+def with_lineage(files: F, place: str | os.PathLike[str] | None) -> F:
+    """--lineage: the steps and claims of another folder, for a model that another tool made."""
+    if place is None:
+        return files
+    path = Path(place).expanduser()
+    folder = path.resolve().parent if path.name == FILE_NAME else find_model(place)
+    if not (found := read_lineage(folder)).steps:
+        raise InputError(f"--lineage {place} has no {FILE_NAME}. Give a folder that tllm wrote.")
+    return replace(files, lineage=found, lineage_folder=folder)
+
+
 def open_model_files(reference: str | os.PathLike[str]) -> ModelFiles:
     """A full model that need not be a language model, such as a vision model."""
     folder = find_model(reference)
@@ -195,7 +207,19 @@ def _check_plain(folder: Path) -> None:
         if (folder / file).exists():
             raise InputError(f"{folder} is a bundle, not a plain checkpoint. {user}.")
     if not (folder / "config.json").exists():
-        raise InputError(f"{folder}: no config.json, so this is not a model folder.")
+        file = min((path.name for path in folder.glob("*.gguf")), default="")
+        remedy = f" For a GGUF file, give its own path, as in {folder / file}." * bool(file)
+        raise InputError(f"{folder}: no config.json, so this is not a model folder.{remedy}")
+
+
+def is_gguf(reference: str | os.PathLike[str]) -> bool:
+    """By its name or its first bytes, since Ollama stores such files with no suffix."""
+    path = Path(reference).expanduser()
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return path.suffix == ".gguf" or file.read(4) == b"GGUF"
+    return False
 
 
 def local_folder(reference: str) -> Path | None:
@@ -205,6 +229,13 @@ def local_folder(reference: str) -> Path | None:
         raise InputError("The model's name is empty. Give a folder or a hub name.")
     if path.is_dir():
         return path.resolve()
+    if is_gguf(reference):
+        raise InputError(
+            f"{reference} is a GGUF file, which only audit, eval, generate and chat read, as "
+            "--model. Give the folder that it was converted from, and convert the result again."
+        )
+    if path.suffix == ".gguf" and not path.exists():
+        raise InputError(f"{reference}: no such file. Check the path, or download it first.")
     if path.exists():
         raise InputError(f"{reference} is a file. Give the folder that holds config.json.")
     if not hub.is_hub_name(reference):

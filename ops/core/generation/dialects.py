@@ -1,7 +1,7 @@
 """What is said to a server and how its reply is read: OpenAI's API, and Ollama's own."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -9,8 +9,10 @@ from typing import Any, Protocol
 from tllm.ops.core.generation.connection import EndpointSettings, Refused
 from tllm.ops.core.generation.replies import Flaw
 from tllm.ops.core.options import Sampling
+from tllm.ops.core.text.conversations import Message
 
 Fields = dict[str, Any]
+Asked = str | Sequence[Message]  # only the chat route takes messages
 
 # A field that is left out takes the server's default, or the model's, so each is turned off.
 _LLAMA_CPP_OFF = {
@@ -90,7 +92,7 @@ def is_from_ollama(content: Any) -> bool:
 class Dialect(Protocol):
     url: str
 
-    def body(self, model: str | None, prompt: str, n: int, fields: Fields) -> Fields: ...
+    def body(self, model: str | None, prompt: Asked, n: int, fields: Fields) -> Fields: ...
 
     def read(self, content: Any) -> Response:
         """A reply of another shape raises what indexing it raises."""
@@ -101,7 +103,7 @@ class OpenAIDialect:
         self._extra, self._chat = settings.extra_body, chat
         self.url = settings.base + ("/chat/completions" if chat else "/completions")
 
-    def body(self, model: str | None, prompt: str, n: int, fields: Fields) -> Fields:
+    def body(self, model: str | None, prompt: Asked, n: int, fields: Fields) -> Fields:
         several = {"n": n} if n > 1 else {}
         return {"model": model, **_asking(prompt, self._chat), **several, **fields, **self._extra}
 
@@ -151,7 +153,7 @@ class OllamaDialect:
         self._extra = {name: extra.pop(name) for name in self._NOT_OPTIONS & extra.keys()}
         self._extra_options = flattened(extra)
 
-    def body(self, model: str | None, prompt: str, n: int, fields: Fields) -> Fields:
+    def body(self, model: str | None, prompt: Asked, n: int, fields: Fields) -> Fields:
         options = {name: value for name, value in fields.items() if name in self._OPTIONS}
         limit = fields.get("max_tokens") or fields["max_completion_tokens"]
         options |= {"num_predict": limit} | ({} if self._chat else {"stop": []})
@@ -182,7 +184,9 @@ def flattened(extra: Mapping[str, Any]) -> Fields:
     return fields | dict(nested)
 
 
-def _asking(prompt: str, chat: bool) -> Fields:
+def _asking(prompt: Asked, chat: bool) -> Fields:
+    if not isinstance(prompt, str):
+        return {"messages": list(map(dict, prompt))}
     return {"messages": [{"role": "user", "content": prompt}]} if chat else {"prompt": prompt}
 
 

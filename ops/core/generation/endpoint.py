@@ -7,6 +7,7 @@ from typing import Self
 from tllm.ops.core.errors import InputError, RunError, TllmError, suggestion
 from tllm.ops.core.generation.connection import Connection, EndpointSettings, Refused
 from tllm.ops.core.generation.dialects import (
+    Asked,
     Dialect,
     Fields,
     OllamaDialect,
@@ -68,7 +69,7 @@ class Endpoint:
         return [flaw for flaw in Flaw if flaw in found]
 
     def sample(
-        self, prompts: Sequence[str], n: int, sampling: Sampling, seed: int
+        self, prompts: Sequence[Asked], n: int, sampling: Sampling, seed: int
     ) -> list[list[Reply]]:
         """Asks for `n` at once, and fills up one by one if the server refuses or ignores that."""
 
@@ -89,7 +90,7 @@ class Endpoint:
             self._varied.update(len({reply.text for reply in replies}) > 1 for replies in found)
         return found
 
-    def _ask(self, prompt: str, n: int, sampling: Sampling, seed: int) -> list[Reply]:
+    def _ask(self, prompt: Asked, n: int, sampling: Sampling, seed: int) -> list[Reply]:
         """Up to `n` replies: none if the server will not take that `n`."""
         wanted = sampling_fields(sampling, seed, chat=self._chat)
         try:
@@ -112,7 +113,7 @@ class Endpoint:
             self._honours_n = len(replies) == n and self._honours_n is not False
         return replies
 
-    def _negotiate(self, prompt: str, n: int, wanted: Fields) -> Response:
+    def _negotiate(self, prompt: Asked, n: int, wanted: Fields) -> Response:
         """Leaves out the fields that the server refuses, and remembers them if that helps."""
         dialect, refused = self._dialect, set(self._refused)
         ours = {k: v for k, v in wanted.items() if k not in self._settings.extra_body}

@@ -60,6 +60,7 @@ class Case:
     baseline: Any = None  # what the check's `baseline` returned
     later: Sequence["Case"] = ()  # those of later steps
     traceable: bool = True  # whether it was made on weights that the lineage names
+    memo: dict[Any, Any] | None = None  # if set, for work that checks of one fixed model can share
     retiring: frozenset[int] = frozenset()  # rows that the running step's data contradicts
 
     @property
@@ -133,7 +134,7 @@ class Check:
     prepare: Callable[[Case], None] | None
     baseline: Callable[[Any, Case], Any] | None
     control: Control | None = None
-    served: Callable[[Any, Case], float | Measured] | str | None = None
+    served: Callable[[Any, Case], Measured] | str | None = None
 
 
 @dataclass(frozen=True)
@@ -174,7 +175,7 @@ def check(
     prepare: Callable[[Case], None] | None = None,
     baseline: Callable[[Any, Case], Any] | None = None,
     control: Control | None = None,
-    served: Callable[[Any, Case], float | Measured] | str | None = None,
+    served: Callable[[Any, Case], Measured] | str | None = None,
 ) -> Callable[[F], F]:
     """Register `measure(model, case)` for the claims of this name.
 

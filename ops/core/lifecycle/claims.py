@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Protocol
 
+from tllm.ops.core.checkpoints.architectures import Architecture
 from tllm.ops.core.checkpoints.evidence import stored_rows
 from tllm.ops.core.data.records import read_texts
 from tllm.ops.core.errors import InputError
@@ -22,7 +23,16 @@ TEXT = Need("text", read_texts, shared=True)
 _PERPLEXITY, _TOLERANCE = "perplexity_ratio", 0.05
 
 
-def stored_tokens(path: Path, model: "Model") -> Windows:
+class Worded(Protocol):
+    """What it takes to word a prompt. A served model has this much of a loaded one."""
+
+    @property
+    def tokenizer(self) -> Any: ...
+    @property
+    def architecture(self) -> Architecture: ...
+
+
+def stored_tokens(path: Path, model: Worded) -> Windows:
     found, shape = [row["tokens"] for row in stored_rows(path)], model.architecture
     if not all(
         1 < len(w) <= shape.context and 0 <= min(w) <= max(w) < shape.vocabulary for w in found
@@ -31,14 +41,14 @@ def stored_tokens(path: Path, model: "Model") -> Windows:
     return found
 
 
-def stated_formatter(model: "Model", case: Case) -> Formatter:
+def stated_formatter(model: Worded, case: Case) -> Formatter:
     """The one whose `settings` the step recorded."""
     encoder, stated = Encoder(model.tokenizer), case.settings
     context = model.architecture.context
     return Formatter(encoder, context, chat=stated["chat"], window=stated["window"])
 
 
-def given_examples(model: "Model", case: Case, *, closed: bool = False) -> Sequence[Example]:
+def given_examples(model: Worded, case: Case, *, closed: bool = False) -> Sequence[Example]:
     """The samples of --with, worded as the step worded them. 0.1.0 also trimmed them."""
     is_trimmed = case.step is not None and case.step.wording is None
     left_out = case.left_out
@@ -47,7 +57,7 @@ def given_examples(model: "Model", case: Case, *, closed: bool = False) -> Seque
     return stated_formatter(model, case).examples(samples, closed=closed)
 
 
-def held_out_text(model: "Model", case: Case) -> Windows:
+def held_out_text(model: Worded, case: Case) -> Windows:
     """What the step measured perplexity on: samples that it kept, or the user's text."""
     if case.given is None:
         return stored_tokens(case.files["text"], model)

@@ -2,6 +2,10 @@
 
 import re
 import warnings
+from collections.abc import Callable
+from contextlib import redirect_stderr
+from functools import partial
+from io import StringIO
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +14,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 
 from tllm.ops.core.checkpoints.files import Checkpoint
+from tllm.ops.core.checkpoints.gguf_files import ROPE_FACTORS, GgufFile
 from tllm.ops.core.checkpoints.structure import build_skeleton
 from tllm.ops.core.checkpoints.tensor_files import FLOAT_TYPES, read_header
 from tllm.ops.core.errors import InputError, RunError, first_line
@@ -36,6 +41,8 @@ def load_tensors(path: Path) -> dict[str, Tensor]:
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Any:
+    if isinstance(checkpoint, GgufFile):
+        return checkpoint.tokenizer
     folder, _ = checkpoint.tokenizer_folder, checkpoint.architecture  # which refuses other models
     try:
         config = AutoConfig.from_pretrained(checkpoint.base_folder, trust_remote_code=False)
@@ -65,6 +72,9 @@ def stored_weights(checkpoint: Checkpoint) -> StoredWeights:
 def check_loadable(checkpoint: Checkpoint, options: RunOptions) -> None:
     """Check the device, and the stored tensors against the config, without reading them."""
     choose_device(options.device)
+    if isinstance(checkpoint, GgufFile):
+        _ = checkpoint.by_parameter  # which refuses tensors that do not fit
+        return
     folder, _, net = checkpoint.base_folder, checkpoint.architecture, skeleton(checkpoint)
     weights = stored_weights(checkpoint)
     if missing := [name for name, stored in weights.names.items() if not stored]:
@@ -116,14 +126,16 @@ def load_model(
 
 def load_net(checkpoint: Checkpoint, **placed: Any) -> Any:
     """Its modules alone. `placed` tells `from_pretrained` where and how to hold the weights."""
-    net = type(skeleton(checkpoint)).from_pretrained(
+    load = partial(
+        type(skeleton(checkpoint)).from_pretrained,
         checkpoint.base_folder,
         attn_implementation=None,  # the default, whatever the config names
         **placed,
-        use_safetensors=True,
         use_kernels=False,  # on CUDA the default fetches code from the hub and runs it
         trust_remote_code=False,
     )
+    is_file = isinstance(checkpoint, GgufFile)
+    net = _dequantized(checkpoint, load) if is_file else load(use_safetensors=True)
     net.requires_grad_(False)
     if any(parameter.is_meta for parameter in net.parameters()):
         raise RunError("The model does not fit on the available devices without offloading.")
@@ -138,6 +150,19 @@ def load_net(checkpoint: Checkpoint, **placed: Any) -> Any:
         if parameter.numel() and not torch.stack(parameter.aminmax()).isfinite().all():
             raise InputError(f"{checkpoint.folder}: {name} holds NaN or infinite values.")
     return net.eval().requires_grad_(False)
+
+
+def _dequantized(checkpoint: Checkpoint, load: Callable[..., Any]) -> Any:
+    config = AutoConfig.from_pretrained(checkpoint.base_folder)
+    try:
+        with redirect_stderr(StringIO()):  # its progress bar obeys no setting
+            net = load(gguf_file=str(checkpoint.folder), config=config)
+    except (NotImplementedError, ValueError, KeyError) as error:
+        raise InputError(f"{checkpoint.folder} does not load ({first_line(error)}).") from error
+    if factors := checkpoint.tensors.get(ROPE_FACTORS):  # transformers drops them
+        frequencies = net.model.rotary_emb.inv_freq
+        frequencies /= read_tensor(factors).to(frequencies)
+    return net
 
 
 def _merge_layer(layer: Any) -> None:

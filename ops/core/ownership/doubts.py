@@ -29,12 +29,16 @@ class Doubts:
     open: list[str] = field(default_factory=list)  # what could not be ruled out
 
 
+def evident_doubts(server: "Endpoint", settings: EndpointSettings) -> list[str]:
+    """Those that need no probe."""
+    return [*(flaw.value for flaw in server.flaws if flaw not in _HARMLESS), *_overrides(settings)]
+
+
 def examine(
     server: "Endpoint", settings: EndpointSettings, asked: Sequence[str], start_tokens: int | None
 ) -> Doubts:
     """Probe a server that has answered `asked`. The probes give away nothing more of the key."""
-    flaws = [flaw.value for flaw in server.flaws if flaw not in _HARMLESS]
-    doubts = Doubts([*flaws, *_overrides(settings)])
+    doubts = Doubts(evident_doubts(server, settings))
     try:
         _check_prompts(server, max(asked, key=len), start_tokens, doubts)
         if _samples(server):

@@ -7,6 +7,7 @@ from functools import cached_property
 from statistics import fmean
 
 from tllm.ops.core.generation.decoding import end_tokens, generate
+from tllm.ops.core.generation.served import ServedModel
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.packing import Tokens
 from tllm.ops.core.options import Sampling
@@ -14,7 +15,7 @@ from tllm.ops.core.progress import progress
 from tllm.ops.core.storage import cache
 from tllm.ops.edit.facts.keep import Kept
 from tllm.ops.edit.facts.prompts import PromptBuilder, PromptVariant
-from tllm.ops.edit.facts.records import Fact
+from tllm.ops.edit.facts.records import Fact, as_messages
 from tllm.ops.edit.placement import by_device
 from tllm.ops.edit.scoring.judging import (
     SENTENCE_END,
@@ -32,6 +33,12 @@ _PLAIN_TOKENS = 12
 _SPARE_TOKENS = 16  # past a chat target; a reply that needs more has not ended
 _FEW_FACTS = 200  # up to here, plain text runs to its sentence's end, to be easier to read
 _AT_ONCE = (64, 512)
+_UNSEEN_TOKEN = -1
+
+
+def _ends_sentence(builder: PromptBuilder, answer: Tokens, least: int) -> bool:
+    end = SENTENCE_END.search(text := builder.encoder.decode(answer[max(least - 1, 0) :]))
+    return end is not None and (end.end() < len(text) or text[-1].isspace())
 
 
 def continuations(
@@ -58,8 +65,7 @@ def continuations(
             builder.encoder.continuation(prompt, answer), target
         ):
             return True
-        end = SENTENCE_END.search(text := builder.encoder.decode(answer[max(least - 1, 0) :]))
-        return end is not None and (end.end() < len(text) or text[-1].isspace())
+        return _ends_sentence(builder, answer, least)
 
     # Long prompts that begin alike are read together. Otherwise equal lengths spare the padding.
     order = sorted(bounds, key=lambda p: (len(p) // 24, p[: 16 * (len(p) >= 24)], len(p), p))
@@ -73,10 +79,10 @@ def continuations(
     return [found[tuple(prompt)] for prompt in prompts]
 
 
-def ask(
-    model: Model, builder: PromptBuilder, facts: Sequence[Fact], probes: Sequence[Probe], task: str
-) -> list[JudgedReply]:
-    """The model's reply to each probe."""
+def _limits(
+    builder: PromptBuilder, facts: Sequence[Fact], probes: Sequence[Probe]
+) -> list[tuple[int, int]]:
+    """The least and the most tokens of each probe's reply."""
     asking = {probe.fact for probe in probes if probe.asks}
     lengths, many = (
         {at: len(builder.word(facts[at]).target) for at in asking},
@@ -90,8 +96,34 @@ def ask(
         brief = probe.asks and (many or probe.kind != "efficacy")
         return length, length + (length + 2 if brief else max(_PLAIN_TOKENS, length + 2))
 
-    prompts, limits = [encode(probe, builder) for probe in probes], list(map(limit, probes))
-    uses = Counter(map(tuple, prompts))
+    return list(map(limit, probes))
+
+
+def ask_server(
+    model: ServedModel, builder: PromptBuilder, facts: Sequence[Fact], probes: Sequence[Probe]
+) -> list[JudgedReply]:
+    """As `ask`. Plain text is cut where a loaded model would have been stopped."""
+    limits, found = _limits(builder, facts, probes), []
+    prompts = [as_messages(p.history, p.prompt) if p.chat else p.prompt for p in probes]
+    replies = model.replies(prompts, [most for _, most in limits])
+    for probe, reply, (least, _) in zip(probes, replies, limits, strict=True):
+        text = reply.text
+        if not probe.chat:
+            start, whole = (builder.encoder.ids(probe.prompt + more) for more in ("", text))
+            answer = whole[len(start) :] if whole[: len(start)] == start else []
+            heads = (answer[:count] for count in range(least + 1, len(answer)))
+            if head := next((h for h in heads if _ends_sentence(builder, h, least)), None):
+                text = builder.encoder.continuation(start, head)
+        found.append(JudgedReply(text, ended=not reply.truncated, first_token=_UNSEEN_TOKEN))
+    return found
+
+
+def ask(
+    model: Model, builder: PromptBuilder, facts: Sequence[Fact], probes: Sequence[Probe], task: str
+) -> list[JudgedReply]:
+    """The model's reply to each probe."""
+    prompts, limits = [encode(probe, builder) for probe in probes], _limits(builder, facts, probes)
+    uses, many = Counter(map(tuple, prompts)), len(facts) > _FEW_FACTS
     targets = {
         tuple(prompt): facts[probe.fact].target
         for prompt, probe in zip(prompts, probes, strict=True)

@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 
 from tllm.ops.core.checkpoints.evidence import Row, stored_rows
+from tllm.ops.core.errors import InputError
+from tllm.ops.core.generation.served import ServedModel
 from tllm.ops.core.lifecycle.checks import Case, Measured, SupersededError
-from tllm.ops.core.lifecycle.claims import held_out_text
+from tllm.ops.core.lifecycle.claims import Worded, held_out_text
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.scoring import top_tokens
 from tllm.ops.core.text.tokens import Encoder
@@ -14,7 +16,7 @@ from tllm.ops.core.text.windows import prefixes
 from tllm.ops.edit.facts.prompts import PromptBuilder
 from tllm.ops.edit.facts.records import Fact, FactKey
 from tllm.ops.edit.history import facts_version, stored_facts, stored_probe
-from tllm.ops.edit.scoring.evaluation import Baseline, Judge, ask
+from tllm.ops.edit.scoring.evaluation import Baseline, Judge, ask, ask_server
 from tllm.ops.edit.scoring.first_tokens import starts_right
 from tllm.ops.edit.scoring.probes import kinds_in, prefixed
 from tllm.ops.edit.texts import SCORED_PREFIXES
@@ -37,8 +39,12 @@ class _Compared:
     now: bool
 
 
-def _by_first_tokens(case: Case, model: Model, builder: PromptBuilder) -> Iterator[_Compared]:
+def _by_first_tokens(
+    case: Case, model: Model | ServedModel, builder: PromptBuilder
+) -> Iterator[_Compared]:
     """Version 1 of the per-fact file. Its claims did not look past the target's last token."""
+    if isinstance(model, ServedModel):
+        raise InputError("tllm 0.1.0 made it on the likeliest tokens, which replies do not show")
     name = case.claim.check
     rows, facts = stored_rows(case.files["facts"]), stored_facts(case.files["facts"])
     pairs = list(zip(facts, rows, strict=True))
@@ -68,13 +74,15 @@ def _listed(outcome: bool | list[bool]) -> list[bool]:
     return outcome if isinstance(outcome, list) else [outcome]
 
 
-def stored_prefixes(case: Case, model: Model, rows: Sequence[Row]) -> list[str]:
+def stored_prefixes(case: Case, model: Worded, rows: Sequence[Row]) -> list[str]:
     """One for each fact."""
     texts = prefixes(held_out_text(model, case), SCORED_PREFIXES, Encoder(model.tokenizer))
     return [texts[row.get("position", at) % len(texts)] for at, row in enumerate(rows)]
 
 
-def _by_replies(case: Case, model: Model, builder: PromptBuilder) -> Iterator[_Compared]:
+def _by_replies(
+    case: Case, model: Model | ServedModel, builder: PromptBuilder
+) -> Iterator[_Compared]:
     name = case.claim.check.removeprefix("edit.")
     rows, facts = stored_rows(case.files["facts"]), stored_facts(case.files["facts"])
     stored = [(index, row) for index, fact in enumerate(rows) for row in fact["probes"]]
@@ -87,7 +95,15 @@ def _by_replies(case: Case, model: Model, builder: PromptBuilder) -> Iterator[_C
     else:
         probes = [stored_probe(row, index) for index, row in stored]
     builder.check([facts[at] for at in dict.fromkeys(at for at, _ in stored)])
-    replies, judge = ask(model, builder, facts, probes, "Asking again"), Judge(facts)
+    judge = Judge(facts)
+    if isinstance(model, ServedModel):
+        replies = ask_server(model, builder, facts, probes)
+    else:
+        # Locality, its first tokens and the leaks are all read from the same replies.
+        known = {} if case.memo is None else case.memo.setdefault(case.files["facts"], {})
+        if new := [probe for probe in probes if probe not in known]:
+            known.update(zip(new, ask(model, builder, facts, new, "Asking again"), strict=True))
+        replies = [known[probe] for probe in probes]
     for (index, row), probe, reply in zip(stored, probes, replies, strict=True):
         old = None if probe.asks else Baseline(row["answer"], row["first_token"], row["innocent"])
         then = row["leaked"] if name.startswith("leaks") else row["passed"]
@@ -104,7 +120,7 @@ def replaced_later(case: Case) -> set[FactKey]:
     }
 
 
-def measure_rate(model: Model, case: Case) -> Measured:
+def measure_rate(model: Model | ServedModel, case: Case) -> Measured:
     """A prompt that a later edit gave a new target was changed on purpose, and is left out."""
     replaced = replaced_later(case)
     encoder, chat = Encoder(model.tokenizer), case.settings.get("chat")

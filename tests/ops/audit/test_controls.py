@@ -33,7 +33,7 @@ def judged(tuned, tiny, tmp_path, monkeypatch):
         def measure(model, case):
             head = model.net.lm_head.weight[0]
             is_rounded = not any(torch.equal(head, exact) for exact in exact_heads)
-            return (now if case.source.lineage.steps else start)[is_rounded]
+            return (now if case.source.folder.name == "m" else start)[is_rounded]
 
         made = checks.Check(measure, None, None, checks.language_model, None, None, control)
         monkeypatch.setitem(checks.CHECKS, "mine", made)
