@@ -144,8 +144,8 @@ def audit(
     provide(entries, given or {}, lambda claim: Entry(claim, None, 0, checkpoint, options))
     if not steps and not entries:
         raise InputError(
-            f"{model or checkpoint.folder} has no lineage, so it claims nothing. If another tool made it from a "
-            "checkpoint of tllm's, name that with --lineage."
+            f"{model or checkpoint.folder} has no lineage, so it claims nothing. If another tool "
+            "made it from a checkpoint of tllm's, name that with --lineage."
         )
     shelf = Shelf(checkpoint, list(map(searched_folder, search)))
     rounding = Rounding.named(quantize) if quantize else None

@@ -127,7 +127,8 @@ def test_what_is_not_a_model_that_tllm_reads_is_refused(stated, dropped, cause, 
 
 def test_a_damaged_file_or_a_wrong_use_is_refused(tiny, facts, tmp_path, monkeypatch):
     def refusal(*arguments):
-        assert (ran := tllm(*arguments)).status == 2, ran.stderr
+        ran = tllm(*arguments)
+        assert ran.status == 2, ran.stderr
         return " ".join(ran.stderr.split())
 
     path, cut = write_gguf(tiny("llama"), tmp_path / "m.gguf", "Q4_0"), tmp_path / "cut.gguf"
