@@ -31,15 +31,6 @@ def served(folder, answer, given=None, **more):
     return rows(found), "\n".join(json.dumps(body) for body in server.bodies)
 
 
-@pytest.fixture(scope="module")
-def edited(tiny, tmp_path_factory):
-    root = tmp_path_factory.mktemp("shipped")
-    facts = write_rows(root / "facts.jsonl", FACTS)
-    ran = tllm("edit", "--model", tiny(), "--facts", facts, "--out", root / "m")
-    assert ran.status == 0, ran.stderr
-    return root / "m"
-
-
 def with_claim(folder, copy, claim, **inputs):
     """A copy that claims only this, and whose inputs the state folder knows the place of."""
     lineage = read_lineage(shutil.copytree(folder, copy))
