@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from tllm.ops.audit import reports
 from tllm.ops.audit.consent import supply_for_server
-from tllm.ops.audit.stages import Rounding, Server, Shelf, list_stages, open_any
+from tllm.ops.audit.stages import Deployment, Rounding, Shelf, list_stages, open_any
 from tllm.ops.core.checkpoints.files import ModelFiles, find_model, is_gguf, with_lineage
 from tllm.ops.core.checkpoints.gguf_files import refuse_second_rounding
 from tllm.ops.core.errors import InputError
@@ -41,19 +41,19 @@ def _subject(
     lineage: Place | None,
     endpoint: EndpointSettings | None,
     options: RunOptions,
-) -> tuple[ModelFiles, Server | None]:
+) -> tuple[ModelFiles, Deployment | None]:
     """A server has no files, so the checkpoint that made the claims stands in for it."""
     if endpoint is None:
         return _open(model or unnamed_model(), lineage, options), None
     if lineage is None:
         if model is None:
             raise InputError("--endpoint needs claims. Name the model's folder with --lineage.")
-        return open_any(model, options.base), Server(endpoint, None)
+        return open_any(model, options.base), Deployment(endpoint, None)
     if model is not None and is_gguf(model):  # the file that is served, which tells its rounding
-        return _open(model, lineage, options), Server(endpoint, None)
+        return _open(model, lineage, options), Deployment(endpoint, None)
     folder = Path(lineage).parent if Path(lineage).name == FILE_NAME else lineage
     name = None if model is None else str(model)
-    return _open(folder, lineage, options), Server(endpoint, name)
+    return _open(folder, lineage, options), Deployment(endpoint, name)
 
 
 def searched_folder(place: Place) -> Path:

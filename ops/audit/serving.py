@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache
 
 from tllm.ops.audit.measuring import Failure, attempt
-from tllm.ops.audit.stages import Server
+from tllm.ops.audit.stages import Deployment
 from tllm.ops.core.checkpoints.files import ModelFiles, as_checkpoint
 from tllm.ops.core.generation.connection import Refused
 from tllm.ops.core.generation.served import ServedModel
@@ -26,7 +26,7 @@ def _doubted(entry: Entry, found: Measured, doubts: Sequence[str]) -> Measured:
 
 
 def on_server(
-    server: Server, source: ModelFiles, entries: Sequence[Entry]
+    server: Deployment, source: ModelFiles, entries: Sequence[Entry]
 ) -> dict[Entry, Measured | str]:
     """`source` is the checkpoint that made the claims. Its weights are not loaded."""
     checkpoint = as_checkpoint(source)

@@ -51,7 +51,7 @@ class Rounding:
 
 
 @dataclass(frozen=True, eq=False)
-class Server:
+class Deployment:
     settings: EndpointSettings
     name: str | None  # its own for the model
 
@@ -64,7 +64,7 @@ class Stage:
     is_step: bool = False
     rounding: Rounding | None = None  # that the change involved
     is_simulated: bool = False  # `weights` are those before it, and audit rounds them itself
-    server: Server | None = None  # `weights` are those that it is said to run
+    server: Deployment | None = None  # `weights` are those that it is said to run
     is_shipped: bool = False  # a GGUF file or a server, whose weights cannot have a step's hash
 
     @property
@@ -74,7 +74,7 @@ class Stage:
 
 
 def list_stages(
-    checkpoint: ModelFiles, rounding: Rounding | None, server: Server | None = None
+    checkpoint: ModelFiles, rounding: Rounding | None, server: Deployment | None = None
 ) -> list[Stage]:
     """Oldest first. A gap between two hashes is a stage of its own."""
     stages: list[Stage] = []
