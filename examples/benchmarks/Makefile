@@ -15,7 +15,7 @@ MODEL ?= $(SMALL)
 .DELETE_ON_ERROR:
 
 BENCHMARKS := model-types data faq faq-grow edit bank unlearn steer dp-tune mpc-infer watermark fingerprint similarity \
-	noise masked agent experts heads diffusion modalities attributes market preferences interference memory
+	noise masked agent experts heads diffusion modalities attributes market preferences interference keeping memory
 .PHONY: all $(BENCHMARKS)
 all: $(BENCHMARKS)
 

@@ -1,4 +1,4 @@
-# make -C examples/pipeline: teach, edit, unlearn, steer, watermark and audit a small model.
+# make -C examples/pipeline: teach, edit, unlearn, steer, watermark, repair and audit a small model.
 # An output appears whole or not at all, so Make can trust it and redo only what is stale.
 TLLM ?= ../../.venv/bin/tllm
 MODEL ?= distilbert/distilgpt2
@@ -9,9 +9,12 @@ CORPUS := ../../ops/core
 KEY := $(OUT)/owner.key
 .NOTPARALLEL:
 
-# The report is wanted whatever it says, so status 3, a broken claim, does not stop Make.
-$(OUT)/report.html: $(OUT)/marked
-	$(TLLM) audit --model $< --html $@ --force || test $$? = 3
+$(OUT)/report.html: $(OUT)/repaired
+	$(TLLM) audit --model $< --html $@ --force
+
+# Each step kept the facts, the forgetting and the steering. This sees to the side effects.
+$(OUT)/repaired: $(OUT)/marked
+	$(TLLM) repair --model $< --out $@ --force
 
 $(OUT)/authors.jsonl: $(FORGET) $(RETAIN)
 	mkdir -p $(@D) && cat $^ > $@

@@ -26,7 +26,7 @@ from tllm.ops.core.storage.hub import is_hub_name
 from tllm.ops.core.storage.lineage import FILE_NAME, Step
 
 METRICS = ("held", "broken", "not_checked", "superseded", "weights_match")
-_Quantize = Annotated[
+Quantize = Annotated[
     Literal["q8_0", "q4_0", 8, 4],
     Flag("q8_0|q4_0|8|4", parse=lambda text: int(text) if text in {"8", "4"} else text.lower()),
 ]
@@ -106,7 +106,7 @@ def audit(
     lineage: Annotated[Place | None, Flag("DIR")] = None,
     endpoint: EndpointSettings | None = None,
     search: Annotated[Sequence[Place], Flag("DIR")] = (),
-    quantize: _Quantize | None = None,
+    quantize: Quantize | None = None,
     html: Annotated[Place | None, Flag("FILE")] = None,
     card: bool = False,
     allow_unchecked: bool = False,

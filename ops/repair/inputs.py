@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from tllm.ops.audit.job import Quantize
 from tllm.ops.core.checkpoints.files import Checkpoint
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.settings import Place
@@ -15,6 +16,7 @@ class RepairJob:
     checkpoint: Checkpoint  # with the lineage whose claims are to hold
     given: Mapping[str, Place]
     search: Sequence[Path]  # for earlier checkpoints
+    quantize: Quantize | None  # the rounding under which it audits
     keep: Sequence[Sample]
     system: str | None
     steps: int

@@ -6,8 +6,8 @@ from typing import Annotated
 from pydantic import PositiveInt
 
 from tllm.ops.audit.job import METRICS as AUDIT_METRICS
-from tllm.ops.audit.job import _open, searched_folder
-from tllm.ops.core.checkpoints.files import Checkpoint
+from tllm.ops.audit.job import Quantize, searched_folder
+from tllm.ops.core.checkpoints.files import with_lineage
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.lifecycle.method import carry_out
 from tllm.ops.core.lifecycle.operation import operation
@@ -29,6 +29,7 @@ def repair(
     lineage: Annotated[Place | None, Flag("DIR")] = None,
     given: Annotated[Mapping[str, DataFile] | None, Flag("NAME=PATH", name="with")] = None,
     search: Annotated[Sequence[Place], Flag("DIR")] = (),
+    quantize: Quantize | None = None,
     keep: Data | None = None,
     system: str | None = None,
     steps: PositiveInt = 600,
@@ -41,15 +42,17 @@ def repair(
         lineage: Take the claims from there, if another tool tuned or merged the model.
         given: Data or a key that is not where its step found it. The names are audit's.
         search: Look for earlier checkpoints there too.
+        quantize: Mend what breaks when the weights are rounded in this way. They are not saved so.
         keep: Rows that the model must go on knowing, such as those that another tool taught.
         system: The system prompt to teach questions again under, as for `edit`.
         steps: The most training steps. It stops as soon as every claim holds.
     """
     kept = [] if keep is None else read_sft_samples(keep)
     inputs = (lineage, keep, *(given or {}).values())
-    _, destination = open_for_output(model, out, inputs, options, force=force, has_goal=True)
-    source = _open(model, lineage, options)
-    assert isinstance(source, Checkpoint)
+    checkpoint, destination = open_for_output(
+        model, out, inputs, options, force=force, has_goal=True
+    )
+    source = with_lineage(checkpoint, lineage)
     if not source.lineage.steps:
         raise InputError(
             f"{model} has no lineage, so it has no claim to mend. If another tool made it from a "
@@ -60,6 +63,7 @@ def repair(
         checkpoint=source,
         given=given or {},
         search=list(dict.fromkeys(places)),
+        quantize=quantize,
         keep=kept,
         system=system,
         steps=steps,

@@ -64,7 +64,8 @@ class Repairing(Method[Checkpoint]):
 
     def run(self, space: Workspace) -> Checkpoint:
         self._before = self._latest = self._audit(self.source)
-        facts, retirements = to_teach_again(self.source, self._entries(self.source))
+        worn = [entry for entry in self._entries(self.source) if not teachers.is_rounding(entry)]
+        facts, retirements = to_teach_again(self.source, worn)
         if facts:
             self._teach(facts, space.scratch)
             self._retirements = retirements
@@ -82,7 +83,7 @@ class Repairing(Method[Checkpoint]):
                 break
             (folder := space.scratch / f"round-{number}").mkdir(parents=True)
             with self._timed("train"):
-                if not self._train(current, entries, folder):
+                if not self._train(current, entries, folder, number + 1):
                     break
             if number:
                 shutil.rmtree(current.folder)
@@ -118,6 +119,7 @@ class Repairing(Method[Checkpoint]):
                 given=job.given,
                 lineage=checkpoint.lineage_folder / FILE_NAME,
                 search=job.search,
+                quantize=job.quantize,
                 allow_unchecked=True,
                 options=job.reading.replace(base=base),
             )
@@ -161,14 +163,16 @@ class Repairing(Method[Checkpoint]):
             )
         self.source, self._taught = open_checkpoint(scratch / "edited"), len(facts)
 
-    def _train(self, source: Checkpoint, entries: Sequence[Entry], folder: Path) -> int:
+    def _train(
+        self, source: Checkpoint, entries: Sequence[Entry], folder: Path, attempt: int
+    ) -> int:
         job = replace(self._job, search=[*self._job.search, self.source.folder])
         log.info(f"Mending {', '.join(e.name for e in entries if e.status == 'broken')}.")
         frozen = max(KEEPERS[entry.claim.check].frozen_layers(entry) for entry in entries)
-        practices = teachers.from_teachers(job, source, entries)
+        practices = teachers.from_teachers(job, source, entries, attempt)
         gc.collect()  # one model in memory at a time
         model = load_model(source, job.reading)
-        practices |= teachers.from_itself(job, model, entries)
+        practices |= teachers.from_itself(job, model, entries, attempt)
         plan = mending_plan(source, job.steps - self._steps, frozen)
         steps, strained = mend_checkpoint(model, source, [*practices], plan, job.options, folder)
         tests = (practices[practice] for practice in strained if practice.drill.is_test)

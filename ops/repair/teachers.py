@@ -21,11 +21,19 @@ from tllm.ops.core.training.settings import DEFAULT_WINDOW
 from tllm.ops.repair.inputs import RepairJob
 
 _FORGETTING = "unlearn.forget_probability"
+_ROUNDED_LEAD = 2.0  # logits
 _KEPT_ROWS, _KEPT_SLACK = 256, 0.05  # nats a token
+
+
+def is_rounding(entry: Entry) -> bool:
+    """Whether it holds on the weights as they are, and fails once --quantize has rounded them."""
+    return (entry.broken_by or "").startswith("rounding")
 
 
 def _teacher(source: Checkpoint, entry: Entry, shelf: Shelf) -> Checkpoint | None:
     """The last checkpoint on which the audit saw it hold."""
+    if is_rounding(entry):
+        return source
     stages = list_stages(source, None)
     names = [stage.name for stage in stages]
     blamed = (entry.broken_by or "").partition(" or ")[0]
@@ -51,11 +59,24 @@ def _without(drill: Drill, forgotten: Sequence[Sample], model: Model) -> Drill:
     return replace(drill, examples=[e for at, e in enumerate(drill.examples) if at not in quoting])
 
 
-def _due(drill: Drill, entry: Entry) -> Drill:
-    return replace(drill, is_due=True) if entry.status == "broken" else drill
+def _due(drill: Drill, entry: Entry, attempt: int) -> Drill:
+    """Training sees the exact weights, so it overshoots by as much as rounding takes away."""
+    if entry.status != "broken":
+        return drill
+    drill, value, now = replace(drill, is_due=True), entry.claim.value, entry.now or 0.0
+    if not is_rounding(entry) or drill.slack is None or drill.aim == "same":
+        return drill
+    if drill.claimed is None:
+        return replace(drill, lead=_ROUNDED_LEAD * attempt, slack=0)
+    if drill.level != "probability":
+        return replace(drill, claimed=min(drill.claimed + attempt * (now - value), 0))
+    claimed = min(drill.claimed * (value / max(now, 1e-9)) ** attempt, 1)
+    return replace(drill, claimed=claimed, slack=drill.slack * claimed / max(value, 1e-9))
 
 
-def from_teachers(job: RepairJob, source: Checkpoint, entries: Sequence[Entry]) -> Practices:
+def from_teachers(
+    job: RepairJob, source: Checkpoint, entries: Sequence[Entry], attempt: int
+) -> Practices:
     """For the broken claims that are about how the model used to behave."""
     shelf, taught = Shelf(source, job.search), dict[str, tuple[Checkpoint, list[Entry]]]()
     for entry in entries:
@@ -78,13 +99,13 @@ def from_teachers(job: RepairJob, source: Checkpoint, entries: Sequence[Entry]) 
             load_model(teacher, job.reading),
             _forgotten_since(teacher, entries) or [],
         )
-        drills = [(e, _due(d, e)) for e in own for d in drills_of(model, e, mending=True)]
+        drills = [(e, _due(d, e, attempt)) for e in own for d in drills_of(model, e, mending=True)]
         found |= practised(model, [(e, _without(d, forgotten, model)) for e, d in drills])
         del model
     return found
 
 
-def from_itself(job: RepairJob, model: Model, entries: Sequence[Entry]) -> Practices:
+def from_itself(job: RepairJob, model: Model, entries: Sequence[Entry], attempt: int) -> Practices:
     """The claims that state what they want, those that hold, and what nothing claims."""
     own = [
         entry
@@ -93,7 +114,7 @@ def from_itself(job: RepairJob, model: Model, entries: Sequence[Entry]) -> Pract
         or (entry.status == "broken" and not KEEPERS[entry.claim.check].needs_teacher)
     ]
     drills: list[tuple[Entry | None, Drill]] = [
-        (entry, _due(drill, entry))
+        (entry, _due(drill, entry, attempt))
         for entry in own
         for drill in drills_of(model, entry, mending=True)
     ]

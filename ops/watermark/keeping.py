@@ -6,7 +6,6 @@ from tllm.ops.core.keeping.drills import KEEPERS, Drill, Keeper
 from tllm.ops.core.lifecycle.entries import Entry
 from tllm.ops.core.text.examples import Example
 from tllm.ops.core.text.tokens import Encoder
-from tllm.ops.watermark.examples import answered
 from tllm.ops.watermark.key import WatermarkKey, trigger
 
 if TYPE_CHECKING:
@@ -17,6 +16,8 @@ _LOST_HITS = 0.1
 
 def _mark(model: "Model", entry: Entry) -> list[Drill]:
     """The mark is to follow the key's tails, and no more often than now its decoys."""
+    from tllm.ops.watermark.examples import answered  # it needs torch
+
     key: WatermarkKey = entry.given
     encoder, marked, others = Encoder(model.tokenizer), [], []
     for group in key.groups:

@@ -73,6 +73,7 @@ def test_the_manual_lists_exactly_the_public_python_names():
         module = importlib.import_module(name)
         public = set(getattr(module, "__all__", ()))
         assert set(re.findall(r"`(\w+)`", listed.get(name, ""))) == public - {
+            "KeepSettings",
             "RunOptions",
             "Result",
         }

@@ -1,4 +1,4 @@
-"""audit.interference texts DATA FOLDER | table AUDIT...: its inputs, and its table."""
+"""audit.interference texts DATA FOLDER | table REPAIR...: its inputs, and its table."""
 
 import gzip
 import json
@@ -36,19 +36,31 @@ def texts(data: str, place: str) -> None:
     write(folder / "others-forget.jsonl", [{"question": q, "answer": a} for q, a in OTHERS.items()])
 
 
-def table(*audits: str) -> None:
+def _cell(claim: dict) -> str:
+    """The value after the operation and, if a repair trained, after that too."""
+    if claim["now"] is None:
+        return claim["status"]
+    mark = "**" * (claim["status"] == "broken")
+    before, now = f"{claim['before']:.2f}", f"{claim['now']:.2f}"
+    return mark + (now if before == now else f"{before} → {now}") + mark
+
+
+def table(*repairs: str) -> None:
     rows = []
-    for path in map(Path, audits):
-        claims = json.loads(path.read_text())["details"]["claims"]
-        first = [next(claim for claim in claims if claim["check"] == check) for check in CLAIMS]
+    for path in map(Path, repairs):
+        result = json.loads(path.read_text())
+        claims, metrics = result["details"]["claims"], result["metrics"]
+        first = {
+            name: next(c for c in claims if c["check"] == check) for check, name in CLAIMS.items()
+        }
         if not rows:
-            rows.append(
-                {"After": "(as claimed)"} | {CLAIMS[c["check"]]: f"{c['then']:.2f}" for c in first}
-            )
-        rows.append({"After": path.stem})
-        for claim in first:
-            mark = "**" * (claim["status"] == "broken")
-            rows[-1][CLAIMS[claim["check"]]] = f"{mark}{claim['now']:.2f}{mark}"
+            claimed = {name: f"{claim['then']:.2f}" for name, claim in first.items()}
+            rows.append({"After": "(as claimed)", **claimed, "Broken": "", "Steps": ""})
+        counts = {
+            "Broken": f"{metrics['broken_before']} → {metrics['broken']}",
+            "Steps": str(metrics["steps"]),
+        }
+        rows.append({"After": path.stem} | {name: _cell(c) for name, c in first.items()} | counts)
     print(markdown(rows), end="")
 
 

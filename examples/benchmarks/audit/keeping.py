@@ -9,17 +9,18 @@ from pathlib import Path
 from statistics import fmean
 
 import torch
-from edit.faq_score import SMALL_TALK, SYSTEM, chat, is_right, replies, times
-from inputs import read, write
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-TAUGHT, HELD_OUT = 200, 100
+from edit.faq_score import SMALL_TALK, SYSTEM, chat, is_right, replies, times
+from inputs import read, write
+
+TAUGHT, HELD_OUT = 96, 50
 
 
 def rows(data: str, place: str, split: str) -> None:
     """The `tune` split shaped the defaults, and `test` is reported."""
     short = [r for r in read(Path(data, "dolly-benign/instructions.jsonl")) if len(str(r)) < 300]
-    own = short[(TAUGHT + HELD_OUT) * (split == "test") :]
+    own = short[300 * (split == "test") :]
     faq = read(Path(__file__).parents[1] / f"edit/faqs/{split}-12.jsonl")
     (folder := Path(place)).mkdir(parents=True, exist_ok=True)
     write(folder / "faq.jsonl", [{key: row[key] for key in ("question", "answer")} for row in faq])
@@ -51,10 +52,15 @@ def score(faq: str, held_out: str, *models: str) -> None:
     for name in models:
         tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
         model = AutoModelForCausalLM.from_pretrained(name, dtype="float32")
-        found = {"model": Path(name).name, "loss": reply_loss(model, tokenizer, read(Path(held_out)))}
+        found = {
+            "model": Path(name).name,
+            "loss": reply_loss(model, tokenizer, read(Path(held_out))),
+        }
         said = {kind: replies(model, tokenizer, chats) for kind, chats in asking.items()}
         for kind, chats in asking.items():
-            each = list(zip(facts, (turns[-1]["content"] for turns in chats), said[kind], strict=True))
+            each = list(
+                zip(facts, (turns[-1]["content"] for turns in chats), said[kind], strict=True)
+            )
             if kind in ("other", "untaught"):
                 values = [row["value"] for row in facts]
                 found[f"leaks_to_{kind}"] = fmean(

@@ -30,6 +30,7 @@ class Drill:
     watched: Sequence[Example] = ()  # for `same`: unreplayed text whose level must not fall
     # If set, it chooses each row's last token, from the model's likeliest ones at the start.
     ending: Callable[[Example, Sequence[int]], int] | None = None
+    lead: float = 0  # for `say`: logits by which each token must beat all others
     is_due: bool = False  # whether it is to be met even where the model misses it at the start
     is_test: bool = False  # whether its claim's worth lies in these rows not being trained on
 

@@ -19,6 +19,7 @@ _TOP = 24  # tokens of each distribution; the rest count as one
 _LEADS = (0.5, 2.0)  # in logits: the least that a token is trained to, and the most
 _SAFE_LEAD = 0.1  # survives saving in 16 bits
 _SAFE_SHARE = 0.6  # of the slack, likewise
+_SAFE_TEXT_SHARE = 0.9  # rounding hardly moves a mean over thousands of tokens
 _KNEE = 0.1  # nats; a smaller shortfall is pushed back more gently
 
 
@@ -87,7 +88,8 @@ class Practice:
         slack = drill.slack or 0
         if start < claimed - slack and not drill.is_due:  # it is broken, and is not to get worse
             claimed = start
-        self._limit, self._safe = claimed - slack, claimed - _SAFE_SHARE * slack
+        share = _SAFE_TEXT_SHARE if drill.watched else _SAFE_SHARE
+        self._limit, self._safe = claimed - slack, claimed - share * slack
         self._bounds, self._start = means, means
         if not drill.is_due:
             self._safe = min(self._safe, start - 1e-6)
@@ -113,8 +115,12 @@ class Practice:
             return drift.mean()
         if aim == "say":
             leads = row.leads.to(now)
-            short = (leads.clamp(*_LEADS) - margins(now, labels)).relu()
-            return (_hinge(short) + drift * (leads >= _LEADS[0])).sum() / math.sqrt(len(labels))
+            short = (
+                leads.clamp(*_LEADS).clamp(min=1.25 * self.drill.lead) - margins(now, labels)
+            ).relu()
+            return (
+                _hinge(short) + drift * (leads >= max(_LEADS[0], self.drill.lead))
+            ).sum() / math.sqrt(len(labels))
         level = now.gather(1, labels[:, None]).mean()
         short = (self._sign * (float(self._bounds[index]) - level)).relu()
         return _hinge(short) + drift.mean() * bool(self._bounds[index] == self._start[index])
@@ -139,7 +145,7 @@ class Practice:
 
 
 def _safe_lead(row: _Row, drill: Drill) -> Tensor:
-    return (row.leads / 2).clamp(_SAFE_LEAD * drill.is_due, _SAFE_LEAD)
+    return (row.leads / 2).clamp(_SAFE_LEAD * drill.is_due, _SAFE_LEAD).clamp(min=drill.lead)
 
 
 def _means(scores: Sequence[Tensor]) -> Tensor:

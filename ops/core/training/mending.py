@@ -1,7 +1,6 @@
 """Mend a saved checkpoint with a merged LoRA, for steps that have no loop to replay claims in."""
 
 import gc
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -32,9 +31,7 @@ from tllm.ops.core.training.trainable import TrainableModel
 
 Practices = dict[Practice, Entry | None]  # each with the claim that it serves
 MENDING_STEPS = 200
-_DEFAULTS = Defaults(
-    lr=float(os.environ.get("LR", 1e-5)), batch_size=1, epochs=1, schedule="linear"
-)
+_DEFAULTS = Defaults(lr=1e-5, batch_size=1, epochs=1, schedule="linear")
 _RANK, _ANCHORS, _SEED = 32, 36, 2_000
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -19,8 +19,9 @@ Batch = list[tuple[Practice, int]]
 _REPLAYED_SHARE, _FEWEST_TOKENS = 0.25, 160  # of a step's own tokens
 _WEIGHT = 2.0
 _MENDING_TOKENS = 512  # in a step
+_WHOLE_CHECK = 4  # one check in this many reads every drill
 _CHECK_STEPS = 4  # the fewest between two checks
-_MOST_EMPHASIS = 8
+_EMPHASIS, _MOST_EMPHASIS = 4, 24  # of a drill that slips: at each check, and in all
 
 
 def _shuffles(rows: Sequence[int], chance: random.Random) -> Iterator[int]:
@@ -41,7 +42,7 @@ class _Dealer:
         """A drill that slips gets more tokens, and most of them go to the rows that are wrong."""
         self._urgent = {p: _shuffles(rows, self._chance) for p, rows in slipped.items()}
         for practice, share in self.shares.items():
-            changed = share * (2 if practice in slipped else 0.8)
+            changed = share * (_EMPHASIS if practice in slipped else 0.6)
             self.shares[practice] = min(max(changed, 1), _MOST_EMPHASIS)
 
     def deal(self, tokens: float) -> Batch:
@@ -109,22 +110,29 @@ class _Mending(TrainStep):
         super().__init__(trainable)
         self._practices, self._dealer = practices, _Dealer(practices, seed)
         self.strained: set[Practice] = set()  # those that have slipped at some check
-        judged = (p.drill.watched or p.examples for p in practices if p.drill.slack is not None)
-        tokens = sum(len(example.tokens) for examples in judged for example in examples)
-        self._gap = max(
-            _CHECK_STEPS, tokens // _MENDING_TOKENS
-        )  # checks take a quarter of the time
+        self._slipped: dict[Practice, list[int]] = {}
+        self._checks = self._due = 0
 
-    def check(self) -> int:
+    def check(self, step: int = 0) -> int:
+        """How many drills slip. The others are read again when none does, and now and then."""
         read = trained_reader(self.trainable)
-        found = {p: rows for p in self._practices if (rows := p.slipped(read, safely=True))}
+
+        def failing(practices: Iterable[Practice]) -> dict[Practice, list[int]]:
+            return {p: rows for p in practices if (rows := p.slipped(read, safely=True))}
+
+        found, self._checks = failing(self._slipped), self._checks + 1
+        if not found or self._checks % _WHOLE_CHECK == 0:
+            found |= failing(p for p in self._practices if p not in self._slipped)
+        self._slipped, self.strained = found, self.strained | found.keys()
         self._dealer.stress(found)
-        self.strained |= found.keys()
-        import os
+        tokens = sum(len(e.tokens) for p in found for e in p.drill.watched or p.examples)
+        self._due = step + max(_CHECK_STEPS, 2 * tokens // _MENDING_TOKENS)  # a fifth of the time
+        import os  # DBG
 
         if os.environ.get("DBG"):
             print(
                 "CHECK",
+                step,
                 [
                     (
                         p.drill.aim,
@@ -136,7 +144,7 @@ class _Mending(TrainStep):
                     for p, r in found.items()
                 ],
                 file=__import__("sys").stderr,
-            )
+            )  # DBG
         return len(found)
 
     def gradient(self, step: int) -> tuple[Vector, LogRow]:
@@ -146,9 +154,9 @@ class _Mending(TrainStep):
         return gradient, {"loss": loss, "mending": True}
 
     def review(self, log: Sequence[LogRow]) -> LogRow:
-        if len(log) % self._gap:
+        if len(log) < self._due:
             return {}
-        return {"slipped": count} if (count := self.check()) else {"stopped": "mended"}
+        return {"slipped": count} if (count := self.check(len(log))) else {"stopped": "mended"}
 
 
 def has_slipped(trainable: TrainableModel, practices: Sequence[Practice]) -> bool:

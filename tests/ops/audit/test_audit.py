@@ -44,6 +44,7 @@ def chain(tiny, tmp_path_factory):
     ran = run("edit", "--model", tiny(), "--facts", facts, "--out", root / "m1")
     for name, rate, steps in (("m2", 1e-6, 1), ("m3", 3e-3, 12), ("m4", 1e-6, 1)):
         flags = ["--data", undo, "--lr", rate, "--steps", steps, "--out", root / name]
+        flags += ["--no-keep-claims"]
         ran = run("align", "sft", "--model", "-", *flags, stdin=ran.stdout)
     return root
 

@@ -21,6 +21,7 @@ from support import (
 from tllm.ops.align import KeepSettings, TrainSettings, sft
 from tllm.ops.audit import audit
 from tllm.ops.core.checkpoints.files import open_checkpoint
+from tllm.ops.core.models.compression import ROUNDINGS
 from tllm.ops.edit import edit_facts, list_facts
 from tllm.ops.repair import repair
 
@@ -58,7 +59,7 @@ def test_a_sound_model_is_copied_as_it_is(edited, tmp_path):
 
 
 def test_another_tools_tune_gets_its_facts_back_and_keeps_its_own_rows(edited, tmp_path):
-    other = tuned_elsewhere(edited, tmp_path / "other", HOLDOUT, 6, 1e-3)
+    other = tuned_elsewhere(edited, tmp_path / "other", HOLDOUT, 3, 7e-4)
     assert not all(right(other))
     assert "has no lineage" in tllm("repair", "--model", other, "--out", tmp_path / "m").stderr
     result = repair(tmp_path / "m", model=other, lineage=edited, keep=HOLDOUT)
@@ -119,3 +120,11 @@ def test_worn_gates_are_built_again_with_the_owners_tests(tiny, tmp_path):
     found = claims(audit(result.output))
     assert {row["status"] for (step, _), row in found.items() if step == 1} == {"superseded"}
     assert found[3, "edit.paraphrase"]["status"] == found[3, "perplexity_ratio"]["status"] == "held"
+
+
+def test_what_rounding_breaks_gets_a_wider_margin(edited, tmp_path, monkeypatch):
+    monkeypatch.setitem(ROUNDINGS, "int4", (4, None))
+    result = repair(tmp_path / "m", model=edited, quantize=4)
+    assert result.metrics["broken_before"] > result.metrics["broken"] == 0
+    assert audit(result.output, quantize=4).unmet == []
+    assert all(right(result.output))
