@@ -1,6 +1,7 @@
 """A repair from end to end: audit, teach lost facts again, train the rest back, and audit again."""
 
 import gc
+import math
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -36,7 +37,7 @@ from tllm.ops.repair import teachers
 from tllm.ops.repair.facts import save_without_gates, to_teach_again
 from tllm.ops.repair.inputs import RepairJob
 
-_ROUNDS = 3
+_ROUNDS = 3  # they may take a sixth of the steps, a third, and the rest
 
 
 class Repairing(Method[Checkpoint]):
@@ -166,14 +167,20 @@ class Repairing(Method[Checkpoint]):
     def _train(
         self, source: Checkpoint, entries: Sequence[Entry], folder: Path, attempt: int
     ) -> int:
-        job = replace(self._job, search=[*self._job.search, self.source.folder])
+        # Each round draws other samples, and its learning rate falls to zero.
+        options = self._job.options.replace(seed=(self._job.options.seed + attempt - 1) % 2**32)
+        job = replace(self._job, search=[*self._job.search, self.source.folder], options=options)
+        left = job.steps - self._steps
+        allowed = left if attempt == _ROUNDS else min(left, math.ceil(job.steps * attempt / 6))
         log.info(f"Mending {', '.join(e.name for e in entries if e.status == 'broken')}.")
+        for entry in entries:
+            entry.options = job.reading
         frozen = max(KEEPERS[entry.claim.check].frozen_layers(entry) for entry in entries)
         practices = teachers.from_teachers(job, source, entries, attempt)
         gc.collect()  # one model in memory at a time
         model = load_model(source, job.reading)
         practices |= teachers.from_itself(job, model, entries, attempt)
-        plan = mending_plan(source, job.steps - self._steps, frozen)
+        plan = mending_plan(source, allowed, frozen)
         steps, strained = mend_checkpoint(model, source, [*practices], plan, job.options, folder)
         tests = (practices[practice] for practice in strained if practice.drill.is_test)
         self._tests |= {(entry.number, entry.claim.check) for entry in tests if entry}

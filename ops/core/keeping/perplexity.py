@@ -24,7 +24,7 @@ def _fresh_text(model: "Model", entry: Entry) -> list[Drill]:
 
     claim, count = entry.claim, _TO_RESTORE if entry.status == "broken" else _TO_HOLD
     count = max(8, round(count * min(1, model.architecture.width / 512)))
-    samples = sampled_text(model, count, _SEED + entry.options.seed + entry.number)
+    samples = sampled_text(model, count, _SEED + entry.options.seed + 100 * entry.number)
     claimed = -(entry.settings["loss_before"] + math.log(claim.value))
     slack = math.log(1 + claim.tolerance / claim.value)
     watched = list(map(running_text, held_out_text(model, entry)))

@@ -15,7 +15,7 @@ from tllm.ops.core.models.model import Model
 from tllm.ops.core.text.examples import Example
 
 Reader = Callable[[Sequence[Example], int], Sequence[Tensor]]  # each row's `summary`
-_TOP = 24  # tokens of each distribution; the rest count as one
+_TOP, _TEXT_TOP = 24, 256  # tokens of each distribution; the rest count as one
 _LEADS = (0.5, 2.0)  # in logits: the least that a token is trained to, and the most
 _SAFE_LEAD = 0.1  # survives saving in 16 bits
 _SAFE_SHARE = 0.6  # of the slack, likewise
@@ -50,9 +50,9 @@ class _Row:
         return (old.exp() * (old - new)).sum(1)
 
 
-def _read(read: Reader, examples: Sequence[Example]) -> list[_Row]:
+def _read(read: Reader, examples: Sequence[Example], top_tokens: int) -> list[_Row]:
     rows = []
-    for example, found in zip(examples, (x.cpu() for x in read(examples, _TOP)), strict=True):
+    for example, found in zip(examples, (x.cpu() for x in read(examples, top_tokens)), strict=True):
         top, ids = found[:, 2:].chunk(2, 1)
         rows.append(_Row(example, found[:, 0], found[:, 1], top, ids.long()))
     return rows
@@ -62,7 +62,7 @@ class Practice:
     """Unless the drill is due, it asks no more of later weights than `read` gives now."""
 
     def __init__(self, read: Reader, drill: Drill) -> None:
-        self.drill, rows = drill, _read(read, drill.examples)
+        self.drill, rows = drill, _read(read, drill.examples, _TEXT_TOP if drill.watched else _TOP)
         if choose := drill.ending:
             rows = [row.ending_in(choose(row.example, row.ids[-1].tolist())) for row in rows]
         if drill.aim == "say" and not drill.is_due:
@@ -71,7 +71,9 @@ class Practice:
         self._sign = -1 if drill.aim == "ceiling" else 1
         self._judged = drill.watched if drill.aim == "same" else self.examples
         if drill.aim != "say" and self._judged:
-            seen = [row.scores for row in (_read(read, drill.watched) if drill.watched else rows)]
+            seen = [
+                row.scores for row in (_read(read, drill.watched, 1) if drill.watched else rows)
+            ]
             self._set_bounds(_means(seen))
 
     def _level(self, means: Tensor) -> float:

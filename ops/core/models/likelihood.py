@@ -41,7 +41,8 @@ def margins(logits: Tensor, labels: Tensor) -> Tensor:
 
 def summary(logits: Tensor, labels: Tensor, top: int) -> Tensor:
     """[tokens, 2 + 2 top]: the label's log-probability and margin, then the top values and ids."""
-    found = (scores := logits.log_softmax(1)).topk(top)
+    scores = logits.log_softmax(1)
+    found = scores.topk(top)
     own = torch.stack([scores.gather(1, labels[:, None])[:, 0], margins(logits, labels)], 1)
     return torch.cat([own, found.values, found.indices.float()], 1)
 
