@@ -15,11 +15,16 @@ from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.packing import pack
 from tllm.ops.core.models.probing import probe_sequences
 from tllm.ops.core.models.tree_attention import swapped
-from tllm.ops.edit.gates.router import STEEPNESS, paired
+from tllm.ops.edit.gates.router import STEEPNESS
 from tllm.ops.edit.weights import Weights
 
 # A pair of these differs by STEEPNESS, and the next by nothing. The last is far below zero.
 _DRIVES = (24.0, 24.0 - STEEPNESS, -20.0, -2000.0)
+
+
+def _paired(values: Tensor) -> Tensor:
+    """What an open gate should add [gates, d] -> its two units' outputs [2 gates, d]."""
+    return torch.stack([values, -values], 1).flatten(0, 1) / STEEPNESS
 
 
 def _input_matrices(model: Model, layer: int) -> list[str]:
@@ -108,7 +113,7 @@ class GateBlocks:
     def write(self, gates: Sequence[int], values: Tensor) -> None:
         """What each gate adds to the state when it is open: [gates, d]."""
         for layer, own, units in self._by_layer(gates):
-            self._write_outputs(layer, units, paired(values[own]))
+            self._write_outputs(layer, units, _paired(values[own]))
 
     def _write_inputs(self, layer: int, units: list[int], *rows: Tensor) -> None:
         parts, size = iter(rows), self._model.architecture.projection(layer).inputs

@@ -13,7 +13,7 @@ from tllm.ops.edit.facts.rewriting import Lexicon, Rewriter
 from tllm.ops.edit.scoring.probes import Probe
 
 NO_FACT = -1
-_IN_ONE_CONTEXT = 30  # they share the cost of reading it
+IN_ONE_CONTEXT = 30  # they share the cost of reading it
 _POSITIVE_SHARE = 0.45
 
 
@@ -190,7 +190,7 @@ class RouterExamples:
     def draw(self, count: int) -> list[RouterExample]:
         found = []
         for number in range(count):
-            if number % _IN_ONE_CONTEXT == 0:
+            if number % IN_ONE_CONTEXT == 0:
                 context = self.context()
                 last = (
                     self._numbers.get(context.history[-2][1]) if len(context.history) > 1 else None

@@ -14,14 +14,17 @@ from tllm.ops.core.progress import Advance, Stopwatch, progress
 from tllm.ops.core.storage.cache import Store
 from tllm.ops.core.storage.resume import ResumeState
 from tllm.ops.edit import statistics
-from tllm.ops.edit.gates import replies, router
+from tllm.ops.edit.gates import replies
 from tllm.ops.edit.gates.dialogues import write_dialogues
 from tllm.ops.edit.gates.examples import NO_FACT, RouterExamples
-from tllm.ops.edit.gates.layout import GateLayout, examples_needed
+from tllm.ops.edit.gates.layout import GateLayout
 from tllm.ops.edit.gates.recalling import Recalled
 from tllm.ops.edit.gates.relays import wire_relays
+from tllm.ops.edit.gates.router import STEEPNESS
+from tllm.ops.edit.gates.routing import Wiring, fit_router
 from tllm.ops.edit.gates.units import Units
 from tllm.ops.edit.placement import by_device
+from tllm.ops.edit.quantized.mixtures import MIXTURES, Mixture
 from tllm.ops.edit.weights import Weights
 
 _REPLY_TOKENS = (224, 448)  # searched together
@@ -113,7 +116,8 @@ class Gating:
                 )
             }
             for layer, count in wanted.items():
-                self._units[layer].take(count, statistics.with_ridge(own.pop(layer)))
+                covariance = statistics.with_ridge(own.pop(layer))
+                self._units[layer].take(count, covariance, paired=layer == self._layout.gates)
         return hit and hit_too
 
     def teach(self, resume_state: ResumeState, statements: Sequence[Tokens]) -> None:
@@ -124,54 +128,78 @@ class Gating:
         layout, count = self._layout, len(self._answers)
         wanted = layout.units(count)
         units = {layer: found.first(wanted[layer]) for layer, found in self._units.items()}
+        mixtures = [Mixture(self._model, name) for name in MIXTURES]
         with self._timed("router"):
-            self._route(units[layout.hidden], units[layout.gates], resume_state)
+            wiring = self._route(units, mixtures, resume_state)
         with self._timed("replies"):
-            values = self._find_values(resume_state)
+            values = self._find_values(mixtures, resume_state)
         with self._timed("relays"):
-            examples = self._examples.reseeded(count)
-            views = write_dialogues(examples, range(count), self._answers)
-            closed = [e.tokens for e in examples.draw(_CLOSED_EXAMPLES) if e.fact == NO_FACT]
-            writers = [units[layer] for layer in layout.writers]
-            wire_relays(self._model, writers, values, views, closed, self._text)
-        units[layout.gates].write(router.paired(values[:, 0]))
+            self._wire(units, wiring, values, mixtures)
 
     def _generator(self, part: int) -> torch.Generator:
         """Each piece has its own, so that a resumed run draws what an unbroken one would."""
         return torch.Generator().manual_seed(self._seed * 1_000_003 + part)
 
-    def _train_router(self) -> dict[str, Tensor]:
-        model, layout, anchors = self._model, self._layout, self._examples.anchors()
-        count = len(self._answers)
-        examples = anchors + self._examples.draw(examples_needed(model.architecture, count))
-        found = router.read_features(model, [e.tokens for e in examples], layout.hidden)
-        text = torch.stack([self._text[n].to(found.others) for n in (layout.hidden, layout.gates)])
-        found = router.RouterFeatures(found.ends, torch.cat([found.others, text], 1))
-        found = router.with_channel(found, count) if layout.added else found
-        trained = router.train_router(
-            found,
-            torch.tensor([example.fact for example in examples]),
-            len(anchors),
-            router.response(model, anchors[0].tokens, layout.hidden),
-            layout.hidden_units,
-            self._generator(0),
-            model.device,
-        )
-        return router.wiring(trained, found)
+    def _route(
+        self, units: Mapping[int, Units], mixtures: Sequence[Mixture], resume_state: ResumeState
+    ) -> Wiring:
+        """Put the router's hidden layer in place. The gates stay silent until the end."""
+        model, layout = self._model, self._layout
+        copies = [(units[layout.hidden], 1)]
+        if layout.added:  # the gates' block ends with units that undo the hidden ones
+            every = range(model.architecture.projection(layout.gates).inputs)
+            copies.append(
+                (Units(model, self._weights, layout.gates, every[-layout.hidden_units :]), -1)
+            )
 
-    def _route(self, hidden: Units, gates: Units, resume_state: ResumeState) -> None:
-        wiring = self._recalled.wiring or resume_state.once("router", self._train_router)
-        copies = [(hidden, 1)]
-        if self._layout.added:  # the gates' block ends with units that undo the hidden ones
-            units = range(self._model.architecture.projection(gates.layer).inputs)
-            last = units[-len(hidden.indices) :]
-            copies.append((Units(self._model, self._weights, gates.layer, last), -1))
-        for copy, sign in copies:
-            copy.read(wiring["hidden"], wiring["multipliers"][0].expand_as(wiring["hidden"]))
-            copy.write(sign * wiring["outputs"])
-        gates.read(wiring["gates"], wiring["multipliers"][1].expand_as(wiring["gates"]))
+        def install(wiring: Wiring) -> None:
+            gains = (
+                torch.ones(layout.hidden_units, 1)
+                if layout.added
+                else copies[0][0].gains(wiring["outputs"])
+            )
+            for copy, sign in copies:
+                copy.read(wiring["hidden"], sign * gains * wiring["hidden_one"].cpu())
+                copy.write(wiring["outputs"].cpu() / gains)
+                for mixture in mixtures:
+                    mixture.forget(copy.layer)
 
-    def _find_values(self, resume_state: ResumeState) -> Tensor:
+        def fit() -> Wiring:
+            count, generator = len(self._answers), self._generator(0)
+            return fit_router(
+                model, self._examples, count, layout, self._text, mixtures, install, generator
+            )
+
+        wiring = self._recalled.wiring or resume_state.once("router", fit)
+        install(wiring)
+        return wiring
+
+    def _wire(
+        self,
+        units: Mapping[int, Units],
+        wiring: Wiring,
+        values: Tensor,
+        mixtures: Sequence[Mixture],
+    ) -> None:
+        """Write the replies' vectors, and then the units that fire to add them."""
+        model, count, gates = self._model, len(values), units[self._layout.gates]
+        writers = [units[layer] for layer in self._layout.writers]
+        gains = []
+        for writer, vectors in zip(writers, (values.cpu() / STEEPNESS).unbind(1), strict=True):
+            gains.append(torch.ones(count, 1) if self._layout.added else writer.gains(vectors))
+            # A gate's two units have the same output, so that no format can round them apart.
+            writer.write((vectors / gains[-1]).repeat_interleave(len(writer.indices) // count, 0))
+            for mixture in mixtures:
+                mixture.forget(writer.layer)
+        writers[0] = Units(model, self._weights, gates.layer, gates.indices[::2])
+        examples = self._examples.reseeded(count)
+        views = write_dialogues(examples, range(count), self._answers)
+        closed = [e.tokens for e in examples.draw(_CLOSED_EXAMPLES) if e.fact == NO_FACT]
+        wire_relays(model, writers, gains, views, closed, mixtures, self._text)
+        signed = torch.cat([gains[0], -gains[0]], 1).view(-1, 1)
+        gates.read(wiring["gates"], signed * wiring["gate_one"].cpu())
+
+    def _find_values(self, mixtures: Sequence[Mixture], resume_state: ResumeState) -> Tensor:
         model, layers, backoff = self._model, self._layout.writers, Backoff()
         sizes = replies.state_sizes(model, self._examples.anchors()[0].tokens, layers)
 
@@ -179,7 +207,9 @@ class Gating:
             answers = [self._answers[i] for i in facts]
             views = write_dialogues(self._examples.reseeded(facts[0]), facts, answers)
             generator = self._generator(1 + facts[0])
-            return replies.find_values(model, views, answers, layers, sizes, generator, advance)
+            return replies.find_values(
+                model, views, answers, mixtures, layers, sizes, generator, advance
+            )
 
         def piece(facts: Sequence[int], advance: Advance) -> dict[str, Tensor]:
             return {"values": torch.cat(backoff(partial(search, advance=advance), facts))}

@@ -10,7 +10,7 @@ ROLE = "gates"  # of the added blocks that hold them
 _HIDDEN_UNITS = 88
 _ADDED_HIDDEN_UNITS = 256
 _RELAYS = 5
-_EXAMPLES = (3000, 420)  # for any number of facts, and more for each
+_EXAMPLES = (3500, 480)  # for any number of facts, and more for each
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ class Recalled:
     """What need not be fitted again."""
 
     values: Mapping[int, Tensor] = field(default_factory=dict)  # [writers, d], by fact
-    wiring: dict[str, Tensor] | None = None  # as `router.wiring` gives it
+    wiring: dict[str, Tensor] | None = None  # as `routing.fit_router` gives it
 
 
 def _openings(model: Model, layer: int, conversations: Sequence[Tokens]) -> Tensor:
@@ -34,7 +34,8 @@ def _openings(model: Model, layer: int, conversations: Sequence[Tokens]) -> Tens
     def read(batch: Sequence[int]) -> dict[int, Tensor]:
         tree = pack([conversations[i] for i in batch])
         keys = trace(model, tree, [layer]).keys[layer][[path[-1] for path in tree.paths]]
-        pairs = keys[:, : 2 * room].float().cpu().unflatten(1, (room, 2))
+        # A pair's minus sign is in the second unit's multiplier, or else in its output.
+        pairs = keys[:, : 2 * room].float().cpu().abs().unflatten(1, (room, 2))
         return dict(zip(batch, (pairs[..., 0] - pairs[..., 1]) / STEEPNESS, strict=True))
 
     parts = run_batches(read, batches(conversations, pack_nodes(model)), "Earlier gates")
@@ -77,6 +78,7 @@ def recall(
         "hidden": hidden_rows,
         "outputs": hidden.outputs(),
         "gates": gate_rows,
-        "multipliers": torch.stack([hidden_ones[0], gate_ones[0]]),
+        "hidden_one": hidden_ones[0],
+        "gate_one": gate_ones[0],
     }
     return Recalled(values, wiring)

@@ -1,6 +1,8 @@
 """Relays: a unit for each fact in some later layers, which fires where its gate opened."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import cycle
 
 import torch
 from torch import Tensor
@@ -8,40 +10,62 @@ from torch import Tensor
 from tllm.ops.core.models.devices import run_batches
 from tllm.ops.core.models.forward import mlp_inputs, shifting
 from tllm.ops.core.models.model import Model
-from tllm.ops.core.models.packing import Tokens, batches, pack
+from tllm.ops.core.models.packing import Tokens, pack
 from tllm.ops.edit.gates.replies import Dialogue
 from tllm.ops.edit.gates.router import STEEPNESS
 from tllm.ops.edit.gates.separating import indicator, separate
 from tllm.ops.edit.gates.units import Units
 from tllm.ops.edit.placement import pack_nodes, room_for
+from tllm.ops.edit.quantized.mixtures import Mixture, mixed_batches
+from tllm.ops.edit.quantized.snapping import moment_of, snapped
 
-Opened = tuple[Tokens, dict[int, int]]  # a conversation, and whose gate is open at which position
 _OTHER_TOKENS, _NEAREST = 12_000, 1500
 
 
-def _opened(views: Sequence[Sequence[Dialogue]]) -> list[Opened]:
+@dataclass(frozen=True)
+class _Opened:
+    """A conversation, and the mixture that it is read in."""
+
+    tokens: Tokens
+    gates: dict[int, int]  # whose is open at which position
+    mixture: Mixture
+
+
+def _opened(view: Sequence[Dialogue], mixture: Mixture) -> list[_Opened]:
     """Replies are kept only where a later turn follows, which saves reading them each time."""
     return [
-        (
+        _Opened(
             d.tokens if d.calm else d.tokens[: d.at + 1],
             {d.at: fact} | dict([d.earlier] if d.earlier else []),
+            mixture,
         )
-        for view in views
         for fact, d in enumerate(view)
     ]
 
 
+def _stored(
+    model: Model, writers: Sequence[Units], gains: Sequence[Tensor], mixture: Mixture
+) -> Tensor:
+    """What an open gate and its relays add, once rounded: [facts, layers, d]."""
+    columns = [mixture.matrix(units.layer)[:, units.indices].T.float().cpu() for units in writers]
+    return (STEEPNESS * torch.stack(columns, 1) * torch.stack(list(gains), 1)).to(model.device)
+
+
 def _read(
-    model: Model, layers: Sequence[int], values: Tensor, conversations: Sequence[Opened]
+    model: Model,
+    layers: Sequence[int],
+    stored: Mapping[Mixture, Tensor],
+    conversations: Sequence[_Opened],
 ) -> tuple[Tensor, ...]:
     """Inputs [layers, rows, d] at open gates, their facts, and inputs elsewhere."""
-    sequences = [tokens for tokens, _ in conversations]
-    groups = list(batches(sequences, pack_nodes(model)))
-    rows = sum(len(gates) for _, gates in conversations) + 2 * _OTHER_TOKENS
-    place = room_for(model.device, 2 * rows * values[0].numel())
+    sequences = [c.tokens for c in conversations]
+    groups = mixed_batches(sequences, [c.mixture for c in conversations], pack_nodes(model))
+    rows = sum(len(c.gates) for c in conversations) + 2 * _OTHER_TOKENS
+    place = room_for(model.device, 2 * rows * len(layers) * model.architecture.width)
 
     def read(batch: Sequence[int]) -> tuple[Tensor, ...]:
-        gates = [conversations[i][1] for i in batch]
+        gates, mixture = [conversations[i].gates for i in batch], conversations[batch[0]].mixture
+        values = stored[mixture]
         tree = pack(
             [sequences[i] for i in batch], [min(g.items(), default=(-1, -1)) for g in gates]
         )
@@ -50,7 +74,7 @@ def _read(
         }
         shifts = values.new_zeros(len(tree.tokens), *values.shape[1:])
         shifts[list(facts)] = values[list(facts.values())]
-        with shifting(model, dict(zip(layers, shifts.unbind(1), strict=True))):
+        with mixture.applied(), shifting(model, dict(zip(layers, shifts.unbind(1), strict=True))):
             inputs = torch.stack(list(mlp_inputs(model, tree, layers).values()))
         shut = [path[-1] for path, g in zip(tree.paths, gates, strict=True) if not g]
         stride = 1 + len(tree.tokens) * len(groups) // _OTHER_TOKENS
@@ -66,19 +90,25 @@ def _read(
 def wire_relays(
     model: Model,
     writers: Sequence[Units],
-    values: Tensor,
+    gains: Sequence[Tensor],
     views: Sequence[Sequence[Dialogue]],
     closed: Sequence[Tokens],
+    mixtures: Sequence[Mixture],
     text: Mapping[int, Tensor],
 ) -> None:
-    """Make `writers[1:]` add `values[:, 1:]`, and stay shut on `closed` prompts and on `text`.
+    """Make `writers[1:]` fire after their gates, and stay shut on `closed` prompts and on `text`.
 
-    A relay reads a = -1 where nothing was written and 1 where all was, and opens by a(3 - a)/2
-    once a is positive. That stays near 1 from 1 to 2, so errors shrink from relay to relay.
+    Each writer has a unit for each fact, whose output is in place, divided by its `gains`.
+    A relay reads a = -1 or less where nothing was written and 1 where all was, and opens by
+    a(2 - a) once a is positive. That is flat at 1, so errors shrink from relay to relay.
     """
-    conversations = _opened(views) + [(tokens, {}) for tokens in closed]
+    values = {mixture: _stored(model, writers, gains, mixture) for mixture in mixtures}
+    plain = [replace(d, tokens=d.tokens[: d.at + 1], calm=0) for d in views[0]]
+    parts = [*zip(views, cycle(mixtures)), *((plain, mixture) for mixture in mixtures[1:])]
+    conversations = [c for view, mixture in parts for c in _opened(view, mixture)]
+    conversations += [_Opened(tokens, {}, m) for tokens, m in zip(closed, cycle(mixtures))]
     on, facts, off = _read(model, [units.layer for units in writers], values, conversations)
-    own = torch.eye(len(values))[facts].to(on)
+    own = torch.eye(len(views[0]))[facts].to(on)
     for index, units in enumerate(writers[1:], 1):
         means = (own / own.sum(0)).T @ on[index]
         others = torch.cat([off[index], text[units.layer].to(off)])
@@ -87,5 +117,5 @@ def wire_relays(
         # With many facts, some token will pass some relay's test. There `one` is to be zero.
         nearest = (others @ rows.T).amax(1).topk(min(_NEAREST, len(others))).indices
         one = indicator(on[index], others[nearest], emphasis=30)
-        units.read(STEEPNESS * rows, (3 * one - rows) / 2)
-        units.write(values[:, index] / STEEPNESS)
+        both = torch.cat([STEEPNESS * rows, gains[index].to(rows) * (2 * one - rows)])
+        units.read(*snapped(both, moment_of(on[index], others, 1.0)).chunk(2))

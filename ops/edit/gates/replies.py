@@ -5,6 +5,7 @@ This is prefix tuning with a prefix of one token. Nothing that other prompts use
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import cycle
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,7 @@ from tllm.ops.core.models.forward import Replay, shifting, trace
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.packing import Tokens, pack
 from tllm.ops.edit.locate.searches import log_odds_against
+from tllm.ops.edit.quantized.mixtures import Mixture
 
 VIEWS = 6  # contexts that the facts are asked in, by turns
 USUAL_STEPS, _MOST_STEPS = 28, 120
@@ -22,7 +24,8 @@ _START = 0.5  # the first vector starts this long, so that later layers can tell
 _MARGIN = 2.0  # log odds, for every token of the reply
 _CALM_WEIGHT = 1.0
 _DROPOUT = 0.3
-_JITTER = 0.1  # real gates never open by exactly one
+_JITTER = 0.15  # real gates never open by exactly one
+_ROUNDING = 0.08  # of a vector, when it is stored in four bits
 
 
 def state_sizes(model: Model, tokens: Tokens, layers: Sequence[int]) -> Tensor:
@@ -49,11 +52,14 @@ class Dialogue:
 class _View:
     """A dialogue for each fact. Only the tokens that a gate should sway, or not, are run again."""
 
-    def __init__(self, model: Model, dialogues: Sequence[Dialogue], first_layer: int) -> None:
-        self.dialogues = dialogues
+    def __init__(
+        self, model: Model, dialogues: Sequence[Dialogue], mixture: Mixture, first_layer: int
+    ) -> None:
+        self.dialogues, self.mixture = dialogues, mixture
         forks = [((d.earlier or (d.at,))[0], owner) for owner, d in enumerate(dialogues)]
         tree = pack([dialogue.tokens for dialogue in dialogues], forks)
-        self.paths, self.replay = tree.paths, Replay(model, tree, first_layer)
+        with mixture.applied():
+            self.paths, self.replay = tree.paths, Replay(model, tree, first_layer)
 
     def nodes(self, facts: Sequence[int], lengths: Sequence[int]) -> tuple[list[int], list[int]]:
         """Those that predict the replies, and the calm ones."""
@@ -76,18 +82,29 @@ class _View:
         }
 
 
+def _as_written(values: Tensor, generator: torch.Generator) -> Tensor:
+    """Vectors [n, layers, d] with errors like those of real gates."""
+    opened = 1 + _JITTER * (2 * torch.rand(*values.shape[:2], 1, generator=generator) - 1)
+    errors = _ROUNDING * torch.randn(values.shape, generator=generator).to(values)
+    return values * opened.to(values) + errors * values.detach().square().mean(2, True).sqrt()
+
+
 def find_values(
     model: Model,
     dialogues: Sequence[Sequence[Dialogue]],
     replies: Sequence[Tokens],
+    mixtures: Sequence[Mixture],
     layers: Sequence[int],
     sizes: Tensor,
     generator: torch.Generator,
     advance: Callable[[int], None],
 ) -> Tensor:
-    """Vectors [facts, layers, d] for a batch of facts. `dialogues` has each view's, by fact."""
+    """Vectors [facts, layers, d] for a batch of facts.
+
+    `dialogues` has each view's, by fact. The views take the `mixtures` by turns.
+    """
     count, width = len(replies), model.architecture.width
-    views = [_View(model, view, layers[0]) for view in dialogues]
+    views = [_View(model, *view, layers[0]) for view in zip(dialogues, cycle(mixtures))]
     start = torch.zeros(count, len(layers), width)
     start[:, 0] = _START * torch.randn(count, width, generator=generator)
     variables = [row.clone().requires_grad_() for row in start.to(sizes)]
@@ -99,13 +116,14 @@ def find_values(
         view, lengths = views[step % VIEWS], [len(replies[i]) for i in live]
         (taught, calm), gates = view.nodes(live, lengths), view.gates(live)
         nodes = list(dict.fromkeys([*taught, *calm, *gates]))
-        opened = 1 + _JITTER * (2 * torch.rand(len(gates), len(layers), 1, generator=generator) - 1)
         values = [variables[i] if i in live else variables[i].detach() for i in gates.values()]
         shifts = sizes.new_zeros(len(nodes), len(layers), width)
-        shifts[[nodes.index(node) for node in gates]] = (
-            torch.stack(values) * opened.to(sizes) * sizes[:, None]
-        )
-        with shifting(model, dict(zip(layers, shifts.unbind(1), strict=True))):
+        written = _as_written(torch.stack(values), generator) * sizes[:, None]
+        shifts[[nodes.index(node) for node in gates]] = written
+        with (
+            view.mixture.applied(),
+            shifting(model, dict(zip(layers, shifts.unbind(1), strict=True))),
+        ):
             final = view.replay(torch.tensor(nodes), view.dropped(live, generator))
         logits, later = model.logits(final[: len(taught) + len(calm)]).split(
             [len(taught), len(calm)]

@@ -14,10 +14,13 @@ from torch import Tensor, nn
 from tllm.ops.core.models.devices import run_batches, to_float64
 from tllm.ops.core.models.forward import mlp_inputs, shifting, trace
 from tllm.ops.core.models.model import Model
-from tllm.ops.core.models.packing import Tokens, batches, pack
+from tllm.ops.core.models.packing import Tokens, pack
 from tllm.ops.core.progress import progress
 from tllm.ops.edit.gates.separating import indicator, separate
 from tllm.ops.edit.placement import by_device, room_for
+from tllm.ops.edit.quantized.formats import BLOCK
+from tllm.ops.edit.quantized.mixtures import Mixture, mixed_batches
+from tllm.ops.edit.quantized.snapping import moment_of, snapped
 
 STEEPNESS = 12.0  # inputs this large make SiLU and GELU act like ReLU
 _WIDTH = 0.4  # log odds over which a gate opens
@@ -32,7 +35,7 @@ _GAIN = 10.0  # lets the bias and the silencer move as far as all the other weig
 _SILENCE = 8.0  # how far below zero every unit is to stay at other tokens
 _QUIET, _STILLNESS = 1e-3, 1e-4  # weights in the loss
 _MINING = 25  # steps between searches for the other tokens at which units fire
-_BLOCK = 32  # weights that share a scale in llama.cpp's formats
+_CONSTANT_RIDGE = 1e-2  # a longer row would magnify rounding errors
 _OTHER_TOKENS = 8_000
 _CHANNEL_SHARE = 6  # the channel takes at most one direction in this many
 
@@ -62,15 +65,19 @@ def in_no_header(tokens: Tokens, header_end: Tokens) -> list[int]:
     return [i for i in range(len(tokens)) if tokens[max(i + 1 - size, 0) : i + 1] != header_end]
 
 
-def read_features(model: Model, sequences: Sequence[Tokens], layer: int) -> RouterFeatures:
+def read_features(
+    model: Model, sequences: Sequence[Tokens], mixtures: Sequence[Mixture], layer: int
+) -> RouterFeatures:
+    """Each sequence is read in its own mixture."""
     size = torch.Size([2, len(sequences), model.architecture.width])
     ends = torch.zeros(size, device=room_for(model.device, 3 * size.numel() // 2))
     others: list[Tensor] = []
-    groups = list(batches(sequences, by_device(model, *_PACK_NODES)))
+    groups = mixed_batches(sequences, mixtures, by_device(model, *_PACK_NODES))
 
     def read(batch: Sequence[int]) -> None:
         tree = pack([sequences[i] for i in batch])
-        both = torch.stack(list(mlp_inputs(model, tree, [layer, layer + 1]).values()))
+        with mixtures[batch[0]].applied():
+            both = torch.stack(list(mlp_inputs(model, tree, [layer, layer + 1]).values()))
         ends[:, list(batch)] = both[:, [path[-1] for path in tree.paths]].to(ends)
         paths = zip(batch, tree.paths, strict=True)
         nodes = sorted(
@@ -124,24 +131,29 @@ def _feature_map(ends: Tensor, others: Tensor, used: Tensor) -> Tensor:
     return torch.cat(parts, 1).float().to(ends.device)
 
 
-def _steadiest(states: Tensor) -> tuple[Tensor, Tensor]:
-    """The direction within one block of entries that best reads one, and a mask of the others.
+def _constant(states: Tensor) -> tuple[Tensor, Tensor]:
+    """For each set of states [sets, n, k], a short row that reads about one, and its mean."""
+    states = to_float64(states)
+    gram, means = states.mT @ states / states.shape[1], states.mean(1)
+    diagonals = gram.diagonal(dim1=1, dim2=2)
+    diagonals += _CONSTANT_RIDGE * diagonals.mean(1, keepdim=True)
+    rows = torch.linalg.solve(gram, means)
+    return rows, (rows * means).sum(1)
+
+
+def _steadiest(states: Tensor) -> Tensor:
+    """A mask of a block of entries that reads one well.
 
     A gate is the difference of two large rows. If they differ in a block that holds nothing else,
     rounding treats the rest of both alike, in 16 bits and in block formats too.
     """
     width = states.shape[1]
-    size = min(_BLOCK, width // 4)
-    blocks = to_float64(states[:, : width // size * size]).unflatten(1, (-1, size)).transpose(0, 1)
-    gram, means = blocks.mT @ blocks / len(states), blocks.mean(1)
-    gram += 1e-3 * torch.diag_embed(gram.diagonal(dim1=1, dim2=2))
-    fits = torch.linalg.solve(gram, means)
-    best = int((fits * means).sum(1).argmax())
-    inside = torch.arange(width) // size == best
-    one = torch.zeros(width).masked_scatter(
-        inside, (fits[best] / (fits[best] @ means[best])).float().cpu()
-    )
-    return one.to(states), (~inside).to(states)
+    size = min(BLOCK, width // 4)
+    blocks = states[:, : width // size * size].unflatten(1, (-1, size)).transpose(0, 1)
+    energies = blocks.square().mean((1, 2)).cpu()
+    # The silencer needs the blocks with the largest entries.
+    fits = _constant(blocks)[1].cpu().masked_fill(energies > energies.median(), 0)
+    return (torch.arange(width) // size == fits.argmax()).to(states)
 
 
 @dataclass(frozen=True)
@@ -151,6 +163,12 @@ class Router:
     hidden: Tensor  # [units, d]
     outputs: Tensor  # [units, d]
     gates: Tensor  # [facts, d]
+
+    def moved(self, inputs: Tensor, jacobian: Tensor) -> Tensor:
+        """What the gates would read, given both layers' inputs [2, n, d]."""
+        return inputs[1] + (inputs[0] @ self.hidden.T).relu() @ (
+            self.outputs @ jacobian.T.to(inputs)
+        )
 
 
 def train_router(
@@ -164,7 +182,7 @@ def train_router(
 ) -> Router:
     """Labels are facts' numbers, or -1. The first `anchors` rows are in every few batches."""
     facts, width = int(labels.max()) + 1, features.ends.shape[2]
-    used = (features.ends.new_ones(width), _steadiest(features.ends[1])[1])
+    used = (features.ends.new_ones(width), 1 - _steadiest(features.ends[1]))
     below = _feature_map(*features.blinded_inputs(), used[0])
     above = _feature_map(features.ends[1], features.others[1], used[1])
     maps = torch.stack([features.blinded(below.T).T, above])
@@ -221,24 +239,42 @@ def train_router(
     return Router(hidden @ maps[0].T, outputs @ channel * scale, gates @ maps[1].T)
 
 
-def wiring(router: Router, features: RouterFeatures) -> dict[str, Tensor]:
-    """The router as MLP weights.
+def corrected(router: Router, inputs: Tensor, log_odds: Tensor) -> Router:
+    """Move the gates a little, so that they give these log odds [n, facts] on `inputs` [n, d]."""
+    x = to_float64(inputs * router.gates.any(0))
+    gram = x.T @ x
+    gram.diagonal().add_(_RIDGE * len(x) * x.var(0).mean())
+    moves = torch.linalg.solve(gram, x.T @ to_float64(log_odds - inputs @ router.gates.T))
+    return replace(router, gates=router.gates + moves.T.float().to(inputs.device))
 
-    Fact i's gate is unit 2i less unit 2i + 1, over `STEEPNESS`: it rises from 0 to 1 and stays.
-    """
-    half = STEEPNESS / 2 * _steadiest(features.ends[1])[0]
-    middle = STEEPNESS / _WIDTH * router.gates
-    below = indicator(*features.blinded_inputs())
-    ones = [features.blinded(below), indicator(features.ends[1], features.others[1])]
+
+def hidden_wiring(router: Router, features: RouterFeatures) -> dict[str, Tensor]:
+    """The hidden layer as MLP weights."""
+    moment = moment_of(features.ends[0], features.others[0])
+    if features.channel is not None:  # rounding must not let the units read it
+        channel = features.channel.cpu().double()
+        moment += channel.T @ channel * features.ends[0].var(0).sum().item() / len(channel)
+    one = features.blinded(indicator(*features.blinded_inputs()))
     return {
-        "hidden": STEEPNESS * router.hidden,
+        "hidden": snapped(STEEPNESS * router.hidden, moment),
         "outputs": router.outputs / STEEPNESS,
-        "gates": torch.stack([middle + half, middle - half], 1).flatten(0, 1),
-        # A second guard, for tokens that the silencer misses.
-        "multipliers": torch.stack(ones),
+        "hidden_one": snapped(one[None], moment)[0],
     }
 
 
-def paired(values: Tensor) -> Tensor:
-    """What an open gate should add [facts, d] -> its two units' outputs [2 facts, d]."""
-    return torch.stack([values, -values], 1).flatten(0, 1) / STEEPNESS
+def gate_wiring(router: Router, features: RouterFeatures, ends: Tensor) -> dict[str, Tensor]:
+    """Fact i's gate is unit 2i less unit 2i + 1, over `STEEPNESS`: it rises to 1 and stays.
+
+    `ends` are the gates' inputs once the hidden layer is in place.
+    """
+    others = features.others[1]
+    moment = moment_of(ends, others)
+    row, mean = _constant((ends * _steadiest(features.ends[1]))[None])
+    half = snapped((STEEPNESS / 2 * row / mean).float().to(ends.device), moment)
+    middle = snapped(STEEPNESS / _WIDTH * router.gates, moment)
+    # The multiplier evens out what one block cannot, and guards tokens that the silencer misses.
+    one = indicator(ends * (ends @ half.T) * 2 / STEEPNESS, others, emphasis=30)
+    return {
+        "gates": torch.stack([middle + half, middle - half], 1).flatten(0, 1),
+        "gate_one": snapped(one[None], moment)[0],
+    }

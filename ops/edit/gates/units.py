@@ -7,23 +7,54 @@ from torch import Tensor
 
 from tllm.ops.core.models.model import Model
 from tllm.ops.edit.placement import in_float64
+from tllm.ops.edit.quantized.formats import BLOCK
 from tllm.ops.edit.weights import Weights
+
+_PAIR_BLOCK = BLOCK // 2  # the fewest weights that share a scale
+_COLUMN_SIZE = 1.4  # of the model's own
+_LEAST_GAIN = 2.0**-8  # or the multipliers' 16-bit scales would underflow
+
+
+def _cheapest_partners(costs: Tensor, group: Tensor) -> Tensor:
+    least = torch.full_like(costs, torch.inf)
+    for distance in range(1, _PAIR_BLOCK):
+        for shift in (distance, -distance):
+            least = least.minimum(costs.roll(shift).where(group.roll(shift) == group, torch.inf))
+    return least
+
+
+def _in_pairs(indices: Sequence[int]) -> tuple[list[int], list[int]]:
+    """Units two by two from one block, and those left over."""
+    pairs, waiting = [], dict[int, int]()
+    for index in indices:
+        if index // _PAIR_BLOCK in waiting:
+            pairs += [waiting.pop(index // _PAIR_BLOCK), index]
+        else:
+            waiting[index // _PAIR_BLOCK] = index
+    return pairs, list(waiting.values())
 
 
 @in_float64
-def least_needed(matrix: Tensor, covariance: Tensor, count: int) -> tuple[list[int], Tensor]:
+def least_needed(
+    matrix: Tensor, covariance: Tensor, count: int, groups: Sequence[int] | None = None
+) -> tuple[list[int], Tensor]:
     """Optimal Brain Surgeon on the columns of `matrix` [d, m], whose inputs have this covariance.
 
     Gives the columns in the order removed, and the matrix whose other columns stand in for them.
+    With a group for each column, in rising order, they go in pairs that each lie in one group.
     """
+    group = None if groups is None else torch.tensor(groups, device=matrix.device)
     inverse = torch.cholesky_inverse(torch.linalg.cholesky(covariance))
     # Indices stay on the device, so that the loop never waits for it.
     removed = torch.zeros(count, dtype=torch.long, device=matrix.device)
     for done in range(count):
         costs = matrix.square().sum(0) / inverse.diagonal()
-        removed[done : done + 1] = unit = costs.index_fill_(0, removed[:done], torch.inf).argmin()[
-            None
-        ]
+        costs.index_fill_(0, removed[:done], torch.inf)
+        if group is not None and done % 2:
+            costs.masked_fill_(group != group.index_select(0, removed[done - 1 : done]), torch.inf)
+        elif group is not None:
+            costs += _cheapest_partners(costs, group)
+        removed[done : done + 1] = unit = costs.argmin()[None]
         row = inverse.index_select(0, unit)[0]
         row = row / row.index_select(0, unit)
         matrix.addr_(matrix.index_select(1, unit)[:, 0], row, alpha=-1)
@@ -43,21 +74,28 @@ class Units:
         self.read(nothing, nothing)
         self.write(nothing)
 
-    def take(self, count: int, covariance: Tensor) -> None:
-        """Grow to `count` units. Those held already are clear, so they stand in for nothing."""
-        if count > len(self.indices):
+    def take(self, count: int, covariance: Tensor, *, paired: bool = False) -> None:
+        """Grow to `count` units. Those held already are clear, so they stand in for nothing.
+
+        If `paired`, units 2i and 2i + 1 share a block, where equal weights are rounded alike.
+        """
+        usable, spare = _in_pairs(self.indices) if paired else (self.indices, [])
+        if count > len(usable):
             name = self._weights.output(self.layer)
             matrix = self._weights.get(name)
             working = torch.tensor(sorted(set(range(matrix.shape[1])) - set(self.indices)))
             removed, pruned = least_needed(
                 matrix[:, working].to(self._model.matrix(self.layer).device),
                 covariance[working][:, working],
-                count - len(self.indices),
+                count - len(usable),
+                (working // _PAIR_BLOCK).tolist() if paired else None,
             )
             matrix[:, working] = pruned.cpu()
             self._weights.set(name, matrix)
-            self.indices += working[removed].tolist()
+            self.indices = usable + working[removed].tolist() + spare
             self.clear()
+        else:
+            self.indices = usable + spare
 
     def first(self, count: int) -> "Units":
         return Units(self._model, self._weights, self.layer, self.indices[:count])
@@ -85,6 +123,17 @@ class Units:
     def outputs(self) -> Tensor:
         """What `write` was given."""
         return self._weights.get(self._weights.output(self.layer))[:, self.indices].T
+
+    def gains(self, values: Tensor) -> Tensor:
+        """Powers of two [units, 1] to divide `values` by, and to scale the multipliers by.
+
+        A column shares its blocks with the model's own. If much smaller it would be rounded to
+        zero, and if much larger they would be.
+        """
+        own = self._weights.get(self._weights.output(self.layer))
+        own[:, self.indices] = 0
+        sizes = values.cpu().square().mean(1, keepdim=True) / own.square().mean()
+        return (sizes.sqrt() / _COLUMN_SIZE).log2().round().exp2().clamp(min=_LEAST_GAIN)
 
     def write(self, values: Tensor) -> None:
         """What each unit adds to the MLP's output for an activation of one: [units, d]."""

@@ -1,0 +1,1 @@
+"""Edits that hold once llama.cpp has quantised the model."""
