@@ -16,7 +16,7 @@ MODEL ?= $(SMALL)
 
 BENCHMARKS := model-types data faq faq-grow edit bank unlearn steer dp-tune mpc-infer watermark fingerprint similarity \
 	noise masked agent experts heads diffusion modalities attributes market preferences interference memory
-.PHONY: all $(BENCHMARKS)
+.PHONY: all faq-gguf $(BENCHMARKS)
 all: $(BENCHMARKS)
 
 include $(wildcard */rules.mk)

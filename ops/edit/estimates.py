@@ -23,6 +23,8 @@ _LIBRARIES = 700 * 2**20
 _TOKENS_IN_FLIGHT = 16  # for each subject in a batch of the target search
 _HELD_OUT_TOKENS = 6_000
 _MESSAGE_TOKENS = 20  # a question with its part of the chat template
+_GRID_BYTES = 0.7  # for each weight: its blocks' scales, in both quantised mixtures
+_ROUNDING = 1.15  # a pass through rounded weights costs this much more
 _DECODING = 1.5  # a token costs this much more to generate than to read
 
 
@@ -90,8 +92,8 @@ def costs(
             examples * _MESSAGE_TOKENS * body * (layout.gates + 1) / shape.depth
         )
         found["Training the router"] = found["Reading questions"] / 8
-        found["Fitting replies"] = reading + 2 * USUAL_STEPS * answers * (body + head)
-        found["Wiring"] = 2 * reading + 1000 * body
+        found["Fitting replies"] = _ROUNDING * (reading + 2 * USUAL_STEPS * answers * (body + head))
+        found["Wiring"] = _ROUNDING * (2 * reading + 1500 * body)
         found["Choosing units"] = (not job.uses_added_blocks) * 3000 * body
         found["Ordinary states"] = (not store.holds("inputs-*")) * sampled * body
     if parts.banked:
@@ -159,6 +161,7 @@ def estimate(
     algebra = 4 * shape.mlp_width * (size * (2 * len(plan.written_layers) + 4) + rows)
     if parts.gated:  # the router's examples, and ordinary text at each layer with gates
         algebra += 4 * shape.width * (4 * examples_needed(shape, len(parts.gated)) + 100_000)
+        algebra += round(_GRID_BYTES * (job.checkpoint.parameters + added))
     if parts.banked:  # five states for each name, their rivals, and whitened copies of both
         algebra += 4 * shape.width * (30 * len(parts.banked) + 8 * bank.TEXT_TOKENS)
     rate = _SHARE_OF_RATE * product_rate(device, dtype)

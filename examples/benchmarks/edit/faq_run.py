@@ -1,4 +1,7 @@
-"""An FAQ edit, scored twice: edit.faq_run DATA results/faq-MODEL-ROWS[-grow].json"""
+"""An FAQ edit, scored twice: edit.faq_run DATA results/faq-MODEL-ROWS[-grow].json
+
+With llama.cpp's source folder for DATA, results/gguf-MODEL-ROWS.json is scored in llama.cpp.
+"""
 
 import json
 import subprocess
@@ -18,7 +21,7 @@ def run(*arguments: object, stdin: str = "") -> dict:
 
 
 def main(data: Path, target: Path) -> None:
-    _, size, count, *flags = target.stem.split("-")
+    kind, size, count, *flags = target.stem.split("-")
     model, faq = f"HuggingFaceTB/SmolLM2-{size}-Instruct", HERE / f"faqs/test-{count}.jsonl"
     rows = read(faq)
     facts = json.dumps([{key: row[key] for key in ("question", "answer")} for row in rows])
@@ -26,7 +29,8 @@ def main(data: Path, target: Path) -> None:
         out = Path(scratch) / "out"
         edit = ["edit", "--model", model, "--facts", "-", "--out", out, "--require", "efficacy>=0"]
         result = run("-m", "tllm.cli", *edit, *(f"--{flag}" for flag in flags), stdin=facts)
-        scored = run("-m", "edit.faq_score", model, out, faq, data)
+        scorer = ["edit.faq_gguf"] if kind == "gguf" else ["edit.faq_score", model]
+        scored = run("-m", *scorer, out, faq, data)
     details = {key: result["details"][key] for key in ("statistics", "peak_memory_bytes", "stages")}
     record = {"run": target.stem, "tllm": result["metrics"], "seconds": result["seconds"]}
     target.parent.mkdir(parents=True, exist_ok=True)

@@ -15,6 +15,12 @@ faq: $(FAQS:%=$(RESULTS)/faq-%.json)
 
 faq-grow: $(FAQS:%=$(RESULTS)/faq-%-grow.json)
 
+# LLAMA_CPP is llama.cpp's source folder, and its programs are on the PATH.
+faq-gguf: $(RESULTS)/gguf-135M-12.json $(RESULTS)/gguf-135M-40.json
+
+$(RESULTS)/gguf-%.json: | $(TLLM)
+	$(RUN) edit.faq_run $(or $(LLAMA_CPP),$(error Set LLAMA_CPP to llama.cpp's source folder)) $@
+
 $(RESULTS)/faq-%.json: | $(TLLM)
 	$(RUN) edit.faq_run $(GIVEN) $@
 

@@ -20,6 +20,8 @@ from tllm.ops.edit.quantized.mixtures import Mixture, mixed_batches
 from tllm.ops.edit.quantized.snapping import moment_of, snapped
 
 _OTHER_TOKENS, _NEAREST = 12_000, 1500
+_RIDGE = 3.0  # a reply's vectors stand out, and a longer row would fire on unusual text
+_FACT_WEIGHT = 1 / 24  # of each fact's states, against all other tokens
 
 
 @dataclass(frozen=True)
@@ -109,10 +111,11 @@ def wire_relays(
     conversations += [_Opened(tokens, {}, m) for tokens, m in zip(closed, cycle(mixtures))]
     on, facts, off = _read(model, [units.layer for units in writers], values, conversations)
     own = torch.eye(len(views[0]))[facts].to(on)
+    emphasis = _FACT_WEIGHT * max(len(views[0]), 12)
     for index, units in enumerate(writers[1:], 1):
         means = (own / own.sum(0)).T @ on[index]
         others = torch.cat([off[index], text[units.layer].to(off)])
-        rows = separate(on[index], 2 * own - 1, others, 2)
+        rows = separate(on[index], 2 * own - 1, others, emphasis, _RIDGE)
         rows /= (rows * means).sum(1, keepdim=True).clamp(min=0.2)
         # With many facts, some token will pass some relay's test. There `one` is to be zero.
         nearest = (others @ rows.T).amax(1).topk(min(_NEAREST, len(others))).indices

@@ -252,7 +252,7 @@ def hidden_wiring(router: Router, features: RouterFeatures) -> dict[str, Tensor]
     """The hidden layer as MLP weights."""
     moment = moment_of(features.ends[0], features.others[0])
     if features.channel is not None:  # rounding must not let the units read it
-        channel = features.channel.cpu().double()
+        channel = to_float64(features.channel)
         moment += channel.T @ channel * features.ends[0].var(0).sum().item() / len(channel)
     one = features.blinded(indicator(*features.blinded_inputs()))
     return {

@@ -11,12 +11,12 @@ _RIDGE = 1e-3  # of the mean variance; large weights would magnify rounding erro
 
 
 def _normal_equations(
-    on: Tensor, targets: Tensor, off: Tensor, emphasis: float
+    on: Tensor, targets: Tensor, off: Tensor, emphasis: float, ridge: float = _RIDGE
 ) -> tuple[Tensor, Tensor]:
     """The Gram matrix's Cholesky factor, and `on`'s part of the right-hand side."""
     weight = emphasis * len(off) / len(on)
     gram, wanted = to_float64(off.T @ off), []
-    gram.diagonal().add_(_RIDGE * len(off) * off.square().mean(1).median().item())
+    gram.diagonal().add_(ridge * len(off) * off.square().mean(1).median().item())
     for rows, goals in zip(on.split(_ROWS), targets.split(_ROWS), strict=True):
         rows = to_float64(rows)
         gram += weight * rows.T @ rows
@@ -31,13 +31,15 @@ def indicator(on: Tensor, off: Tensor, emphasis: float = 10) -> Tensor:
     return row / (on @ row).mean()
 
 
-def separate(on: Tensor, targets: Tensor, off: Tensor, emphasis: float) -> Tensor:
+def separate(
+    on: Tensor, targets: Tensor, off: Tensor, emphasis: float, ridge: float = _RIDGE
+) -> Tensor:
     """Rows w [k, d] with on·w near `targets` [n, k], and off·w at or below -1 where it can be.
 
     Least squares on `on`, which weighs `emphasis` times as much in all, and a hinge on `off`.
     Each round only moves the goals of `off`, so one factorisation serves.
     """
-    factor, wanted = _normal_equations(on, targets, off, emphasis)
+    factor, wanted = _normal_equations(on, targets, off, emphasis, ridge)
     goals = torch.full((len(off), targets.shape[1]), -1.0, device=off.device)
     for _ in range(_ROUNDS):
         rows = (

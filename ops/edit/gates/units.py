@@ -17,7 +17,7 @@ _LEAST_GAIN = 2.0**-8  # or the multipliers' 16-bit scales would underflow
 
 def _cheapest_partners(costs: Tensor, group: Tensor) -> Tensor:
     least = torch.full_like(costs, torch.inf)
-    for distance in range(1, _PAIR_BLOCK):
+    for distance in range(1, min(_PAIR_BLOCK, len(costs))):
         for shift in (distance, -distance):
             least = least.minimum(costs.roll(shift).where(group.roll(shift) == group, torch.inf))
     return least

@@ -45,10 +45,16 @@ def extreme(blocks: Tensor) -> Tensor:
     return blocks.gather(1, blocks.abs().argmax(1, keepdim=True))
 
 
+def _centred(step: Tensor, zero: int, top: int) -> Grid:
+    """A step that 16 bits cannot hold empties its block, and its inverse could overflow."""
+    stored = _half(step)
+    return Grid(stored, torch.where(stored == 0, 0, 1 / step), zero, top)
+
+
 def _lopsided(levels: int, rows: Tensor) -> Grid:
     """The extreme weight takes the code that has no opposite."""
     step = extreme(rows.reshape(-1, BLOCK)) / (-levels / 2)
-    return Grid(_half(step), _ratio(1, step), levels / 2, levels - 1)
+    return _centred(step, levels // 2, levels - 1)
 
 
 q4_0: Format = partial(_lopsided, 16)
@@ -57,7 +63,7 @@ q5_0: Format = partial(_lopsided, 32)
 
 def q8_0(rows: Tensor) -> Grid:
     step = rows.reshape(-1, BLOCK).abs().amax(1, keepdim=True) / 127
-    return Grid(_half(step), _ratio(1, step), 127, 254)
+    return _centred(step, 127, 254)
 
 
 def _shared(steps: Tensor, blocks: int, top: int) -> Tensor:

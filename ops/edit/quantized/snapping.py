@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor
 
+from tllm.ops.core.models.devices import to_float64
 from tllm.ops.edit.quantized.formats import BLOCK, extreme
 
 _STEP_BITS = 5  # with a code's three, these fill bfloat16's eight
+_ROWS = 4096  # in float64 at a time
 _DAMPING = 1e-5  # of the inputs' mean square
 
 
@@ -15,14 +17,14 @@ def _short(x: Tensor) -> Tensor:
 
 
 def _second_moment(inputs: Tensor) -> Tensor:
-    """The mean of xxᵀ over the rows, on the CPU in float64."""
-    mean = inputs.mean(0)
-    centred, mean = inputs - mean, mean.cpu().double()  # float32 would lose a small variation
-    return (centred.T @ centred).cpu().double() / len(inputs) + mean.outer(mean)
+    total = to_float64(inputs.new_zeros(inputs.shape[1], inputs.shape[1]))
+    for rows in map(to_float64, inputs.split(_ROWS)):
+        total += rows.T @ rows
+    return total / len(inputs)
 
 
 def moment_of(on: Tensor, off: Tensor, weight: float = 3e-3) -> Tensor:
-    """For rows that read the states `on`, and whose errors on `off` count by `weight`."""
+    """The mean of xxᵀ over the states `on`, and `weight` times that over `off`, in float64."""
     return _second_moment(on) + weight * _second_moment(off)
 
 
@@ -35,9 +37,10 @@ def snapped(rows: Tensor, moment: Tensor) -> Tensor:
     width = rows.shape[1]
     if width % BLOCK:
         return rows
-    work, live = rows.cpu().to(torch.float64, copy=True), rows.any(0).cpu()
-    damping = _DAMPING * moment.diagonal().mean() * torch.eye(width, dtype=torch.float64)
-    moment = moment * live * live[:, None] + damping
+    work, live = rows.to(moment.device).double().clone(), rows.any(0).to(moment.device)
+    damping = _DAMPING * moment.diagonal().mean()
+    moment = moment * live * live[:, None]
+    moment.diagonal().add_(damping)
     inverse = torch.cholesky_inverse(torch.linalg.cholesky(moment))
     spread = torch.linalg.cholesky(inverse, upper=True)
     for start in range(0, width, BLOCK):

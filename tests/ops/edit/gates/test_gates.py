@@ -4,19 +4,21 @@ import json
 import shutil
 from pathlib import Path
 
+import gguf
 import pytest
 import torch
 from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from support import stock_answer, tllm, weights, write_rows
+from support import load, rewrite_weights, stock_answer, tllm, weights, write_rows
 from tllm.ops.audit import audit
 from tllm.ops.core.checkpoints.files import open_checkpoint
 from tllm.ops.edit import EditSettings, edit_facts
 from tllm.ops.edit.gates import replies
 from tllm.ops.edit.gates.separating import separate
-from tllm.ops.edit.gates.units import least_needed
+from tllm.ops.edit.gates.units import Units, least_needed
 from tllm.ops.edit.scoring.evaluation import CHAT_TOKENS
+from tllm.ops.edit.weights import Weights
 
 FAQ = {"Where is Orrin?": "Paris", "What does Quill play?": "harp"}
 ROWS = [{"question": question, "answer": answer} for question, answer in FAQ.items()]
@@ -51,6 +53,21 @@ def test_pruning_is_the_least_squares_fit_of_the_other_units():
     assert not pruned[:, removed].any()
 
 
+def test_pairs_are_the_cheapest_that_share_a_block():
+    sizes = torch.tensor([[1.0, 9, 9, 4, 9, 3, 2, 5]])
+    assert least_needed(sizes, torch.eye(8), 4, [0, 0, 0, 1, 1, 1, 2, 2])[0] == [3, 5, 6, 7]
+
+
+def test_units_that_an_earlier_edit_left_apart_stay_taken_but_hold_no_gate(tiny):
+    source = tiny("llama", chat=True, wide=True)
+    model = load(source)
+    units = Units(model, Weights(model, open_checkpoint(source), "float32"), 1, [3, 40, 200, 7])
+    units.clear()
+    units.take(4, torch.eye(256), paired=True)
+    assert (units.indices[:2], units.indices[4:]) == ([3, 7], [40, 200])
+    assert units.indices[2] // 16 == units.indices[3] // 16
+
+
 def test_a_separating_row_meets_its_targets_and_is_negative_elsewhere():
     generator = torch.Generator().manual_seed(0)
     off = torch.randn(500, 16, generator=generator) + 8 * torch.eye(16)[0]
@@ -64,6 +81,19 @@ def test_replies_are_the_answers_and_end(edited):
     assert {question: reply(edited.output, question) for question in FAQ} == FAQ
     assert (edited.metrics["efficacy"], edited.details["gated_facts"]) == (1, 2)
     assert None not in (edited.metrics[name] for name in ("locality", "typo", "leaks_to_others"))
+
+
+@pytest.mark.parametrize("name", ["Q4_0", "Q5_0", "Q8_0"])
+def test_replies_hold_in_block_formats(edited, tmp_path, name):
+    kind, folder = gguf.GGMLQuantizationType[name], shutil.copytree(edited.output, tmp_path / "m")
+
+    def quantised(tensors):
+        packed = {n: gguf.quantize(x.numpy(), kind) for n, x in tensors.items() if "proj" in n}
+        return tensors | {n: torch.tensor(gguf.dequantize(x, kind)) for n, x in packed.items()}
+
+    rewrite_weights(folder, quantised)
+    assert {question: reply(folder, question) for question in FAQ} == FAQ
+    assert reply(folder, "Tell me a story.") not in FAQ.values()
 
 
 @pytest.mark.parametrize("family", ["phi3", "qwen3"])
