@@ -140,6 +140,10 @@ class Gating:
         """Each piece has its own, so that a resumed run draws what an unbroken one would."""
         return torch.Generator().manual_seed(self._seed * 1_000_003 + part)
 
+    def _gains(self, units: Units, outputs: Tensor) -> Tensor:
+        """An added block has no other weights to match, and `recall` reads its outputs back."""
+        return torch.ones(len(outputs), 1) if self._layout.added else units.gains(outputs)
+
     def _route(
         self, units: Mapping[int, Units], mixtures: Sequence[Mixture], resume_state: ResumeState
     ) -> Wiring:
@@ -147,17 +151,11 @@ class Gating:
         model, layout = self._model, self._layout
         copies = [(units[layout.hidden], 1)]
         if layout.added:  # the gates' block ends with units that undo the hidden ones
-            every = range(model.architecture.projection(layout.gates).inputs)
-            copies.append(
-                (Units(model, self._weights, layout.gates, every[-layout.hidden_units :]), -1)
-            )
+            last = range(model.architecture.projection(layout.gates).inputs)[-layout.hidden_units :]
+            copies.append((Units(model, self._weights, layout.gates, last), -1))
 
         def install(wiring: Wiring) -> None:
-            gains = (
-                torch.ones(layout.hidden_units, 1)
-                if layout.added
-                else copies[0][0].gains(wiring["outputs"])
-            )
+            gains = self._gains(units[layout.hidden], wiring["outputs"])
             for copy, sign in copies:
                 copy.read(wiring["hidden"], sign * gains * wiring["hidden_one"].cpu())
                 copy.write(wiring["outputs"].cpu() / gains)
@@ -186,7 +184,7 @@ class Gating:
         writers = [units[layer] for layer in self._layout.writers]
         gains = []
         for writer, vectors in zip(writers, (values.cpu() / STEEPNESS).unbind(1), strict=True):
-            gains.append(torch.ones(count, 1) if self._layout.added else writer.gains(vectors))
+            gains.append(self._gains(writer, vectors))
             # A gate's two units have the same output, so that no format can round them apart.
             writer.write((vectors / gains[-1]).repeat_interleave(len(writer.indices) // count, 0))
             for mixture in mixtures:

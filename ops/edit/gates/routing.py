@@ -17,15 +17,8 @@ from tllm.ops.edit.quantized.mixtures import Mixture, MixtureName
 
 Wiring = dict[str, Tensor]
 
-# The contexts take these by turns. Most users run the exact model.
-_TURNS: tuple[MixtureName, ...] = (
-    "q4_0",
-    "exact",
-    "q4_k_m",
-    *["exact"] * 2,
-    "q4_0",
-    *["exact"] * 4,
-)
+# Of every ten contexts, those that are not read exactly. Most users run the exact model.
+_ROUNDED: dict[int, MixtureName] = {0: "q4_0", 2: "q4_k_m", 5: "q4_0"}
 _READ_AGAIN = 60  # examples in each mixture
 
 
@@ -43,7 +36,7 @@ def fit_router(
     anchors, drawn = examples.anchors(), examples.draw(examples_needed(model.architecture, facts))
     named = {mixture.name: mixture for mixture in mixtures}
     chosen = [mixture for mixture in mixtures for _ in anchors]
-    chosen += [named[_TURNS[i // IN_ONE_CONTEXT % len(_TURNS)]] for i in range(len(drawn))]
+    chosen += [named[_ROUNDED.get(i // IN_ONE_CONTEXT % 10, "exact")] for i in range(len(drawn))]
     every = anchors * len(mixtures) + drawn
 
     def read(rows: Sequence[int]) -> router.RouterFeatures:
