@@ -17,7 +17,7 @@ from tllm.ops.edit.locate.searches import log_odds_against
 from tllm.ops.edit.quantized.mixtures import Mixture
 
 VIEWS = 6  # contexts that the facts are asked in, by turns
-USUAL_STEPS, _MOST_STEPS = 28, 120
+USUAL_STEPS, _MOST_STEPS = 28, 121
 _STREAK = 3
 _RATE = 0.15  # of the state's typical entry
 _START = 0.5  # the first vector starts this long, so that later layers can tell it is there
@@ -110,9 +110,8 @@ def find_values(
     variables = [row.clone().requires_grad_() for row in start.to(sizes)]
     optimizer = torch.optim.Adam(variables, lr=_RATE, betas=(0.8, 0.95))
     streaks = [0] * count  # of views in which the whole reply had its margin
+    live = list(range(count))
     for step in range(_MOST_STEPS):
-        if not (live := [i for i in range(count) if streaks[i] < _STREAK]):
-            break
         view, lengths = views[step % VIEWS], [len(replies[i]) for i in live]
         (taught, calm), gates = view.nodes(live, lengths), view.gates(live)
         nodes = list(dict.fromkeys([*taught, *calm, *gates]))
@@ -142,8 +141,14 @@ def find_values(
             # The loss falls a thousandfold, which Adam's running scale would lag behind.
             if (slope := variables[index].grad) is not None:
                 slope /= slope.norm() + 1e-3
+        # A fact ends on the first view: its own question, in the coarsest format, just as checked.
+        for index in [i for i in live if streaks[i] >= _STREAK and step % VIEWS == 0]:
+            live.remove(index)
+            variables[index].grad = None
         optimizer.param_groups[0]["lr"] = _RATE * min(1, (USUAL_STEPS / 2 / (step + 1)) ** 0.7)
         optimizer.step()
         advance(count * (step < USUAL_STEPS))
-    advance(count * max(USUAL_STEPS - step, 0))
+        if not live:
+            break
+    advance(count * max(USUAL_STEPS - step - 1, 0))
     return torch.stack(variables).detach() * sizes[:, None]
