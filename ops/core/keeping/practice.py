@@ -24,7 +24,11 @@ _KNEE = 0.1  # nats; a smaller shortfall is pushed back more gently
 
 
 def reader(model: Model) -> Reader:
-    return lambda examples, top: token_scores(model, examples, None, partial(summary, top=top))
+    def read(examples: Sequence[Example], top: int) -> list[Tensor]:
+        score = partial(summary, top=min(top, model.architecture.vocabulary - 1))
+        return token_scores(model, examples, None, score)
+
+    return read
 
 
 @dataclass(frozen=True)
