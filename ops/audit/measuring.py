@@ -11,12 +11,9 @@ from tllm.ops.audit.stages import Rounding, Stage
 from tllm.ops.core.checkpoints.files import ModelFiles
 from tllm.ops.core.errors import InputError, first_line
 from tllm.ops.core.lifecycle.checks import CHECKS, Case, Measured, SupersededError
-from tllm.ops.core.lifecycle.entries import Entry
+from tllm.ops.core.lifecycle.entries import DAMAGE, Entry, worded_as_then
 from tllm.ops.core.progress import log
-from tllm.ops.core.reading import ReadOptions, reading
 
-# A lineage may come from a stranger, with any values in it.
-_DAMAGE = (InputError, KeyError, TypeError, ValueError, IndexError, RecursionError)
 Work = Callable[[Any, Case], Any]
 
 
@@ -27,14 +24,13 @@ class Failure(str):
 def attempt(
     work: Work, model: Any, entry: Entry, source: ModelFiles, memo: dict[Any, Any] | None = None
 ) -> Any:
-    wording = entry.step and entry.step.wording
     try:
-        with torch.no_grad(), reading(ReadOptions(**wording or {"special_tokens": "spell"})):
+        with torch.no_grad(), worded_as_then(entry):
             return work(model, replace(entry, source=source, memo=memo))
     except SupersededError as error:
         entry.status, entry.note = "superseded", str(error)
         return Failure(error)
-    except _DAMAGE as error:
+    except DAMAGE as error:
         cause = first_line(error)
         return Failure(
             cause if isinstance(error, InputError) else f"its record is damaged ({cause})"

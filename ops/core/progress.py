@@ -13,6 +13,7 @@ Advance = Callable[[int], None]
 Listener = Callable[[str, int], AbstractContextManager[Advance]]
 
 _listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
+_muted = ContextVar("muted", default=False)
 _warnings: ContextVar[list[str] | None] = ContextVar("warnings", default=None)
 
 
@@ -77,8 +78,20 @@ def warnings_so_far() -> list[str]:
     return list(_warnings.get() or ())
 
 
+@contextmanager
+def without_warnings() -> Iterator[None]:
+    """For reading again what the user has had the warnings about."""
+    token = _muted.set(True)
+    try:
+        yield
+    finally:
+        _muted.reset(token)
+
+
 def warn(message: str) -> None:
     """Tell the user now, and again in the result."""
+    if _muted.get():
+        return
     collected = _warnings.get()
     if collected is not None:
         if message in collected:

@@ -143,7 +143,6 @@ class Practice:
             spare = drill.slack * len(found) * (_SAFE_SHARE if safely else 1)
             return wrong if len(wrong) > spare else []
         means = _means([row[:, 0] for row in found])
-        self.last = self._level(means)
         if self._level(means) >= (self._safe if safely else self._limit) - 1e-6:
             return []
         is_short = self._sign * (self._bounds - means) > 0

@@ -26,9 +26,16 @@ _NAMED = 3
 _PRIVATE = "its data has a privacy ledger, and replay would read it without noise"
 
 
-def keepable(source: Checkpoint, given: Mapping[str, Place], options: RunOptions) -> list[Entry]:
-    """The claims that have a keeper. One that cannot be replayed is `not checked`, with a note."""
-    entries = [entry for entry in list_claims(source, options) if entry.claim.check in KEEPERS]
+def keepable(
+    source: Checkpoint, given: Mapping[str, Place], options: RunOptions, *, every: bool = True
+) -> list[Entry]:
+    """The claims that have a keeper. One that cannot be replayed is `not checked`, with a note.
+
+    Without `every`, those that are only for `repair` are left out, and their data is not read.
+    """
+    claims = list_claims(source, options)  # which also imports the keepers
+    wanted = {name for name, keeper in KEEPERS.items() if every or keeper.protects}
+    entries = [entry for entry in claims if entry.claim.check in wanted]
     supply(entries, given, lambda claim: Entry(claim, None, 0, source, options), quiet=True)
     entries = [entry for entry in entries if entry.step and entry.status != "superseded"]
     for entry in entries:
@@ -70,7 +77,7 @@ class Protection:
         self.entries: list[Entry] = []
         if not keeping.keep_claims or not (source.lineage.steps or keeping.given):
             return
-        found = keepable(source, keeping.given or {}, options)
+        found = keepable(source, keeping.given or {}, options, every=bool(lessons))
         found = [entry for entry in found if not (own and entry.claim.check.startswith(own))]
         for entry in found if lessons else ():
             self._overrule(entry, lessons)

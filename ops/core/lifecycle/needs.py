@@ -1,13 +1,14 @@
 """`--with NAME=PATH`: the data and keys that a checkpoint must not carry. No torch here."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from tllm.ops.core.errors import InputError, TllmError, first_line, suggestion
 from tllm.ops.core.lifecycle.checks import NEEDS, KeyNeed, Need
 from tllm.ops.core.lifecycle.entries import Entry
-from tllm.ops.core.progress import warn
+from tllm.ops.core.progress import warn, without_warnings
 from tllm.ops.core.reading import ReadOptions, read_options, reading
 from tllm.ops.core.settings import Place
 from tllm.ops.core.storage.lineage import Claim
@@ -110,7 +111,9 @@ def supply(
     for entry in entries:
         if not (need := entry.need) or entry.status or entry.given is not None:
             continue
-        if (failure := _find(entry, need, entries, new)) and not quiet:
+        with without_warnings() if quiet else nullcontext():
+            failure = _find(entry, need, entries, new)
+        if failure and not quiet:
             warn(failure)
         if entry.given is None:
             several = len({other.number for other in entries if other.need is need}) > 1

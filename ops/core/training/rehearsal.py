@@ -127,24 +127,6 @@ class _Mending(TrainStep):
         self._dealer.stress(found)
         tokens = sum(len(e.tokens) for p in found for e in p.drill.watched or p.examples)
         self._due = step + max(_CHECK_STEPS, 2 * tokens // _MENDING_TOKENS)  # a fifth of the time
-        import os  # DBG
-
-        if os.environ.get("DBG"):
-            print(
-                "CHECK",
-                step,
-                [
-                    (
-                        p.drill.aim,
-                        len(p.examples),
-                        len(r),
-                        round(getattr(p, "last", 0), 3),
-                        round(getattr(p, "_safe", 0), 3),
-                    )
-                    for p, r in found.items()
-                ],
-                file=__import__("sys").stderr,
-            )  # DBG
         return len(found)
 
     def gradient(self, step: int) -> tuple[Vector, LogRow]:
