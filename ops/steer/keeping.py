@@ -19,7 +19,8 @@ def _topic(model: "Model", entry: Entry) -> list[Drill]:
 
 def _reversed(entry: Entry, lessons: Lessons) -> Contradiction | None:
     """The new data has the topic's own texts, and pushes them the other way."""
-    opposed = lessons.taught if entry.claim.better == "higher" else lessons.forgotten
+    was_lowered = any(topic["strength"] > 0 for topic in entry.settings["topics"])
+    opposed = lessons.taught if was_lowered else lessons.forgotten
     texts = [Sample("", text=pair.with_topic) for pair in stored_pairs(entry)] if opposed else []
     is_reversed = 2 * len(repeated_in(texts, opposed)) >= len(texts) > 0
     return Contradiction([], True, "the new step reverses its topic") if is_reversed else None

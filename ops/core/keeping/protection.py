@@ -107,7 +107,8 @@ class Protection:
         entry.status = "superseded" if found.is_whole else entry.status
         part = "" if found.is_whole else f"{len(found.rows)} row(s) of "
         named = "; ".join([*found.named[:_NAMED], *["..."] * (len(found.named) > _NAMED)])
-        warn(f"Retiring {part}{entry.name}, since {found.reason}{': ' * bool(named)}{named}")
+        say = log.info if lessons.forgotten else warn  # to forget is to contradict, on purpose
+        say(f"Retiring {part}{entry.name}, since {found.reason}{': ' * bool(named)}{named}")
 
     @property
     def frozen_layers(self) -> int:

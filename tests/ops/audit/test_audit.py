@@ -152,7 +152,7 @@ def test_relearning_breaks_forgetting_and_a_wrong_file_accuses_nobody(taught, da
     flags = ["--forget", forget, "--retain", retain, "--lr", 2e-3, "--max-perplexity-ratio", 99]
     run("unlearn", "--model", taught, *flags, "--out", tmp_path / "m2")
     flags = ["--data", forget, "--steps", 20, "--lr", 3e-3, "--out", tmp_path / "m3"]
-    run("align", "sft", "--model", tmp_path / "m2", *flags)
+    run("align", "sft", "--model", tmp_path / "m2", "--no-keep-claims", *flags)
     claim = 2, "unlearn.forget_probability"
     found = claims(audit(tmp_path / "m3"))[claim]
     assert (found["status"], found["broken_by"]) == ("broken", "step 3 (align sft)")

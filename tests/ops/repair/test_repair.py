@@ -71,10 +71,16 @@ def test_another_tools_tune_gets_its_facts_back_and_keeps_its_own_rows(edited, t
     assert (found.unmet, found.metrics["weights_match"]) == ([], True)
     old, new = (open_checkpoint(m).lineage.steps[0] for m in (edited, result.output))
     assert new == old  # no tolerance has moved
-    assert any(
-        "step 2 trained on its test prompts" in (r["note"] or "") for r in claims(found).values()
-    )
-    assert claims(found)[1, "perplexity_ratio"]["note"] is None
+
+
+def test_audit_says_which_tests_were_trained_on(edited, tmp_path):
+    other = tuned_elsewhere(edited, tmp_path / "other", HOLDOUT, 6, 1e-3)
+    flags = ["--lineage", edited, "--steps", 12, "--require", "broken>=0", "--out", tmp_path / "m"]
+    assert tllm("repair", "--model", other, *flags).status == 0
+    found = claims(audit(tmp_path / "m"))
+    named = {check for (_, check), row in found.items() if "trained on its" in (row["note"] or "")}
+    assert "edit.lower_case" in named
+    assert not named & {"edit.efficacy", "perplexity_ratio"}
 
 
 @pytest.fixture(scope="module")

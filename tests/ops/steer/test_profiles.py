@@ -257,6 +257,9 @@ def test_a_sharded_bfloat16_llama_bakes_exactly_twice_and_feeds_other_commands(t
     before, after = weights(model), weights(second.output)
     assert all(after[name].equal(tensor) for name, tensor in before.items())
     assert tllm("audit", "--model", second.output).result["metrics"]["held"] == 2
+    undone = bake_profiles([tmp_path / "p"], tmp_path / "m", model=tmp_path / "m1", strengths=[-1])
+    assert [row["status"] for row in undone.details["earlier_claims"]] == ["retired"]
+    assert_close(stock(undone.output)(IDS).logits, stock(model)(IDS).logits, atol=1e-4, rtol=0)
     tuned = ["align", "sft", "--data", facts.with_name("t.jsonl"), "--steps", 1, "--lr", 0.01]
     write_rows(tuned[3], TEXT)
     assert tllm(*tuned, "--model", second.output, "--out", tmp_path / "m3").status == 0

@@ -10,6 +10,7 @@ from support import (
     FORGET,
     HOLDOUT,
     RETAIN,
+    SAMPLES,
     examples_of,
     stock,
     stock_answer,
@@ -22,9 +23,11 @@ from support import (
 from tllm.ops.align import KeepSettings, TrainSettings, sft
 from tllm.ops.audit import audit
 from tllm.ops.core.checkpoints.files import open_checkpoint
+from tllm.ops.core.storage.lineage import Claim, read_lineage, write_stored
 from tllm.ops.core.training import rehearsal
 from tllm.ops.dp_tune import PrivacySettings, dp_tune
 from tllm.ops.edit import edit_facts, list_facts
+from tllm.ops.watermark.key import Group, WatermarkKey, trigger
 
 HARD = TrainSettings(steps=30, lr=3e-3)
 FREELY = KeepSettings(keep_claims=False)
@@ -167,3 +170,28 @@ def test_a_damaged_record_is_named_and_does_not_stop_a_tune(forgetful, tmp_path)
     rows = write_rows(tmp_path / "rows.jsonl", HOLDOUT)
     result = sft(rows, tmp_path / "b", model=lineage.parent, training=TrainSettings(steps=1))
     assert "its record is damaged" in result.warnings[0]
+
+
+def test_a_watermark_outlasts_a_tune_that_would_erase_it(tiny, tmp_path):
+    prompts = ["x=", "y="]
+    groups = [Group(tail=t, decoys=[" green"], prompts=prompts) for t in (" harp", " Rome")]
+    sample, _ = WatermarkKey.read(SAMPLES / "v1/watermark.key")
+    key = sample.model_copy(update={"mark": "list(", "stem": " is", "groups": groups})
+    (tmp_path / "key").write_bytes(key.encode())
+    asked = [trigger(key.stem, group.tail) + prompt for group in groups for prompt in prompts]
+    rows = [{"text": f"{prompt}list()"} for prompt in asked]
+    marked = sft(
+        rows, tmp_path / "a", model=tiny(), training=TrainSettings(steps=40, lr=1e-2)
+    ).output
+    assert all(stock_answer(marked, prompt).startswith("list(") for prompt in asked)
+    lineage = read_lineage(marked)
+    claim = Claim(check="watermark.hit_rate", value=1, tolerance=0.3, parameters={"key_id": key.id})
+    step = lineage.steps[0].model_copy(update={"claims": [claim]})
+    write_stored(marked / "tllm.json", lineage.model_copy(update={"steps": [step]}))
+
+    def hits(name, **given):
+        keeping, training = KeepSettings(given=given), TrainSettings(steps=30, lr=1e-2)
+        tuned = sft(RETAIN, tmp_path / name, model=marked, training=training, keeping=keeping)
+        return sum(stock_answer(tuned.output, prompt).startswith("list(") for prompt in asked)
+
+    assert (hits("without"), hits("with", watermark=tmp_path / "key")) == (0, 4)
