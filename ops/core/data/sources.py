@@ -28,6 +28,8 @@ _FORMATS: dict[str, Format] = {
 _OTHER_SUFFIXES = {".txt", ".md", ".rst", ".text", ".parquet", ".xlsx"}
 _HEAD = 2**16  # characters that tell the format
 _JSON = re.compile(r'[\s\[]*\{\s*"')
+# A JSON array of strings, which the end of the head may cut anywhere.
+_STRINGS = re.compile(r'\[(?:\s*"(?:[^"\\]|\\.)*(?:"(?:\s*,)?|\\?\Z))+\s*(?:\]\s*)?')
 _YAML = re.compile(r"---|-\s|\w+: *\n|(\w+: .*\n){2}")
 _HEADING_WORDS, _TITLE_ROWS = 3, 3
 
@@ -91,7 +93,7 @@ def _is_prose(text: str, name: str, columns: Collection[str]) -> bool:
     if stated:
         return stated == "text"
     key = re.match(r"(?:---\s*)?- +\{?(\w+):", start)
-    if _JSON.match(start) or (key and field_name(key[1]) in columns):
+    if _JSON.match(start) or _STRINGS.fullmatch(start) or (key and field_name(key[1]) in columns):
         return False
     if markdown_rows(start, columns):
         alone = all(is_table_of(b, columns) or b.kind == "heading" for b in blocks(text[:_HEAD]))
