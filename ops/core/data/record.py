@@ -16,6 +16,10 @@ _TRUTHS = dict.fromkeys(["true", "yes", "1", "1.0"], True) | dict.fromkeys(
 )
 
 
+class UnfitDataError(InputError):
+    """One row shows that the whole file is of the wrong kind, so it is said only once."""
+
+
 @dataclass(frozen=True)
 class Record:
     """One row, with folded field names, and the `file:line` that it came from."""
@@ -29,10 +33,16 @@ class Record:
     chosen: Collection[str] = ()  # roles that --column gave, which win over their aliases
     used: set[str] = field(default_factory=set)
     parts: list[tuple[str, "Record"]] = field(default_factory=list)  # records within its fields
+    meant: dict[str, Any] = field(default_factory=dict)  # what `restated` was given
 
     def with_fields(self, fields: Mapping[str, Any]) -> "Record":
         """The same row with more or other fields. What is used of it counts for this one."""
         return replace(self, fields={**self.fields, **fields})
+
+    def restated(self, **fields: Any) -> "Record":
+        """With its own words under the usual names, by which provenance then knows it too."""
+        self.meant.update(fields)
+        return self.with_fields(fields)
 
     def unused(self) -> Iterator[str]:
         yield from (n for n, v in self.fields.items() if n not in self.used and not _blank(v))

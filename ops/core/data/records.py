@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from tllm.ops.core.data.formats import field_name
 from tllm.ops.core.data.grids import Cells
-from tllm.ops.core.data.record import Record, make_record
+from tllm.ops.core.data.record import Record, UnfitDataError, make_record
 from tllm.ops.core.data.sources import Page, Prose, files_of, source_rows
 from tllm.ops.core.data.unused import Matters, apart_from, could_matter, is_index, report_unused
 from tllm.ops.core.errors import InputError, refuse_all
@@ -62,10 +62,12 @@ def _parse_rows(
     for where, row in _placed(rows, name, columns):
         try:
             parsed.append(parse(record := _record(row, where, roles)))
-            note_record(name, record.fields)
+            note_record(name, {**record.fields, **record.meant})
             given.update(record.chosen)
             for field in record.unused():
                 unused.setdefault(field, where)
+        except UnfitDataError:
+            raise
         except InputError as error:
             problems.append(str(error))
             if len(problems) >= _ENOUGH_PROBLEMS:
@@ -113,16 +115,24 @@ def _record(row: Any, where: str, roles: Mapping[str, str]) -> Record:
     return record
 
 
+def _named(rows: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
+    """In a list of strings, each is a `text`. A string among records stays a mistake."""
+    are_texts = True
+    for line, row in rows:
+        are_texts = are_texts and isinstance(row, str)
+        yield line, {"text": row} if are_texts else row
+
+
 def read_documents(
     source: Data,
     parse: Callable[[Record], T | None],
     columns: Collection[str],
     matters: Matters = could_matter,
 ) -> list[T]:
-    """As `read_records`, but also a folder, or plain text: a record with a `text` field.
+    """As `read_records`, but also a folder, plain text or a list of strings.
 
-    A row is skipped if `parse` gives None. Corpora often keep blank rows between documents, so
-    one with only an empty `text` is skipped too.
+    Such text is a record with a `text` field. A row is skipped if `parse` gives None. Corpora often
+    keep blank rows between documents, so one with only an empty `text` is skipped too.
     """
     columns = (*columns, *_roles().values())
 
@@ -135,7 +145,7 @@ def read_documents(
     else:
         name = "data"
         files = ((enumerate(rows, 1), name) for rows in [source])
-    parsed = (_parse_rows(rows, file, parse_filled, columns, matters) for rows, file in files)
+    parsed = (_parse_rows(_named(x), file, parse_filled, columns, matters) for x, file in files)
     if not (documents := [item for items in parsed for item in items if item is not None]):
         raise InputError(
             f"{name}: no text found. Give a text file, or records with a 'text' field."

@@ -147,7 +147,7 @@ class Formatter:
             for sample in samples:
                 try:
                     self._check_specials(sample)
-                    encode = self._conversation if sample.messages else self._windows
+                    encode = self._conversation if sample.messages else self._running
                     for tokens, scored in encode(sample, closed):
                         found.add(tokens, scored, sample)
                 except InputError as error:
@@ -164,11 +164,28 @@ class Formatter:
         """Text that went through a template already must not be spelt out letter by letter."""
         if self.encoder.special_tokens:
             return
-        for text in (sample.text, *(message["content"] for message in sample.messages)):
+        for text in (sample.lead, sample.text, *(m["content"] for m in sample.messages)):
             if found := self.encoder.special.search(text):
                 if not (self.chat and sample.messages and found.start()):
                     raise InputError(f"it holds the special token {found[0]}. {_SPECIAL_REMEDY}")
                 warn(f"A message holds {found[0]}, which is spelt out. {_SPECIAL_REMEDY}")
+
+    def _running(self, sample: Sample, closed: bool) -> Iterable[tuple[list[int], list[range]]]:
+        return [self._continued(sample)] if sample.lead else self._windows(sample, closed)
+
+    def _continued(self, sample: Sample) -> tuple[list[int], list[range]]:
+        """After as much of its lead as fits. It is an excerpt, so no token closes it."""
+        ids, at = self._joined(sample.lead, sample.text, verbatim=sample.verbatim)
+        start, excess = self.encoder.start, max(len(ids) - self.context, 0)
+        if excess and at - excess <= len(start):
+            raise InputError(
+                f"{len(ids) - at} tokens to score after a prompt, but the model takes "
+                f"{self.context}. Shorten it."
+            )
+        ids = start + ids[len(start) + excess :]
+        if not (scored := range(max(at - excess, 1), len(ids))):
+            raise InputError("one token leaves nothing to score. Remove the row.")
+        return ids, [scored]
 
     def _windows(self, sample: Sample, closed: bool) -> Iterator[tuple[list[int], list[range]]]:
         start, end, ids = self.encoder.start, self.encoder.end, array("I")
@@ -206,9 +223,13 @@ class Formatter:
     def _plain(self, sample: Sample, closed: bool) -> tuple[list[int], list[range]]:
         if not sample.without_reply().is_one_prompt or len(sample.messages[-1]) > 2:
             raise InputError("only one prompt and one reply can go without a chat template.")
-        prompt, reply = sample.question, sample.answer
-        is_verbatim = sample.verbatim or self.encoder.join == "none" or not prompt
-        encoding = self.encoder.plain(prompt + reply if is_verbatim else joined(prompt, reply))
+        ids, at = self._joined(sample.question, sample.answer, verbatim=sample.verbatim)
         end = self.encoder.end
-        ids = encoding.ids + end * (closed and encoding.ids[-1:] != end)
-        return ids, [range(encoding.token_at(len(prompt)), len(ids))]
+        ids = ids + end * (closed and ids[-1:] != end)
+        return ids, [range(at, len(ids))]
+
+    def _joined(self, prompt: str, reply: str, *, verbatim: bool) -> tuple[list[int], int]:
+        """The ids of both as plain text, and where the reply begins in them."""
+        is_verbatim = verbatim or self.encoder.join == "none" or not prompt
+        encoding = self.encoder.plain(prompt + reply if is_verbatim else joined(prompt, reply))
+        return encoding.ids, encoding.token_at(len(prompt))

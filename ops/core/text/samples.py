@@ -1,10 +1,12 @@
 """Text to train on, forget or keep: running text or a conversation. No torch here."""
 
 import random
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+from tllm.ops.core.data.benchmarks import from_rwku
 from tllm.ops.core.data.record import Record
 from tllm.ops.core.data.records import read_documents
 from tllm.ops.core.progress import warn
@@ -23,6 +25,7 @@ from tllm.ops.core.text.conversations import (
 T = TypeVar("T")
 
 COLUMNS = ("text", "messages", *PROMPT_FIELDS, *RESPONSE_FIELDS, *LIST_FIELDS[1:], "chosen")
+_ATTACHED = re.compile(r"[.:!?)\]]|['\u2019](s|t|d|m|re|ve|ll)\b")  # follows a word with no space
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +47,7 @@ class Sample(Conversation):
     text: str = ""
     is_unfinished: bool = False  # the text goes on in the next sample
     alternatives: Alternatives = _NONE
+    lead: str = ""  # what the text continues, which is not scored
 
     @property
     def question(self) -> str:
@@ -115,9 +119,21 @@ def parse_sft_sample(record: Record) -> Sample | None:
     return sample
 
 
+def _parse_published(record: Record, *, to_learn: bool = False) -> Sample | None:
+    """The layouts of the MUSE and RWKU benchmarks, beside the usual ones."""
+    usual = record.fields.keys() & COLUMNS
+    if usual == {"prompt"} and "gt" in record.fields:
+        lead, text = record.text("prompt"), record.text("gt")
+        record.restated(completion=text)
+        # MUSE cut its text between tokens, and kept no space at the cut.
+        return Sample(record.where, verbatim=bool(_ATTACHED.match(text)), text=text, lead=lead)
+    record = from_rwku(record, usual, to_learn=to_learn)
+    return parse_sft_sample(record) if to_learn else parse_sample(record)
+
+
 def read_samples(source: Data) -> list[Sample]:
     """Records, a text file, or a folder of either."""
-    return read_documents(source, parse_sample, COLUMNS)
+    return read_documents(source, _parse_published, COLUMNS)
 
 
 def read_sft_samples(source: Data) -> list[Sample]:
@@ -125,7 +141,7 @@ def read_sft_samples(source: Data) -> list[Sample]:
     counts = {"paired": 0, "false": 0}
 
     def parse(record: Record) -> Sample | None:
-        sample = parse_sft_sample(record)
+        sample = _parse_published(record, to_learn=True)
         counts["paired"] += "rejected" in record.used
         counts["false"] += sample is None
         return sample
