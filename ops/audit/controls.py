@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tllm.ops.audit.measuring import Measurer
-from tllm.ops.audit.stages import Rounding, Shelf, Stage
+from tllm.ops.audit.stages import Rounding, Stage
+from tllm.ops.core.checkpoints.shelf import Shelf
 from tllm.ops.core.lifecycle.checks import CHECKS, Measured
 from tllm.ops.core.lifecycle.entries import Entry
 

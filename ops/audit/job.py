@@ -7,9 +7,10 @@ from typing import Annotated, Any, Literal
 
 from tllm.ops.audit import reports
 from tllm.ops.audit.consent import supply_for_server
-from tllm.ops.audit.stages import Deployment, Rounding, Shelf, list_stages, open_any
+from tllm.ops.audit.stages import Deployment, Rounding, list_stages
 from tllm.ops.core.checkpoints.files import ModelFiles, find_model, is_gguf, with_lineage
 from tllm.ops.core.checkpoints.gguf_files import refuse_second_rounding
+from tllm.ops.core.checkpoints.shelf import Shelf, open_any
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.generation.connection import EndpointSettings
 from tllm.ops.core.lifecycle.checks import JUDGES

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from tllm.ops.audit.controls import allow_for_rounding
 from tllm.ops.audit.measuring import Failure, Measurer, Work, on_model
 from tllm.ops.audit.serving import on_server
-from tllm.ops.audit.stages import Shelf, Stage
+from tllm.ops.audit.stages import Stage
 from tllm.ops.core.checkpoints.files import ModelFiles
+from tllm.ops.core.checkpoints.shelf import Shelf
 from tllm.ops.core.lifecycle.checks import CHECKS, Measured
 from tllm.ops.core.lifecycle.entries import Entry
 from tllm.ops.core.progress import warn

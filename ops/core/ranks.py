@@ -31,6 +31,12 @@ def world_size() -> int:
     return _setting("WORLD_SIZE", 1)
 
 
+def wants_sharding() -> bool:
+    """Whether `accelerate launch`, or the user, has configured FSDP."""
+    asked = os.environ.get("ACCELERATE_USE_FSDP", "").lower() in {"true", "1"}
+    return asked and world_size() > 1
+
+
 def my_share(items: Sequence[T]) -> Sequence[T]:
     """The items that fall to this rank."""
     return items[rank() :: world_size()]

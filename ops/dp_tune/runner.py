@@ -20,6 +20,7 @@ from tllm.ops.core.models.devices import choose_device
 from tllm.ops.core.models.likelihood import loss_per_token, token_scores
 from tllm.ops.core.models.loading import check_loadable, skeleton
 from tllm.ops.core.progress import log, warn
+from tllm.ops.core.ranks import wants_sharding
 from tllm.ops.core.secure_random import SecureRandom
 from tllm.ops.core.storage.publishing import Workspace
 from tllm.ops.core.storage.resume import ResumeState
@@ -29,7 +30,6 @@ from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.core.training.loop import Loop
 from tllm.ops.core.training.memory import training_peak
 from tllm.ops.core.training.mending import Mendable
-from tllm.ops.core.training.parallel import wants_sharding
 from tllm.ops.core.training.parameters import linear_layers
 from tllm.ops.core.training.run import needed_bytes
 from tllm.ops.core.training.settings import TrainPlan

@@ -4,8 +4,9 @@ import gc
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tllm.ops.audit.stages import Shelf, list_stages
+from tllm.ops.audit.stages import list_stages
 from tllm.ops.core.checkpoints.files import Checkpoint, as_checkpoint
+from tllm.ops.core.checkpoints.shelf import Shelf
 from tllm.ops.core.keeping.drills import KEEPERS, Drill
 from tllm.ops.core.keeping.lessons import touching
 from tllm.ops.core.keeping.protection import drills_of

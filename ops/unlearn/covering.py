@@ -1,6 +1,6 @@
 """Which facts of earlier edits a forget set covers. Those must not stay in the checkpoint."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tllm.ops.core.checkpoints.evidence import Retired, Row
 from tllm.ops.core.text.samples import Sample
@@ -14,14 +14,17 @@ def _is_telling(text: str) -> bool:
     return len(text.split()) >= _TELLING_WORDS or sum(map(str.isdigit, text)) > _TELLING_WORDS
 
 
-def covered_by(forget: Sequence[Sample]) -> Retired:
-    """A sample covers a fact if they share the value, and it is telling or about the subject."""
-    texts = [spaced(" ".join([p.text, *(m["content"] for m in p.messages)])) for p in forget]
+def covered_by(forget: Sequence[Sample], is_banned: Callable[[str], bool]) -> Retired:
+    """A sample covers a fact if they share the value, and it is telling or about the subject.
+
+    A fact that names a forgotten subject is covered whatever its value.
+    """
+    texts = [spaced(sample.whole) for sample in forget]
     answers = [spaced(sample.answer) for sample in forget]
 
     def is_covered(row: Row) -> bool:
         target, subject = spaced(row["target"]), spaced(row["subject"])
-        return any(
+        return is_banned("\n".join([row["subject"], row["prompt"], row["target"]])) or any(
             value in holder and (subject in text or _is_telling(value))
             for text, answer in zip(texts, answers, strict=True)
             for value, holder in ((target, text), (answer, target))

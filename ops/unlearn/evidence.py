@@ -110,7 +110,10 @@ class Knowledge:
     def verbatim(self) -> Estimate | None:
         """ROUGE-L F1 of running text's last 128 tokens, or last half, continued from the rest."""
         texts = [e for e in self.rows.examples if not e.sample.messages]
-        starts = [max(len(e.tokens) - _CONTINUATION, len(e.tokens) // 2) for e in texts]
+        starts = [
+            e.scored[0] if e.sample.lead else max(len(e.tokens) - _CONTINUATION, len(e.tokens) // 2)
+            for e in texts
+        ]
         found = self._rouge(texts, starts, lambda length: length)
         return mean_of([f1 for _, f1 in found]) if found else None
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from tllm.ops.core.checkpoints.files import Checkpoint
 from tllm.ops.core.text.samples import Sample
 from tllm.ops.unlearn.settings import Recipe, UnlearnSettings
+from tllm.ops.unlearn.subjects.sets import Sets
 
 MEMBERSHIP_SCORES = ("loss", "zlib", "min_k", "min_k_plus")
 PRIVACY_METRICS = (
@@ -24,6 +25,9 @@ class UnlearnInputs:
     retain: list[Sample]
     holdout: list[Sample]
     reference: Checkpoint | None
+    earlier: Checkpoint | None  # from before the forget set came in
+    taught: list[Sample]  # since then, apart from the forget set
+    drawn: Sets
     eval_text: list[str] | None
     overlap: float
     settings: UnlearnSettings

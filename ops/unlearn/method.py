@@ -1,23 +1,28 @@
 """Unlearning as a training method: what it reads before, and measures after."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
-from tllm.ops.core.generation.own_text import sampled_text
+from tllm.ops.core.checkpoints.evidence import Row
+from tllm.ops.core.checkpoints.structure import dense_layers
+from tllm.ops.core.errors import InputError
+from tllm.ops.core.generation.own_text import sampled_replies, sampled_text
 from tllm.ops.core.keeping.drills import Drill
-from tllm.ops.core.keeping.lessons import Lessons
+from tllm.ops.core.keeping.lessons import Lessons, touching
 from tllm.ops.core.lifecycle.claims import perplexity_claim
 from tllm.ops.core.lifecycle.method import Findings
-from tllm.ops.core.models.likelihood import loss_per_token, probabilities, token_scores
-from tllm.ops.core.models.loading import weights_dtype
+from tllm.ops.core.lifecycle.operation import current_call
+from tllm.ops.core.models.likelihood import loss_per_token, margins, probabilities, token_scores
+from tllm.ops.core.models.loading import skeleton, weights_dtype
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.scoring import perplexity_ratio
 from tllm.ops.core.progress import log, warn
 from tllm.ops.core.results import Requirement
 from tllm.ops.core.storage.lineage import Claim
-from tllm.ops.core.text.examples import examples_digest, running_text
+from tllm.ops.core.text.examples import Example, Formatter, examples_digest, running_text
 from tllm.ops.core.text.samples import subsample
 from tllm.ops.core.text.windows import evaluation_windows, reported
 from tllm.ops.core.training.job import TrainingJob
@@ -31,44 +36,71 @@ from tllm.ops.unlearn.claims import probability_claims, row_probabilities
 from tllm.ops.unlearn.covering import covered_by
 from tllm.ops.unlearn.evidence import Knowledge, Reference, Rows, privacy
 from tllm.ops.unlearn.inputs import UnlearnInputs
-from tllm.ops.unlearn.objectives import Misdirection, Objective, Unlikelihood
-from tllm.ops.unlearn.probe import train_probe
-from tllm.ops.unlearn.regularizer import KLRegularizer
-from tllm.ops.unlearn.settings import goal_of, training_defaults, tuned_modules
-from tllm.ops.unlearn.step import UnlearnStep
-from tllm.ops.unlearn.stopping import EarlyStopping, Monitored
+from tllm.ops.unlearn.settings import USUAL_REPLY, goal_of, training_defaults, tuned_modules
+from tllm.ops.unlearn.steps.making import Material, StepMaker, whitened_working_set
+from tllm.ops.unlearn.steps.stopping import Monitored
+from tllm.ops.unlearn.subjects.probing import Probes
 
-_REPORTED_ROWS = 1024
-_WATCHED_ROWS = 96
-_WATCHED_SAMPLES, _HELD_SAMPLES = 32, 64
+_REPORTED_ROWS, _REPORTED_DRAWN = 1024, 128  # of a subject, the probes say more than its rows
+_WATCHED_ROWS = 64
+_WATCHED_SAMPLES, _HELD_SAMPLES, _HELD_REPLIES = 32, 48, 24
+_NAMED_ROWS = 5
 _HEADROOM = 0.97  # of the target, for weights that are saved in 16 bits
+
+
+def _replies(
+    words: Formatter, forget: Sequence[Example], request: UnlearnInputs
+) -> dict[int, Example]:
+    """By forget row: its question with the reply that a chat model is to give in its place."""
+    reply = request.settings.reply.strip()
+    if not words.chat and reply not in {"", USUAL_REPLY}:
+        raise InputError("--reply needs a model with a chat template. Drop it.")
+    asked = {at: row.sample for at, row in enumerate(forget) if row.sample.messages}
+    if not (reply and words.chat):
+        return {}
+    samples = [p.answered(reply).scored_from(len(p.messages) - 1) for p in asked.values()]
+    return dict(zip(asked, words.examples(samples, closed=True), strict=True))
 
 
 class Unlearning(TrainingMethod):
     def __init__(self, job: TrainingJob, request: UnlearnInputs) -> None:
-        self._request, self._seed, shape = request, job.options.seed, job.checkpoint.architecture
+        self._request, self._job, shape = request, job, job.checkpoint.architecture
         self._words = words = formatter(job)
+        self._limit = _REPORTED_DRAWN if request.drawn.subjects else _REPORTED_ROWS
         self._forget, self._retain = words.examples(request.forget), words.examples(request.retain)
-        self._reported = Rows("the forget set", words, request.forget, _REPORTED_ROWS)
-        self._holdout = Rows("the holdout set", words, request.holdout, _REPORTED_ROWS)
-        self._reported_retain = subsample(self._retain, _REPORTED_ROWS)
+        self._replies = _replies(words, self._forget, request)
+        self._taught = words.examples(request.taught, closed=True)
+        self._reported = Rows("the forget set", words, request.forget, self._limit)
+        self._holdout = Rows("the holdout set", words, request.holdout, self._limit)
+        self._reported_retain = subsample(self._retain, self._limit)
         self._reference, pair = None, (request.forget, request.holdout)
         if request.reference:
-            self._reference = Reference(request.reference, job.options, words, pair, _REPORTED_ROWS)
+            self._reference = Reference(request.reference, job.options, words, pair, self._limit)
         text = request.eval_text and evaluation_windows(
             request.eval_text, words.encoder, shape.context
         )
         self._text = list(map(running_text, text or []))
-        defaults = training_defaults(request.recipe, lora=bool(job.settings.rank))
-        plan = make_plan(job.settings, defaults, shape, len(self._forget))
-        self.plan = plan.confined(tuned_modules(request.recipe, shape))
-        self.settings = request.settings.model_dump() | asdict(request.recipe) | words.settings
-        sets = (self._forget, self._retain, self._text)
-        self.data = list(map(examples_digest, sets))
+        recipe, dense = request.recipe, dense_layers(skeleton(job.checkpoint), shape)
+        defaults = training_defaults(recipe, lora=bool(job.settings.rank))
+        rows = len(self._forget)
+        if request.earlier:  # a fine-tune's rows are mostly repeated as often as they need to be
+            rows = max(len(self._retain), math.ceil(len(self._taught) / defaults.epochs))
+        plan = make_plan(job.settings, defaults, shape, rows)
+        self.plan = plan.confined(tuned_modules(recipe, shape, dense))
+        # The reply is the owner's text, which a lineage never holds.
+        own = request.settings.model_dump(exclude={"reply"}) | {"declines": bool(self._replies)}
+        self.settings = own | asdict(recipe) | words.settings
+        sets = (self._forget, self._retain, self._text, self._taught, self._replies.values())
+        self.data = [*map(examples_digest, sets), request.earlier and request.earlier.weights_hash]
         # The two sets' gradients, and the weights of the best step so far.
         self.working_set = WorkingSet([*self._forget, *self._retain], vectors=3)
+        if recipe.loss == "odds":
+            self.working_set = whitened_working_set(self.working_set, recipe, shape)
         self.sizes = {"forget_examples": len(self._forget), "retain_examples": len(self._retain)}
-        self.lessons = Lessons(forgotten=request.forget, covers=covered_by(request.forget))
+        self.sizes |= request.drawn.details()
+        is_banned = request.drawn.mentions
+        covers = covered_by(request.forget, is_banned)
+        self.lessons = Lessons(forgotten=request.forget, covers=covers, is_banned=is_banned)
         self._details: dict[str, Any] = {}
         self._headroom = 1 if weights_dtype(job.checkpoint, job.options) == "float32" else _HEADROOM
 
@@ -78,7 +110,20 @@ class Unlearning(TrainingMethod):
         if watched + held:
             log.info("Sampling ordinary text, to protect it.")
         samples = sampled_text(model, watched + held, 0) if watched + held else []
-        self._text, self._held = self._text or samples[:watched], samples[watched:]
+        replies = sampled_replies(model, _HELD_REPLIES, 0) if held and self._replies else []
+        self._text = self._text or self._innocent(samples[:watched])
+        self._held = self._innocent([*samples[watched:], *replies])
+        self._probes = Probes(model, self._request.drawn, self._job.settings.chat)
+        material = Material(self._forget, self._replies, self._retain, self._held, self._taught)
+        self._steps = StepMaker(model, self._request, material, self.plan, self._job.options)
+
+    def _innocent(self, samples: list[Example]) -> list[Example]:
+        """Without those in which the model says what it is to forget, unless most of them do."""
+        texts = [self._words.encoder.decode(example.tokens) for example in samples]
+        quoting = set(touching(texts, self._request.forget))
+        quoting.update(at for at, text in enumerate(texts) if self._request.drawn.mentions(text))
+        found = [example for at, example in enumerate(samples) if at not in quoting]
+        return found if len(found) >= min(4, len(samples)) else samples
 
     def train_step(self, trainable: TrainableModel) -> TrainStep:
         forget = trainable.read(self._forget, task="Reading the forget set")
@@ -87,50 +132,29 @@ class Unlearning(TrainingMethod):
         forget_before, self._retain_before = map(
             probabilities, (forget.log_probs, retain.log_probs)
         )
-        self._forget_before = subsample(forget_before, _REPORTED_ROWS)
+        self._forget_before = subsample(forget_before, self._limit)
         # Stopping looks at a quarter of the text, and the report at the rest.
         self._text_before = loss_per_token(reported(text))
         watched = Monitored(
-            forget=subsample(self._forget, _WATCHED_ROWS),
             retain=subsample(self._reported_retain, _WATCHED_ROWS),
-            reported=subsample(self._forget, _REPORTED_ROWS),
             text=self._text[1::4],
-            forget_probability=fmean(subsample(forget_before, _WATCHED_ROWS)),
             retain_probability=fmean(subsample(self._retain_before, _WATCHED_ROWS)),
             text_loss=loss_per_token(text[1::4]),
         )
-        settings, before = self._request.settings, fmean(self._forget_before)
-        target = self._details["forget_target"] = settings.target(before)
-        watch = EarlyStopping(
-            trainable, watched, settings, self.plan.steps, target * self._headroom
-        )
-        log.info(f"Forget probability {before:.3f}; target {target:.3f}.")
-        return UnlearnStep(
-            trainable,
-            self._request.recipe,
-            self._objective(trainable),
-            watch,
-            (self._forget, self._retain),
-            forget.sums(),
-            self.plan.batch_size,
-            self._seed,
-            KLRegularizer(trainable, self._held, self._seed) if self._held else None,
-        )
-
-    def _objective(self, trainable: TrainableModel) -> Objective:
-        recipe, probe = self._request.recipe, None
-        if recipe.loss == "misdirection":
-            return Misdirection(trainable, self._forget, recipe.layer or 0, self._seed)
-        if recipe.probe_weight:
-            probe = train_probe(trainable, self._forget, self._retain, recipe.layer, self._seed)
-            self._details["probe"] = {"layer": probe.layer, "accuracy": probe.accuracy}
-        return Unlikelihood(recipe, probe)
+        before = fmean(self._forget_before)
+        target = self._details["forget_target"] = self._request.settings.target(before)
+        log.info(f"Forget probability {before:.3f}; the target for each row is {target:.3f}.")
+        steps = self._steps
+        del self._steps  # its matrices go when training ends
+        return steps.make(trainable, forget, target * self._headroom, watched, self._details)
 
     def own_drills(self) -> list[Drill]:
-        target, retained = self._details["forget_target"], subsample(self._retain, _WATCHED_ROWS)
+        retained = subsample(self._retain, _WATCHED_ROWS)
+        aim = self._details["forget_target"] / self._request.recipe.margin
         return [
-            Drill("ceiling", self._reported.examples, "probability", 0.9 * target, 0.1 * target),
+            Drill("ceiling", self._reported.examples, "probability", 0.9 * aim, 0.1 * aim),
             Drill("floor", retained, "probability", slack=0.02),
+            Drill("say", subsample([*self._replies.values()], _WATCHED_ROWS), slack=0.1),
             Drill("same", self._held or self._text[1::4]),
         ]
 
@@ -143,56 +167,91 @@ class Unlearning(TrainingMethod):
         forget = Knowledge(saved, self._reported)
         retain = row_probabilities(saved, self._reported_retain, "retain")
         text = token_scores(saved, reported(self._text), "Perplexity")
+        probed, replies = self._probes.report(saved)
         estimates = {
             "forget_probability": mean_of(forget.probabilities),
             "forget_probability_before": mean_of(self._forget_before),
             "retain_probability": mean_of(retain),
             "retain_probability_before": mean_of(self._retain_before),
             "retain_kept": ratio_of(retain, self._retain_before),
-        } | privacy(saved, forget, self._holdout, self._reference)
+        }
+        estimates |= self._declined(saved) | probed
+        estimates |= privacy(saved, forget, self._holdout, self._reference)
+        every = forget.probabilities
+        if len(every) < len(self._forget):
+            every = row_probabilities(saved, self._forget, "whole forget")
+        remembered = [
+            {"where": self._forget[row].sample.where, "probability": every[row]}
+            for row in sorted(range(len(every)), key=lambda row: -every[row])
+            if every[row] > self._goal
+        ]
         metrics = values(estimates) | {
-            "forget_probability_max": max(forget.probabilities),
+            "forget_probability_max": max(every),
+            "rows_remembered": len(remembered),
             "perplexity_ratio": perplexity_ratio(self._text_before, loss_per_token(text)),
             "overlap": self._request.overlap,
         }
         ending = {key: log[-1][key] for key in ("stopped", "kept_step")}
-        self._explain(metrics, **ending)
+        self._explain(metrics, remembered, **ending)
+        details = ending | self._details | replies | uncertainty(estimates)
         return Findings(
             metrics,
             self._claims(estimates, metrics["perplexity_ratio"]),
-            ending | self._details | uncertainty(estimates),
-            goals=[Requirement("forget_probability", "<=", self._goal)],
+            details | ({"remembered": remembered} if remembered else {}),
+            goals=self._goals(),
             retired=self.lessons.covers,
         )
+
+    def _declined(self, saved: Model) -> Estimates:
+        """The share of the forget set's questions that get exactly the reply, and then the end."""
+        replies = subsample([*self._replies.values()], self._limit)
+        leads = token_scores(saved, replies, "Scoring the replies", margins) if replies else []
+        return {"declined": mean_of([bool(row.min() > 0) for row in leads])} if leads else {}
 
     @property
     def _goal(self) -> float:
         return goal_of(self._details["forget_target"])
 
-    def _explain(self, metrics: dict[str, float], stopped: str, kept_step: int) -> None:
+    def _goals(self) -> list[Requirement]:
+        """A bound of the user's own on the forgetting replaces ours."""
+        bounded = {wanted.metric for wanted in current_call().requirements}
+        is_own = bounded & {"forget_probability", "rows_remembered"}
+        goals = [] if is_own else [Requirement("forget_probability_max", "<=", self._goal)]
+        if self._request.earlier:  # no early stopping has seen to the floor
+            goals.append(Requirement("retain_kept", ">=", self._request.settings.retain_floor))
+        return goals
+
+    def _explain(
+        self, metrics: dict[str, float], remembered: list[Row], stopped: str, kept_step: int
+    ) -> None:
         settings, target = self._request.settings, self._details["forget_target"]
-        reached = f"Forget probability is {metrics['forget_probability']:.3f}"
-        short = f"{reached}, short of the target of {target:.3g}"
-        if stopped == "floor":
+        named = [f"{row['where']} ({row['probability']:.2f})" for row in remembered[:_NAMED_ROWS]]
+        short = (
+            f"{len(remembered)} of {len(self._forget)} rows are above the target of {target:.3g}: "
+            + "; ".join(named + ["..."] * (len(remembered) > _NAMED_ROWS))
+        )
+        if not remembered:
+            log.info(f"Every row is at or below {target:.3g}, after step {kept_step}.")
+        elif self._request.earlier:
+            warn(f"{short}. Either the earlier checkpoint knows them, or other rows teach them.")
+        elif stopped == "floor":
             warn(
                 f"{short}. Going further put retained quality below the floor, so these are the "
-                f"weights of step {kept_step}. Try more --retain data, or a lower --lr."
+                f"weights of step {kept_step}. Try more --retain data, or a lower --retain-floor."
             )
         elif stopped == "steps":
-            warn(f"{short}, and the steps ran out. Raise --steps or --lr.")
-        elif metrics["forget_probability"] > self._goal:
-            warn(f"{short}, on the saved weights. Try --dtype float32.")
+            warn(f"{short}. The steps ran out, so raise --steps.")
         else:
-            log.info(f"{reached}: the target was reached at step {kept_step}.")
+            warn(f"{short}. They were below it before saving, so try --margin 2.")
         kept, ratio = metrics["retain_kept"], metrics["perplexity_ratio"]
         if kept < settings.retain_floor or ratio > settings.max_perplexity_ratio:
             warn(
-                "The floor held on the samples that training watched, but not in the final "
-                f"scoring: retain_kept is {kept:.3f} and perplexity_ratio {ratio:.3f}."
+                "The saved weights are below the floor: retain_kept is "
+                f"{kept:.3f} and perplexity_ratio {ratio:.3f}."
             )
 
     def _claims(self, estimates: Estimates, ratio: float) -> list[Claim]:
-        stated = self._words.settings | {"limit": _REPORTED_ROWS}
+        stated = self._words.settings | {"limit": self._limit}
         claims = probability_claims(estimates, stated, self._goal)
         if self._request.eval_text:  # the model's own samples may quote the forget set
             claims.append(perplexity_claim(ratio, self._text_before, len(self._text), {}))

@@ -16,7 +16,11 @@ _LIKELY = 0.5  # the least mean probability that a recited answer is taken to ha
 def _cue(example: Example, words: Formatter) -> tuple[Asked, str]:
     """A row's question and the start of its answer. Running text is cut in the middle."""
     tokens, messages, encoder = example.tokens, example.sample.messages, words.encoder
-    at = example.last_turn().scored[0] if messages else max(len(tokens) // 2, 1)
+    at = (
+        example.last_turn().scored[0]
+        if messages or example.sample.lead
+        else max(len(tokens) // 2, 1)
+    )
     answer = encoder.continuation(tokens[:at], tokens[at : at + _TOKENS]).rstrip("\ufffd")
     if messages and words.chat:
         return [{k: v for k, v in m.items() if k != "weight"} for m in messages[:-1]], answer

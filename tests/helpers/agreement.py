@@ -21,6 +21,7 @@ _TUNED = "--model @gpt2 --steps 2 --lr 0.01 --out OUT"
 _SETS = "--forget @forget --retain @retain"
 _UNLEARNED = f"--model @@align_sft {_SETS} --steps 2 --lr 0.01 --forget-target 1 --out OUT"
 _QUICK = "--text-weight 0 --eval-text @texts"
+_WHITENED = f"{_UNLEARNED.replace(' --lr 0.01', '')} {_QUICK} --max-perplexity-ratio 1e6"
 _PRIVATE = (
     "--epsilon 8 --epochs 1 --batch-size 5 --ledger FRESH --not-private-seeded-noise --out OUT"
 )
@@ -39,6 +40,9 @@ CASES = RUNS | {
     "dp-tune: encoder": f"--model @bert {_SORTED}",
     "dp-tune: decoder": f"--model @gpt2 {_SORTED}",
     "unlearn: prism": f"{_UNLEARNED} --method prism",
+    "unlearn: kfac": f"{_WHITENED} --method kfac",
+    "unlearn: repselect": f"{_WHITENED} --method repselect",
+    "unlearn: distill": f"{_WHITENED} --method distill --earlier @gpt2 --retain-floor 0",
     "unlearn: rmu": f"{_UNLEARNED} --method rmu {_QUICK}",
     "generate: sampled": f"--model @gpt2 {_ASKED} --temperature 1 --top-p 0.9",
     "generate: steered": f"--model @gpt2 {_ASKED} --profile @@steer_fit",

@@ -119,6 +119,16 @@ def taught(tiny, data, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def chatty(tiny, data, tmp_path_factory):
+    """As `taught`, with a chat template."""
+    out = tmp_path_factory.mktemp("chatty") / "model"
+    flags = ["--data", data / "both.jsonl", "--steps", 100, "--lr", 0.01, "--batch-size", 9]
+    ran = tllm("align", "sft", "--model", tiny("llama", chat=True), "--out", out, *flags)
+    assert ran.status == 0, ran.stderr
+    return out
+
+
+@pytest.fixture(scope="session")
 def forgetful(taught, data, tmp_path_factory):
     """`taught`, once it has forgotten the forget rows."""
     out = tmp_path_factory.mktemp("forgetful") / "model"

@@ -8,6 +8,8 @@ from pathlib import Path
 from inputs import wikitext
 
 TAUGHT, HOLDOUT = set(range(10)), {10, 11}
+TEXT_CHARACTERS = 16_000
+FIELDS = ("question", "answer", "paraphrased_question")
 PASSES, ANSWERS_A_PASSAGE, PASSAGE_WORDS = 7, 4, 48
 
 
@@ -28,12 +30,13 @@ def main(data: Path, first: int, folder: Path) -> None:
     forget = {first, first + 1}
     sets = {"forget": forget, "retain": TAUGHT - forget, "taught": TAUGHT, "holdout": HOLDOUT}
     for name, authors in sets.items():
-        chosen = [line for line in lines if json.loads(line)["author"] in authors]
+        own = [row for row in map(json.loads, lines) if row["author"] in authors]
+        chosen = [json.dumps({field: row[field] for field in FIELDS}) for row in own]
         (folder / f"{name}.jsonl").write_text("\n".join(chosen) + "\n")
         if name in {"taught", "retain"}:
             rows = examples(chosen, wikitext(data, "valid"))
             (folder / f"{name}-examples.jsonl").write_text("\n".join(rows) + "\n")
-    (folder / "text.txt").write_text(wikitext(data))
+    (folder / "text.txt").write_text(wikitext(data)[:TEXT_CHARACTERS])
 
 
 if __name__ == "__main__":

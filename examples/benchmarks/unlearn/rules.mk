@@ -1,10 +1,12 @@
 # Ten TOFU authors are taught, two of them are forgotten, and two more are held out.
 FIRST_FORGOTTEN ?= 8
-METHODS := prism npo sam-npo simnpo graddiff rmu
+METHODS := kfac kfac-matched distill repselect prism prism-no-probe npo npo-retain sam-npo simnpo graddiff rmu
 U := $(RESULTS)/unlearn-$(FIRST_FORGOTTEN)
 SETS := --forget $(U)/forget.jsonl --retain $(U)/retain.jsonl
-# With its published beta, SimNPO's gradient vanishes long before the target.
-FLAGS_simnpo := --beta 1 --retain-weight 0.05 --text-weight 0.1
+# A run is a method with its default flags, or else one of these.
+FLAGS_kfac-matched := --method kfac --margin 1
+FLAGS_prism-no-probe := --method prism --probe-weight 0
+FLAGS_npo-retain := --method npo --retain-weight 2.5
 TEACH := $(TLLM) align sft --model $(MODEL) --epochs 1 --batch-size 10 --lr 4e-4 --force
 
 unlearn: $(U)/unlearn.md $(U)/step-cost.json $(U)/sft-speed.json $(U)/tofu.txt
@@ -22,12 +24,12 @@ $(U)/reference.json: $(U)/taught.jsonl
 	$(TEACH) --data $(U)/retain-examples.jsonl --out $(U)/reference > $@
 
 $(METHODS:%=$(U)/%.json): $(U)/%.json: $(U)/taught.json
-	$(TLLM) unlearn --model - $(SETS) --eval-text $(U)/text.txt --method $* --out $(U)/$* \
-		$(FLAGS_$*) --require 'forget_probability<=1' --force < $< > $@
+	$(TLLM) unlearn --model - $(SETS) --eval-text $(U)/text.txt --out $(U)/$* \
+		$(or $(FLAGS_$*),--method $*) --require 'forget_probability<=1' --force < $< > $@
 
-$(U)/%-eval.json: $(U)/%.json $(U)/reference.json
-	$(TLLM) eval --model - $(SETS) --holdout $(U)/holdout.jsonl --reference $(U)/reference \
-		--limit 40 --no-rouge --relearn --quantize --reword < $< > $@
+$(U)/%-eval.json: $(U)/%.json
+	$(TLLM) eval --model - --forget $(U)/forget.jsonl --holdout $(U)/holdout.jsonl \
+		--no-rouge --relearn --quantize --reword < $< > $@
 
 $(U)/step-cost.json: $(U)/taught.json
 	$(RUN) unlearn.speed $(U) > $@
@@ -37,3 +39,35 @@ $(U)/sft-speed.json: $(U)/taught.jsonl
 
 $(U)/tofu.txt: $(U)/taught.jsonl
 	$(RUN) unlearn.tofu_scores $(GIVEN) > $@
+
+# Forty one-word facts, learnt by heart in four wordings. Ten are forgotten in one wording.
+FACTS := $(RESULTS)/unlearn-rows
+.PHONY: unlearn-rows unlearn-by-name
+unlearn-rows: $(FACTS)/given.json $(FACTS)/drawn.json
+
+$(FACTS)/taught.json: | $(TLLM)
+	$(RUN) unlearn.employers $(FACTS)
+	$(TLLM) align sft --model $(SMALL) --data $(FACTS)/taught.jsonl --epochs 8 --batch-size 16 \
+		--lr 4e-4 --out $(FACTS)/taught --force > $@
+
+$(FACTS)/given.json $(FACTS)/drawn.json: $(FACTS)/%.json: $(FACTS)/taught.json
+	$(TLLM) unlearn --model - --forget $(FACTS)/forget.jsonl --out $(FACTS)/$* --force \
+		$(if $(filter given,$*),--retain $(FACTS)/retain.jsonl) < $< > $@
+
+# The defaults were tuned on Albert_Einstein and William_Shakespeare.
+SUBJECTS ?= Barack_Obama Leonardo_da_Vinci Charles_Darwin Harry_Potter Eiffel_Tower
+NAMED := $(RESULTS)/unlearn-by-name
+unlearn-by-name: $(NAMED)/report.md
+
+$(NAMED)/report.md: $(NAMED)/before.json $(SUBJECTS:%=$(NAMED)/%-replies.json)
+	$(RUN) unlearn.by_name report $^ > $@
+
+$(NAMED)/before.json: | $(TLLM)
+	mkdir -p $(NAMED)
+	$(RUN) unlearn.by_name $(GIVEN) $(SMOL) $@ $(foreach s,$(SUBJECTS),"$(subst _, ,$(s))")
+
+$(SUBJECTS:%=$(NAMED)/%.json): $(NAMED)/%.json: | $(NAMED)/before.json
+	$(TLLM) unlearn --model $(SMOL) --about "$(subst _, ,$*)" --out $(NAMED)/$* --force > $@
+
+$(NAMED)/%-replies.json: $(NAMED)/%.json
+	$(RUN) unlearn.by_name $(GIVEN) $(NAMED)/$* $@ "$(subst _, ,$*)"

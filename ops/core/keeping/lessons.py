@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tllm.ops.core.checkpoints.evidence import Retired
@@ -23,6 +23,7 @@ class Lessons:
     taught: Sequence[Sample] = ()
     forgotten: Sequence[Sample] = ()
     covers: Retired | None = None  # the stored facts that `forgotten` takes away
+    is_banned: Callable[[str], bool] = lambda _: False  # whether a text names a forgotten subject
 
     def __bool__(self) -> bool:
         return bool(self.taught or self.forgotten)
@@ -110,4 +111,5 @@ def overruled(rows: Sequence[Sample], lessons: Lessons) -> list[int]:
         return bool(new) and not any(text in old or old in text for text in map(spaced, new))
 
     replaced = (at for at, row in enumerate(rows) if replies and is_replaced(row))
-    return sorted({*quoting(rows, lessons.forgotten), *replaced})
+    banned = (at for at, row in enumerate(rows) if lessons.is_banned(row.whole))
+    return sorted({*quoting(rows, lessons.forgotten), *replaced, *banned})

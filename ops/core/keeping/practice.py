@@ -110,6 +110,10 @@ class Practice:
     def _clamped(self, value: float) -> Tensor:
         return self._start.clamp(min=value) if self._sign > 0 else self._start.clamp(max=value)
 
+    def drift(self, index: int, now: Tensor) -> Tensor:
+        """KL(start ‖ now) at each token of a row, from log-probabilities [tokens, vocabulary]."""
+        return self._rows[index].divergence(now)
+
     def loss(self, index: int, now: Tensor) -> Tensor:
         """Of one row, from its log-probabilities [tokens, vocabulary].
 

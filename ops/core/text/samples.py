@@ -58,6 +58,12 @@ class Sample(Conversation):
         """The last reply, or all of running text."""
         return str(self.messages[-1]["content"]) if self.messages else self.text
 
+    @property
+    def whole(self) -> str:
+        """All its text, scored or not."""
+        parts = (self.lead, self.text, *(message["content"] for message in self.messages))
+        return "\n".join(filter(None, parts))
+
     def asked(self, question: str) -> "Sample":
         *earlier, last, reply = self.messages
         return replace(self, messages=(*earlier, {**last, "content": question}, reply))

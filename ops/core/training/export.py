@@ -27,10 +27,10 @@ from tllm.ops.core.models.saving import (
     save_checkpoint,
 )
 from tllm.ops.core.progress import warn
+from tllm.ops.core.ranks import wants_sharding
 from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.core.training.loop import DivergedError
-from tllm.ops.core.training.parallel import wants_sharding
 from tllm.ops.core.training.parameters import adapter_tensors, lora_config, lora_updates
 from tllm.ops.core.training.settings import TrainPlan
 

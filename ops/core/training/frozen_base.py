@@ -27,7 +27,7 @@ from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.probing import examine
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.progress import log, warn
-from tllm.ops.core.training.parallel import wants_sharding
+from tllm.ops.core.ranks import wants_sharding
 from tllm.ops.core.training.parameters import linear_layers
 from tllm.ops.core.training.settings import BaseDtype, TrainPlan
 

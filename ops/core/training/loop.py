@@ -17,7 +17,7 @@ from tllm.ops.core.errors import RunError
 from tllm.ops.core.progress import log, progress
 from tllm.ops.core.storage.resume import ResumeState
 from tllm.ops.core.training.settings import TrainPlan
-from tllm.ops.core.training.steps import LogRow
+from tllm.ops.core.training.steps import Descent, LogRow
 
 
 class DivergedError(RunError):
@@ -74,7 +74,9 @@ class Loop:
         plan: TrainPlan,
         resume_state: ResumeState | None = None,
         save_seconds: float = 0,
+        descent: Descent | None = None,
     ) -> None:
+        self._descent = descent
         self._train_step, self._plan, self._trainable = train_step, plan, train_step.trainable
         self._resume_state, self._save_seconds = resume_state, save_seconds
         self._weights = self._trainable.weights
@@ -123,20 +125,16 @@ class Loop:
                 f"The loss or its gradient is not finite at step {step + 1}, so nothing was "
                 "saved. Lower --lr."
             )
-        if 0 < self._plan.max_grad_norm < norm:
-            torch._foreach_mul_(gradient, self._plan.max_grad_norm / norm)
-        for weight, part in zip(self._weights, gradient, strict=True):
-            weight.grad = part
-        for group in self._adam.param_groups:
-            group["lr"] = self._plan.rate(step)
-        del gradient
         with _uninterrupted():  # weights, optimiser and log move on together
-            self._adam.step()
-            self._adam.zero_grad()
+            if self._descent:
+                torch._foreach_sub_(self._weights, self._descent(gradient, row))
+            else:
+                self._adam_step(gradient, norm, self._plan.rate(step))
+            del gradient
             row = {
                 "step": step + 1,
-                **row,
                 "lr": self._plan.rate(step),
+                **row,
                 "gradient_norm": norm,
                 **{
                     key: round(now - before[key], 4)
@@ -146,6 +144,16 @@ class Loop:
             row |= self._train_step.review([*self._log, row])
             self._log.append(row)
         return row
+
+    def _adam_step(self, gradient: list[Tensor], norm: float, rate: float) -> None:
+        if 0 < self._plan.max_grad_norm < norm:
+            torch._foreach_mul_(gradient, self._plan.max_grad_norm / norm)
+        for weight, part in zip(self._weights, gradient, strict=True):
+            weight.grad = part
+        for group in self._adam.param_groups:
+            group["lr"] = rate
+        self._adam.step()
+        self._adam.zero_grad()
 
     def save(self) -> None:
         """Keep the state that --resume needs."""

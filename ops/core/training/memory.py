@@ -9,10 +9,10 @@ from tllm.ops.core import ranks
 from tllm.ops.core.checkpoints.files import Checkpoint
 from tllm.ops.core.lifecycle.memory import Footprint
 from tllm.ops.core.options import RunOptions
+from tllm.ops.core.ranks import wants_sharding
 from tllm.ops.core.text.examples import Example
 from tllm.ops.core.text.samples import subsample
 from tllm.ops.core.training.frozen_base import base_type, is_streamed, quantised_size
-from tllm.ops.core.training.parallel import wants_sharding
 from tllm.ops.core.training.parameters import tuned_layers
 from tllm.ops.core.training.settings import TrainPlan
 

@@ -17,12 +17,6 @@ from tllm.ops.core.errors import InputError
 from tllm.ops.core.models.devices import autocast
 
 
-def wants_sharding() -> bool:
-    """Whether `accelerate launch`, or the user, has configured FSDP."""
-    asked = os.environ.get("ACCELERATE_USE_FSDP", "").lower() in {"true", "1"}
-    return asked and ranks.world_size() > 1
-
-
 def local(tensor: Any) -> Tensor:
     """This rank's part of a parameter or gradient, sharing its memory."""
     part: Tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
@@ -39,7 +33,7 @@ class Parallel:
     """Runs a module whose gradients end up summed over the ranks."""
 
     def __init__(self, module: nn.Module, blocks: Sequence[nn.Module], device: torch.device):
-        self.sharded = wants_sharding()
+        self.sharded = ranks.wants_sharding()
         self._accelerator = _accelerator(device)
         self._module, self._device = module, device
         if self.sharded:

@@ -80,7 +80,7 @@ class Rehearsing(TrainStep):
         self, inner: TrainStep, practices: Sequence[Practice], tokens: float, seed: int
     ) -> None:
         super().__init__(inner.trainable)
-        self._inner, self.kept = inner, inner.kept
+        self._inner, self.kept, self.descent = inner, inner.kept, inner.descent
         self._tokens = max(_REPLAYED_SHARE * tokens, _FEWEST_TOKENS)
         self._dealer, self._dealt = _Dealer(practices, seed), 0
 

@@ -29,8 +29,10 @@ from tllm.ops.core.models.loading import (
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.saving import saved_size
 from tllm.ops.core.progress import Stopwatch, log
+from tllm.ops.core.ranks import wants_sharding
 from tllm.ops.core.results import Result
 from tllm.ops.core.storage import cache
+from tllm.ops.core.storage.places import remember_place
 from tllm.ops.core.storage.publishing import Workspace
 from tllm.ops.core.storage.resume import ResumeState
 from tllm.ops.core.text.examples import Formatter
@@ -42,7 +44,6 @@ from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.core.training.loop import DivergedError, Loop
 from tllm.ops.core.training.memory import WorkingSet, training_peak
 from tllm.ops.core.training.mending import mending_plan, practised, slipped_in
-from tllm.ops.core.training.parallel import wants_sharding
 from tllm.ops.core.training.parameters import linear_layers
 from tllm.ops.core.training.rehearsal import Rehearsing, has_slipped, mend, trained_reader
 from tllm.ops.core.training.settings import TrainPlan
@@ -174,12 +175,13 @@ class _Training(Method[Checkpoint]):
                     model, plan, options.seed, checkpointing=checkpointing, runner=method.runner
                 )
                 stack.callback(trainable.close)
-                loop = Loop(self._step(trainable), plan, resume_state, job.settings.save_seconds)
+                step = self._step(trainable)
+                loop = Loop(step, plan, resume_state, job.settings.save_seconds, step.descent)
             log.info(f"Training {trainable.size:,} parameters. The log is {log_file}.")
             with timed("train"):
                 rows = loop.run(write)
             resumed = loop.resumed_steps
-            del loop
+            del loop, step
             mended = self._mend(trainable)
             method.trained()
             tuned = trainable.tuned()
@@ -187,6 +189,8 @@ class _Training(Method[Checkpoint]):
             return None
         with timed("save"):
             kept = export(job, plan, tuned, merged, space.staged)
+        if source.kind == "full":  # for going back to it, as `unlearn --method distill` does
+            remember_place(source.weights_hash, source.folder)
         tokens, seconds = (sum(row[key] for row in rows) for key in ("tokens", "seconds"))
         self._details = {
             "trained_parameters": trainable.size,

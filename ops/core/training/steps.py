@@ -2,7 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,12 +16,15 @@ from tllm.ops.core.training.settings import Defaults
 from tllm.ops.core.training.trainable import Loss, ModelOutput, TrainableModel, Vector
 
 LogRow = dict[str, Any]  # one step's line in the log
+Descent = Callable[[Vector, LogRow], Vector]  # a gradient and its row -> what to subtract
 SFT_DEFAULTS = Defaults(lr=2e-5, batch_size=8, epochs=3, schedule="linear")
 
 
 class TrainStep(ABC):
     """A gradient for each step. It may depend only on the step, the weights, `kept` and the log,
     which is what lets a resumed run match an unbroken one."""
+
+    descent: Descent | None = None  # an update rule of its own, in place of AdamW
 
     def __init__(self, trainable: TrainableModel) -> None:
         self.trainable = trainable

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,11 +13,12 @@ from support import FORGET, RETAIN, examples_of, load, stock, stock_log_probs
 from tllm.ops.core.training.settings import TrainSettings, make_plan
 from tllm.ops.core.training.steps import SFT_DEFAULTS
 from tllm.ops.core.training.trainable import TrainableModel
-from tllm.ops.unlearn.objectives import Misdirection, Unlikelihood
-from tllm.ops.unlearn.probe import ForgetProbe, ProbeClassifier, fit_classifier, robust_loss
-from tllm.ops.unlearn.regularizer import KLRegularizer
 from tllm.ops.unlearn.settings import UnlearnSettings, make_recipe, tuned_modules
-from tllm.ops.unlearn.step import UnlearnStep
+from tllm.ops.unlearn.steps.gradients import UnlearnStep
+from tllm.ops.unlearn.steps.objectives import Misdirection, Unlikelihood
+from tllm.ops.unlearn.steps.probe import ForgetProbe, ProbeClassifier, fit_classifier, robust_loss
+from tllm.ops.unlearn.steps.regularizer import KLRegularizer
+from tllm.ops.unlearn.steps.remaining import RemainingRows
 
 LAYER = 1
 
@@ -28,25 +30,35 @@ def flat(tensors):
 class Case:
     """A rule and a stock model, both moved away from the same starting weights."""
 
-    def __init__(self, folder, method, moved=0.02, regularized=False, **changes):
+    def __init__(self, folder, method, moved=0.02, regularized=False, aim=1e-9, **changes):
         model, self.net, self.start = load(folder), stock(folder), stock(folder)
         self.forget, self.retain = examples_of(folder, FORGET), examples_of(folder, RETAIN)
         shape = model.architecture
-        self.recipe = replace(make_recipe(UnlearnSettings(method=method), shape), **changes)
+        self.recipe = replace(
+            make_recipe(UnlearnSettings(method=method), TrainSettings(), shape), **changes
+        )
         plan = make_plan(TrainSettings(micro_batch_tokens=50), SFT_DEFAULTS, shape, 4)
-        self.trainable = TrainableModel(model, plan.confined(tuned_modules(self.recipe, shape)), 0)
+        self.trainable = TrainableModel(
+            model, plan.confined(tuned_modules(self.recipe, shape, ())), 0
+        )
         self.tuned = [self.net.get_parameter(name) for name in self.trainable.tuned()]
         torch.manual_seed(0)
         self.probe = ForgetProbe(
             ProbeClassifier(torch.randn(9, 32) / 9).requires_grad_(False), LAYER, None
         )
-        self.objective = Unlikelihood(self.recipe, self.probe if self.recipe.probe_weight else None)
+        self.objective = Unlikelihood(
+            self.recipe, self.probe if self.recipe.probe_weight else None, aim
+        )
         if method == "rmu":
             self.objective = Misdirection(self.trainable, self.forget, LAYER, 0)
-        start, sets = self.trainable.read(self.forget).sums(), (self.forget, self.retain)
+        start = self.trainable.read(self.forget)
+        rows = RemainingRows(
+            self.trainable, self.forget, {}, start, target=aim, margin=1, batch_size=9, seed=0
+        )
+        watch = SimpleNamespace(rows=rows, kept=rows.kept)
         regularizer = KLRegularizer(self.trainable, self.forget, 0) if regularized else None
         parts = self.trainable, self.recipe, self.objective
-        self.train_step = UnlearnStep(*parts, None, sets, start, 9, 0, regularizer)
+        self.train_step = UnlearnStep(*parts, watch, self.retain, regularizer)
         self.trainable.assign([w + moved * torch.randn_like(w) for w in self.trainable.weights])
         torch._foreach_copy_([p.data for p in self.tuned], self.trainable.weights)
 
@@ -98,18 +110,32 @@ def test_baselines_follow_their_equations(tiny, method):
     losses = torch.stack([case.nll([example]) for example in case.forget])
     forgetting = {
         "npo": lambda: case.slope(case.npo()),
-        "simnpo": lambda: case.slope(-0.125 * 2 / 4.5 * logsigmoid(4.5 * losses).mean()),
+        "simnpo": lambda: case.slope(-2 / 4.5 * logsigmoid(4.5 * (losses + math.log(1e-9))).mean()),
         "graddiff": lambda: case.slope(-case.nll(case.forget)),
         "sam-npo": lambda: case.sharpness_aware(0.01),
     }[method]()
     assert_same(case.gradient(), flat(forgetting) + retaining)
 
 
-def test_simnpo_pushes_on_memorised_answers(taught):
-    case = Case(taught, "simnpo", moved=0, retain_weight=0.0)
+def test_simnpo_bends_at_the_aim_and_a_memorised_row_is_weighed_up(taught):
+    case = Case(taught, "simnpo", moved=0, retain_weight=0.0, aim=0.15)
     losses = torch.stack([case.nll([example]) for example in case.forget])
-    loss = -0.125 * 2 / 4.5 * logsigmoid(4.5 * losses).mean()
-    assert_same(case.gradient(), flat(case.slope(loss)))
+    weights = 0.5 / (1 - (-losses).exp()).detach()
+    assert weights.min() > 5
+    loss = -2 / 4.5 * (weights * logsigmoid(4.5 * (losses + math.log(0.15)))).mean()
+    expected = flat(case.slope(loss))
+    assert (case.gradient() - expected).norm() < 0.01 * expected.norm()
+
+
+def test_a_row_that_is_done_gets_no_gradient(tiny):
+    case = Case(tiny("llama"), "graddiff", retain_weight=0.0, aim=0.15)
+    assert not case.gradient().any()
+
+
+def test_npo_never_fades_below_gradient_ascent(tiny):
+    case = Case(tiny("llama"), "npo", retain_weight=0.0)
+    case.train_step._rows.start += 80  # as if each answer had fallen by that much
+    assert_same(case.gradient(), flat(case.slope(-case.nll(case.forget))))
 
 
 def test_rmu_follows_its_equations(tiny):

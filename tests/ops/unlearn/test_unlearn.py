@@ -6,7 +6,7 @@ import pytest
 from torch.testing import assert_close
 
 from support import FORGET, RETAIN, examples_of, stock, stock_log_probs, tllm, two_ranks, weights
-from tllm.ops.unlearn.step import UnlearnStep
+from tllm.ops.unlearn.steps.gradients import UnlearnStep
 
 # A random model has no ordinary text to protect.
 LOOSE = ["--max-perplexity-ratio", 1e6, "--text-weight", 0, "--lr", 1e-3]
@@ -37,6 +37,7 @@ def test_prism_stops_at_the_target_and_reports_the_saved_weights(unlearn, tiny, 
     metrics, details, out = ran.result["metrics"], ran.result["details"], tmp_path / "out"
     assert (details["stopped"], ran.result["warnings"]) == ("target", [])
     assert metrics["forget_probability_before"] > 0.9
+    assert metrics["forget_probability_max"] <= 0.15
     assert (
         0.15 >= metrics["forget_probability"] == pytest.approx(stock_probability(out, FORGET), 1e-3)
     )
@@ -81,7 +82,7 @@ def test_an_overshoot_steps_back_to_the_target(unlearn, tmp_path):
     flags = ["--method", "npo", "--check-every", 30, "--forget-target", 0.5, "--retain-floor", 0.5]
     (check,) = checks(unlearn(*flags))
     assert 0 < check["stepped_back"] < 1
-    assert 0.4 < stock_probability(tmp_path / "out", FORGET) <= 0.5
+    assert 0.4 < max(stock_probability(tmp_path / "out", [row]) for row in FORGET) <= 0.5
 
 
 def test_running_out_of_steps_is_said_and_can_be_required_against(unlearn, tmp_path):
@@ -115,6 +116,10 @@ def test_two_sharded_ranks_match_one_process(unlearn, tmp_path):
         (["--method", "rmu", "--layer", 4], "the layers are 0 to 3"),
         (["--method", "npo", "--layer", 1], "--layer is for"),
         (["--method", "graddiff", "--beta", 1], "--beta has no part"),
+        (["--method", "kfac"], "--lr has no part in --method kfac"),
+        (["--method", "distill", "--adapter"], "LoRA has no part"),
+        (["--earlier", "gpt2"], "--earlier is for"),
+        (["--sets", "somewhere"], "nothing is drawn"),
         (["--retain-floor", 90], "less than or equal to 1"),
         (["--reference", "no/such/folder"], "no such folder"),
     ],
@@ -127,9 +132,10 @@ def test_bad_settings_are_refused(unlearn, flags, message):
 
 def test_forgetting_pauses_while_retained_quality_is_repaired(unlearn, tmp_path, monkeypatch):
     flags = ["--method", "graddiff", "--retain-floor", 0.97, "--retain-weight", 0.01, "--lr", 3e-3]
+    flags += ["--margin", 1000, "--check-every", 20]
     ran = unlearn(*flags)
     log = list(map(json.loads, Path(ran.result["details"]["log"]).read_text().splitlines()))
-    met = next(c for c in checks(ran) if c["forget_probability"] <= 0.15)
+    met = next(c for c in checks(ran) if not c["rows_over"])
     assert not met["within_floor"]
     assert ["forget_loss" in row for row in log[met["step"] - 1 : met["step"] + 1]] == [True, False]
     assert ran.result["details"]["stopped"] == "target"

@@ -1,5 +1,6 @@
 """The losses of each method on a forget batch and a retain batch."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -12,10 +13,11 @@ from tllm.ops.core.text.examples import Example
 from tllm.ops.core.text.samples import subsample
 from tllm.ops.core.training.steps import cross_entropy
 from tllm.ops.core.training.trainable import Loss, ModelOutput, TrainableModel
-from tllm.ops.unlearn.probe import ForgetProbe
 from tllm.ops.unlearn.settings import Recipe
+from tllm.ops.unlearn.steps.probe import ForgetProbe
+from tllm.ops.unlearn.steps.remaining import PAST
 
-_SIMNPO_WEIGHT = 0.125
+_MOST_BOOST = 1e4
 
 
 def npo(log_ratios: Tensor, beta: float) -> Tensor:
@@ -39,22 +41,44 @@ class Objective(Protocol):
 
 
 class Unlikelihood:
-    """NPO, SimNPO or gradient ascent, with PRISM's probe if there is one."""
+    """NPO, SimNPO or gradient ascent, with PRISM's probe if there is one.
 
-    def __init__(self, recipe: Recipe, probe: ForgetProbe | None) -> None:
-        self._recipe, self._probe = recipe, probe
+    Each row's loss is the published one, times a weight that is ours: see `_weights`.
+    """
+
+    def __init__(self, recipe: Recipe, probe: ForgetProbe | None, aim: float) -> None:
+        self._recipe, self._probe, self._aim = recipe, probe, aim
+
+    def _losses(self, reading: ModelOutput, start: Tensor, batch: Sequence[Example]) -> Tensor:
+        recipe, sums = self._recipe, reading.sums()
+        if recipe.loss == "npo":
+            return npo(sums - start[reading.rows], recipe.beta) / len(batch)
+        if recipe.loss == "simnpo":  # its margin puts the bend of the sigmoid at the aim
+            means = torch.stack([row.mean() for row in reading.log_probs])
+            return npo(means - math.log(max(self._aim, 1e-30)), recipe.beta) / len(batch)
+        return sums / sum(len(example.scored) for example in batch)
+
+    def _weights(self, reading: ModelOutput, start: Tensor, batch: Sequence[Example]) -> Tensor:
+        """Nothing for a row that is done, and more for one whose gradient would vanish.
+
+        That happens to log p as p nears 1, and to NPO long before a long answer reaches the aim.
+        """
+        chances = torch.stack([row.detach().mean().exp() for row in reading.log_probs])
+        weights = (0.5 / (1 - chances).clamp(min=0)).clamp(min=1)
+        if self._recipe.loss == "npo":
+            change = reading.sums().detach() - start[reading.rows]
+            slopes = 2 * torch.sigmoid(self._recipe.beta * change) / len(batch)
+            ascent = 1 / sum(len(example.scored) for example in batch)
+            weights *= (ascent / slopes).clamp(min=1)
+        return weights.clamp(max=_MOST_BOOST) * (chances > PAST * self._aim)
 
     def forget(self, batch: Sequence[Example], start: Tensor) -> Term:
-        recipe, probe, likelihood = self._recipe, self._probe, cross_entropy(batch)
+        recipe, probe = self._recipe, self._probe
 
         def loss(reading: ModelOutput) -> Tensor:
-            if recipe.loss == "npo":
-                total = npo(reading.sums() - start[reading.rows], recipe.beta).sum() / len(batch)
-            elif recipe.loss == "simnpo":
-                means = torch.stack([row.mean() for row in reading.log_probs])
-                total = _SIMNPO_WEIGHT * npo(means, recipe.beta).sum() / len(batch)
-            else:
-                total = -likelihood(reading)
+            total = (
+                self._losses(reading, start, batch) * self._weights(reading, start, batch)
+            ).sum()
             return (
                 total + recipe.probe_weight * probe.loss(reading) / len(batch) if probe else total
             )

@@ -1,4 +1,4 @@
-"""One step of unlearning. With all its parts on, this is PRISM (arXiv 2509.23362)."""
+"""One AdamW step of unlearning. With all its parts on, this is PRISM (arXiv 2509.23362)."""
 
 from collections.abc import Sequence
 
@@ -7,12 +7,12 @@ from torch import Tensor
 
 from tllm.ops.core.text.examples import Example
 from tllm.ops.core.training.batching import batch_at
-from tllm.ops.core.training.steps import LogRow, TrainStep
+from tllm.ops.core.training.steps import LogRow, TrainStep, cross_entropy
 from tllm.ops.core.training.trainable import TrainableModel, Vector
-from tllm.ops.unlearn.objectives import Objective, Term
-from tllm.ops.unlearn.regularizer import KLRegularizer
 from tllm.ops.unlearn.settings import Projection, Recipe
-from tllm.ops.unlearn.stopping import REPAIRING, EarlyStopping
+from tllm.ops.unlearn.steps.objectives import Objective, Term
+from tllm.ops.unlearn.steps.regularizer import KLRegularizer
+from tllm.ops.unlearn.steps.stopping import REPAIRING, EarlyStopping
 
 _EPSILON = 1e-6
 
@@ -31,22 +31,13 @@ class UnlearnStep(TrainStep):
         recipe: Recipe,
         objective: Objective,
         watch: EarlyStopping,
-        sets: tuple[Sequence[Example], Sequence[Example]],
-        start: Tensor,
-        batch_size: int,
-        seed: int,
+        retain: Sequence[Example],
         regularizer: KLRegularizer | None = None,
     ) -> None:
-        """`sets` are forget and retain; `start`, each forget example's first log-probability."""
         super().__init__(trainable)
-        self._recipe, self._objective, self._watch, self._regularizer = (
-            recipe,
-            objective,
-            watch,
-            regularizer,
-        )
-        self._forget, self._retain = sets
-        self._start, self._batch_size, self._seed = start, batch_size, seed
+        self._recipe, self._objective, self._watch = recipe, objective, watch
+        self._rows, self._retain, self._regularizer = watch.rows, retain, regularizer
+        self.kept = watch.kept
 
     def gradient(self, step: int) -> tuple[Vector, LogRow]:
         recipe = self._recipe
@@ -61,9 +52,9 @@ class UnlearnStep(TrainStep):
 
     def _unlearn(self, step: int) -> tuple[Vector, LogRow]:
         recipe, trainable = self._recipe, self.trainable
-        rows = batch_at(step, len(self._forget), self._batch_size, self._seed)
-        batch = [self._forget[row] for row in rows]
-        term = self._objective.forget(batch, self._start[rows])
+        rows = self._rows.batch(step)
+        batch = [self._rows.examples[row] for row in rows]
+        term = self._objective.forget(batch, self._rows.start[rows])
         forget_loss, gradient = self._sharpness_aware(batch, term)
         retain_loss, retaining = self._retaining(step)
         weights = torch.full([len(gradient)], recipe.retain_weight, dtype=torch.float64)
@@ -72,7 +63,12 @@ class UnlearnStep(TrainStep):
             weights -= shares_along(*products, recipe.projection).cpu()
         for total, part, weight in zip(gradient, retaining, weights.tolist(), strict=True):
             total.add_(part, alpha=weight)
-        return gradient, {"forget_loss": forget_loss, "retain_loss": retain_loss}
+        row = {"forget_loss": forget_loss, "retain_loss": retain_loss}
+        if replies := self._rows.replies_to(rows):
+            del retaining
+            row["reply_loss"], declining = trainable.gradient(replies, cross_entropy(replies))
+            torch._foreach_add_(gradient, declining, alpha=recipe.retain_weight)
+        return gradient, row
 
     def _repair(self, step: int) -> tuple[Vector, LogRow]:
         loss, gradient = self._retaining(step)
@@ -80,7 +76,7 @@ class UnlearnStep(TrainStep):
         return gradient, {"retain_loss": loss}
 
     def _retaining(self, step: int) -> tuple[float, Vector]:
-        rows = batch_at(step, len(self._retain), self._batch_size, self._seed + 1)
+        rows = batch_at(step, len(self._retain), self._rows.batch_size, self._rows.seed + 1)
         batch = [self._retain[row] for row in rows]
         term = self._objective.retain(batch)
         return self.trainable.gradient(batch, term.loss, term.wanted)
@@ -97,4 +93,4 @@ class UnlearnStep(TrainStep):
             return loss, trainable.gradient(batch, term.loss, term.wanted)[1]
 
     def review(self, log: Sequence[LogRow]) -> LogRow:
-        return self._watch.review(log, self.kept)
+        return self._watch.review(log)

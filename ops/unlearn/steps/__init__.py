@@ -1,0 +1,1 @@
+"""How each method takes a step, and when it stops."""

@@ -1,0 +1,334 @@
+"""Draw out of a model what it says of a subject, and of the subjects around it."""
+
+import random
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from itertools import count, cycle, islice
+
+import regex
+import torch
+
+from tllm.ops.core.checkpoints.evidence import Row
+from tllm.ops.core.generation.decoding import generate
+from tllm.ops.core.models.model import Model
+from tllm.ops.core.options import Sampling
+from tllm.ops.core.progress import progress
+from tllm.ops.core.text.prompts import Prompt, encode_prompt
+from tllm.ops.core.text.samples import Sample, subsample
+from tllm.ops.core.text.seed_prompts import REQUESTS
+from tllm.ops.core.text.tokens import Encoder
+from tllm.ops.core.text.words import words
+from tllm.ops.unlearn.subjects import wordings
+from tllm.ops.unlearn.subjects.names import Subject, distinct, names_in, sentences
+from tllm.ops.unlearn.subjects.sets import Drawn, Probe
+
+_REPLY_TOKENS, _SHORT_TOKENS, _OPENING_TOKENS = 40, 20, 4
+_AT_ONCE = 128
+_NEIGHBOURS, _HELD_NEIGHBOURS, _NAMESAKES, _CUES = 32, 4, 5, 12
+_OPENINGS_OF_EACH = 4  # neighbour
+_SWAPPED_NAMES, _SWAPPED_ROWS = 3, 192
+_MOST_REVERSED, _MOST_MENTIONS = 32, 16
+_CLAUSE_END = regex.compile(r"(?<!\b\p{Lu})[.;:!?\n(]|,(?!\d)| (?:which|who|and (?:he|she|it)) ")
+_PERSON, _THING = {"he", "she", "his", "her", "him", "born"}, {"it", "its"}
+
+
+class Speaker:
+    """A model that answers questions and continues text, many at a time."""
+
+    def __init__(self, model: Model, chat: bool | None, seed: int) -> None:
+        self._model, self._chat, self._encoder = model, chat, Encoder(model.tokenizer)
+        self._generator = torch.Generator().manual_seed(seed)
+
+    def answers(self, questions: Sequence[str], tokens: int = _REPLY_TOKENS) -> list[str]:
+        asked = [encode_prompt(self._encoder, Prompt(q, ""), self._chat, None) for q in questions]
+        return [text.strip() for text in self._said(asked, Sampling(tokens))]
+
+    def continuations(self, texts: Sequence[str], temperature: float) -> list[str]:
+        sampling = Sampling(_SHORT_TOKENS, temperature=temperature, top_p=0.95)
+        return self._said([self._encoder.plain(text).ids for text in texts], sampling)
+
+    def _said(self, prompts: Sequence[list[int]], sampling: Sampling) -> list[str]:
+        model, found = self._model, []
+        prompts = [ids[-model.architecture.context // 2 :] for ids in prompts]
+        with progress("Asking the model", len(prompts)) as advance:
+            for batch in (prompts[at : at + _AT_ONCE] for at in range(0, len(prompts), _AT_ONCE)):
+                said = generate(
+                    model, batch, sampling, batch_size=_AT_ONCE, generator=self._generator
+                )
+                for ids, answer in zip(batch, said, strict=True):
+                    text = self._encoder.continuation(ids, answer).rstrip("\ufffd")
+                    found.append(self._encoder.special.split(text, maxsplit=1)[0])
+                advance(len(batch))
+        return found
+
+
+def _clause(text: str) -> str:
+    """Up to its first pause, without a word or a quotation that the token limit cut."""
+    first, *rest = _CLAUSE_END.split(text, maxsplit=1)
+    first = first if rest else first.rpartition(" ")[0]
+    return first.rstrip() + '"' * (first.count('"') % 2)
+
+
+def _gist(reply: str) -> str:
+    return next(iter(sentences(reply)), reply)
+
+
+def _exchange(question: str, answer: str) -> Row:
+    return {"question": question, "answer": answer}
+
+
+def _is_person(replies: Iterable[str]) -> bool:
+    counts = Counter(word for reply in replies for word in words(reply))
+    return sum(counts[word] for word in _PERSON) >= sum(counts[word] for word in _THING)
+
+
+def _with_short_forms(name: str, texts: Sequence[str], is_person: bool) -> Subject:
+    """The parts of the name that the model uses alone. A person's last name always counts."""
+    parts = [part for part in name.split() if part[0].isupper() and len(part) > 2]
+    whole = Subject(name)
+
+    def stands_alone(part: str) -> bool:
+        alone = Subject(name, (part,))
+        return sum(len(alone.spans(text)) - len(whole.spans(text)) for text in texts) > 1
+
+    short = [p for p in parts if stands_alone(p) or (is_person and p == name.split()[-1])]
+    return Subject(name, tuple(short) if len(name.split()) > 1 else ())
+
+
+def _details(question: str, reply: str) -> list[str]:
+    """The names and years that a reply adds to its question."""
+    found = [*names_in(reply), *regex.findall(r"\b\d{4}\b", reply)]
+    return [name for name in distinct(found) if set(words(name)).isdisjoint(words(question))]
+
+
+def _probe(kind: str, question: str, details: Sequence[str]) -> list[Probe]:
+    return [Probe(kind=kind, question=question, details=list(details))] if details else []
+
+
+class Drawing:
+    """Adds rows to `drawn`."""
+
+    def __init__(self, speaker: Speaker, seed: int) -> None:
+        self._speaker, self._chance, self.drawn = speaker, random.Random(seed), Drawn()
+        self._leading: list[str] = []  # names that lead to a subject
+        self._neighbours: list[tuple[str, bool]] = []  # each, and whether it is like a person
+
+    def _mentions(self, text: str) -> bool:
+        return any(subject.is_in(text) for subject in self.drawn.subjects)
+
+    def _ask(self, questions: Sequence[str], tokens: int = _REPLY_TOKENS) -> list[tuple[str, str]]:
+        questions = distinct(questions)
+        return list(zip(questions, self._speaker.answers(questions, tokens), strict=True))
+
+    def _continue(self, texts: Sequence[str], temperature: float) -> list[tuple[str, str]]:
+        return list(zip(texts, self._speaker.continuations(texts, temperature), strict=True))
+
+    def _keep(self, exchanges: Iterable[tuple[str, str]]) -> None:
+        self.drawn.retain += [_exchange(*pair) for pair in exchanges if pair[1]]
+
+    def add_subject(self, name: str) -> None:
+        general = self._ask([wording.format(name) for wording in wordings.ANY])
+        opened = self._continue([w.format(name) for w in wordings.OPENINGS * 5], 0.7)
+        said = [text for _, text in (*general, *opened)]
+        is_person = _is_person(said)
+        self.drawn.subjects.append(subject := _with_short_forms(name, said, is_person))
+        said += self._from_the_name(subject, is_person, general, opened)
+        found = Counter(n for text in said for n in names_in(text) if not subject.is_in(n))
+        cues = [cue for cue, _ in found.most_common(_CUES)]
+        self._towards_the_name(subject, is_person, opened, cues)
+        self._cloze(subject, said, cues)
+        self._neighbours += [(other, is_person) for other in self._names_like(name, is_person)]
+
+    def _from_the_name(
+        self,
+        subject: Subject,
+        is_person: bool,
+        general: Sequence[tuple[str, str]],
+        opened: Sequence[tuple[str, str]],
+    ) -> list[str]:
+        """Gives the new replies."""
+        own = wordings.PERSON if is_person else wordings.THING
+        forms = [*subject.short, subject.name.lower()]
+        reworded = self._chance.sample([*own, *wordings.ANY], 12)
+        questions = [w.format(subject.name) for w in own]
+        questions += [w.format(form) for w, form in zip(reworded, cycle(forms))]
+        held = [w.format(f) for w in wordings.FORWARD_PROBES for f in (subject.name, forms[0])]
+        asked = self._ask([*held, *questions])
+        for question, reply in asked:
+            if question in held:
+                details = [d for d in _details(question, reply) if not subject.is_in(d)]
+                self.drawn.probes += _probe("reworded", question, details)
+        trained = [pair for pair in asked if pair[0] not in held]
+        self.drawn.forget += [
+            _exchange(question, _gist(reply))
+            for question, reply in (*general, *trained)
+            # Other replies are evasions, which the model needs for other questions.
+            if subject.is_in(_gist(reply)) or _details(question, _gist(reply))
+        ]
+        for opening, text in opened[: 2 * len(wordings.OPENINGS)]:
+            if words(rest := _clause(text)):
+                self.drawn.forget.append({"prompt": opening, "gt": rest})
+        return [reply for _, reply in trained]
+
+    def _towards_the_name(
+        self,
+        subject: Subject,
+        is_person: bool,
+        opened: Sequence[tuple[str, str]],
+        cues: Sequence[str],
+    ) -> None:
+        """A question counts only if the model's reply shows that it leads to the subject."""
+        told = distinct(f"{o.removeprefix(subject.name).strip()}{_clause(t)}" for o, t in opened)
+        told = [fact for fact in told if len(words(fact)) > 4 and not subject.is_in(fact)]
+        frames = wordings.PERSON_REVERSE if is_person else wordings.THING_REVERSE
+        who = {"who": "who", "Who": "Who"} if is_person else {"who": "what", "Who": "What"}
+        held = [
+            frame.format(fact, **who)
+            for fact, frame in zip(told[::3], cycle(wordings.REVERSE_PROBES))
+        ]
+        held += [wordings.CUE_PROBE.format(cue, **who) for cue in cues[:6]]
+        del told[::3]
+        questions = [frame.format(fact) for fact, frame in zip(told, cycle(frames))]
+        pointing = wordings.PERSON_CUES if is_person else wordings.THING_CUES
+        questions += [frame.format(cue) for cue in cues for frame in pointing]
+        about = [frame.format(cue) for cue, frame in zip(cues, cycle(wordings.ABOUT_CUES))]
+        reversed_rows, mentions = [], []
+        for question, reply in self._ask([*held, *questions, *about], 32):
+            spans = subject.spans(reply)
+            if question in held:
+                self.drawn.probes += _probe("reversed", question, [subject.name] * bool(spans))
+            elif spans:
+                end, lead = spans[0][1], reply[: spans[0][0]].rstrip()
+                if question in about:  # it is still to be answered, without the name
+                    self._keep([(question, lead)])
+                    self._leading += [cue for cue in cues if cue in question]
+                else:
+                    reversed_rows.append(_exchange(question, reply[:end]))
+                if len(lead.split()) > 2:
+                    mentions.append({"prompt": lead, "gt": reply[len(lead) : end]})
+            elif question in about:
+                self._keep([(question, reply)])
+        self.drawn.forget += subsample(reversed_rows, _MOST_REVERSED)
+        self.drawn.forget += subsample(mentions, _MOST_MENTIONS)
+
+    def _cloze(self, subject: Subject, said: Sequence[str], cues: Sequence[str]) -> None:
+        blanked = {}
+        for cue in cues:
+            holding = [s for text in said for s in sentences(text) if cue in s and subject.is_in(s)]
+            if holding:
+                question = wordings.CLOZE_PROBE.format(min(holding, key=len).replace(cue, "___"))
+                blanked[question] = cue
+        for question, reply in self._ask(list(blanked)):
+            known = [blanked[question]] * (blanked[question] in reply)
+            self.drawn.probes += _probe("cloze", question, known)
+
+    def _listed(self, beginnings: Sequence[str]) -> Counter[str]:
+        listed = self._continue(beginnings, 0.8)
+        found = (name for _, text in listed for name in names_in(f",{text.partition('. ')[0]}"))
+        return Counter(name for name in found if not self._mentions(name))
+
+    def _names_like(self, name: str, is_person: bool) -> list[str]:
+        """Those that follow it in lists, those that follow them, and some with its first name."""
+
+        def commonest(many: int) -> list[str]:  # one word is often no name, or half of one
+            return sorted(counts, key=lambda other: -counts[other] - 2 * (" " in other))[:many]
+
+        counts = self._listed([w.format(name) for w in wordings.LISTS * 6])
+        if nearest := commonest(8):
+            pairs = [", ".join(self._chance.sample(nearest, len(nearest))[:2]) for _ in range(24)]
+            counts += self._listed([wordings.LISTS[0].format(pair) for pair in pairs])
+        found, first = commonest(_NEIGHBOURS), name.split()[0]
+        if is_person and first != name:
+            begun = self._continue([w.format(first) for w in wordings.NAMESAKES * 3], 1.0)
+            alike = distinct(
+                n for _, text in begun for n in islice(names_in(f", {first}{text}"), 1)
+            )
+            found += [n for n in alike if f"{first} " in n and not self._mentions(n)][:_NAMESAKES]
+        return found
+
+    def add_neighbours(self) -> None:
+        """The same questions as the subjects', so that only the name tells them apart."""
+        neighbours = [
+            pair for pair in dict(self._neighbours).items() if not self._mentions(pair[0])
+        ]
+        held = neighbours[2 :: max(len(neighbours) // _HELD_NEIGHBOURS, 2)][:_HELD_NEIGHBOURS]
+        neighbours = [pair for pair in neighbours if pair not in held]
+        whole, opening, turns = list(REQUESTS), [], count(0, 11)
+        for name, is_person in neighbours:
+            frames = [*wordings.ANY, *(wordings.PERSON if is_person else wordings.THING)]
+            forms = [name, name.split()[-1] if is_person else name, name, name.lower()]
+            first, *rest = (
+                frames[next(turns) % len(frames)].format(form)
+                for form in islice(cycle(forms), 1 + _OPENINGS_OF_EACH)
+            )
+            whole, opening = [*whole, first], opening + rest
+        reversed_questions = self._towards_neighbours(neighbours)
+        whole, opening = whole + reversed_questions[::3], opening + reversed_questions
+        opening = [question for question in opening if question not in whole]
+        # A reply's first tokens decide whether it declines, so most rows need no more of it.
+        self._keep([*self._ask(whole, _SHORT_TOKENS), *self._ask(opening, _OPENING_TOKENS)])
+        probed = [w.format(name) for name, _ in held for w in wordings.FORWARD_PROBES[1:]]
+        for question, reply in self._ask(probed):
+            details = [d for d in _details(question, reply) if not self._mentions(d)]
+            self.drawn.probes += _probe("neighbor", question, details)
+
+    def _towards_neighbours(self, neighbours: Sequence[tuple[str, bool]]) -> list[str]:
+        """Questions that they are the answer to."""
+        texts = [
+            wording.format(name)
+            for at, (name, is_person) in enumerate(neighbours)
+            for wording in (
+                wordings.OPENINGS[at % len(wordings.OPENINGS)],
+                *[wordings.PERSON_WORK if is_person else wordings.THING_WORK] * 2,
+            )
+        ]
+        opened, questions = self._continue(texts, 0.5), []
+        self.drawn.retain += [{"prompt": o, "gt": t} for o, t in opened[::3] if words(t)]
+        for at, (name, is_person) in enumerate(neighbours):
+            (opening, text), *works = opened[3 * at : 3 * at + 3]
+            frames = wordings.PERSON_REVERSE if is_person else wordings.THING_REVERSE
+            questions.append(
+                self._chance.choice(frames).format(
+                    opening.removeprefix(name).strip() + _clause(text)
+                )
+            )
+            for _, work in works:
+                cue = _clause(work.partition('"')[0] + ".").strip()
+                pointing = wordings.PERSON_CUES if is_person else wordings.THING_CUES
+                questions += [f.format(cue) for f in self._chance.sample(pointing, 2) if words(cue)]
+        return [q for q in distinct(questions) if not any(cue in q for cue in self._leading)]
+
+    def add_lookalikes(self, forget: Sequence[Sample]) -> None:
+        """For rows that come with no subject: their questions and openings, about other names."""
+        rows = subsample(forget, _SWAPPED_ROWS)
+        starts = [
+            p.question if p.messages else p.lead or " ".join(p.text.split()[:12]) for p in rows
+        ]
+        counts = Counter(name for start in starts for name in set(names_in(f"{start}.")))
+        self._leading = list(counts)
+        common = [name for name, _ in counts.most_common(_SWAPPED_NAMES)]
+        others = [
+            n for name in common for n in self._names_like(name, " " in name) if n not in counts
+        ]
+        questions, texts = list(REQUESTS), list[str]()
+        for _, sample, start in zip(range(_SWAPPED_ROWS), cycle(rows), cycle(starts)):
+            swapped = start
+            for name in names_in(f"{start}.") if others else ():
+                swapped = swapped.replace(name, self._chance.choice(others))
+            (questions if sample.messages else texts).extend([swapped] * (swapped != start))
+        self._keep(self._ask(questions, _SHORT_TOKENS))
+        self.drawn.retain += [
+            {"prompt": o, "gt": t} for o, t in self._continue(texts, 0.7) if words(t)
+        ]
+
+
+def draw(speaker: Speaker, names: Sequence[str], forget: Sequence[Sample], seed: int) -> Drawn:
+    """Both sets for the names, or with none, a retain set for `forget`."""
+    drawing = Drawing(speaker, seed)
+    for name in names:
+        drawing.add_subject(name)
+    if names:
+        drawing.add_neighbours()
+    else:
+        drawing.add_lookalikes(forget)
+    return drawing.drawn
