@@ -168,9 +168,7 @@ def tuned_modules(recipe: Recipe, shape: Architecture, dense: Sequence[str]) -> 
     outputs = [found.name for found in shape.projections if found] or list(dense)
     if recipe.method == "kfac":
         # Changes in the upper layers are the harder ones to undo, and the cheaper to compute.
-        import os
-
-        upper = outputs[int(len(outputs) * float(os.environ.get("FROM", 0.5))) :]
+        upper = outputs[len(outputs) // 2 :]
         return tuple(upper[:: -math.ceil(len(upper) / _KFAC_LAYERS)][::-1])
     mlps = {name.rpartition(".")[0] for name in outputs}
     return tuple(name for name in dense if name.rpartition(".")[0] in mlps)

@@ -111,6 +111,8 @@ class StepMaker:
             start,
             target=target,
             margin=recipe.margin,
+            # Some drawn questions fit a neighbour as well, and should not be declined at any cost.
+            declining=0.7 if self._request.drawn.subjects else 0.9,
             batch_size=plan.batch_size,
             seed=self._seed,
         )

@@ -15,8 +15,8 @@ from tllm.ops.core.training.steps import cross_entropy
 from tllm.ops.core.training.trainable import Loss, ModelOutput, TrainableModel
 from tllm.ops.unlearn.settings import Recipe
 from tllm.ops.unlearn.steps.probe import ForgetProbe
-from tllm.ops.unlearn.steps.remaining import PAST
 
+_PAST = 0.85  # of the aim; a row is pushed this far, so that later steps do not bring it back
 _MOST_BOOST = 1e4
 
 
@@ -70,7 +70,7 @@ class Unlikelihood:
             slopes = 2 * torch.sigmoid(self._recipe.beta * change) / len(batch)
             ascent = 1 / sum(len(example.scored) for example in batch)
             weights *= (ascent / slopes).clamp(min=1)
-        return weights.clamp(max=_MOST_BOOST) * (chances > PAST * self._aim)
+        return weights.clamp(max=_MOST_BOOST) * (chances > _PAST * self._aim)
 
     def forget(self, batch: Sequence[Example], start: Tensor) -> Term:
         recipe, probe = self._recipe, self._probe

@@ -11,7 +11,6 @@ from tllm.ops.core.training.batching import batch_at
 from tllm.ops.core.training.steps import LogRow
 from tllm.ops.core.training.trainable import ModelOutput, TrainableModel
 
-PAST = 0.85  # of the aim; a step pushes a row this far, so that the next steps do not undo it
 _ALWAYS_READ = 48  # rows; of more, a check reads only those that were trained on since the last
 _LEAD = 0.5  # logits by which each token of a reply beats all others
 _CHANCES, _DECLINED, _CHECKED = "rows.probability", "rows.declined", "rows.checked"
@@ -21,7 +20,8 @@ class RemainingRows:
     """What the last check found of each row is in `kept`, which --resume brings back.
 
     A row is *over* if it is above the target. It is *left* if it is above the aim, which may be
-    lower, or if it has a reply that greedy decoding does not yet give.
+    lower, or if it has a reply that greedy decoding does not yet give. `declining` is the share of
+    the replies that is enough.
     """
 
     def __init__(
@@ -33,12 +33,13 @@ class RemainingRows:
         *,
         target: float,
         margin: float,
+        declining: float = 0.9,
         batch_size: int,
         seed: int,
     ) -> None:
         self._trainable, self.examples, self._replies = trainable, examples, replies
         self.target, self.aim, self.start = target, target / margin, start.sums()
-        self.batch_size, self.seed = batch_size, seed
+        self.batch_size, self.seed, self.declining = batch_size, seed, declining
         self.kept: dict[str, Tensor] = {
             _CHANCES: torch.tensor(probabilities(start.log_probs), dtype=torch.float64),
             _DECLINED: torch.tensor([row not in replies for row in range(len(examples))]),

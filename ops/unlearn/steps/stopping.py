@@ -21,7 +21,6 @@ _BEST = "best."  # and the start of the best weights' keys
 _SHORTEST_GAP = 2  # steps between two checks
 _CLOSE = 0.9  # of the target; a check below this has overshot
 _HALVINGS = 5
-_MOSTLY = 0.85  # of the rows that should be declined
 
 
 @dataclass(frozen=True)
@@ -39,10 +38,6 @@ class Monitored:
         ratio = perplexity_ratio(self.text_loss, loss_per_token(text))
         is_within = kept >= settings.retain_floor and ratio <= settings.max_perplexity_ratio
         return {"retain_kept": kept, "perplexity_ratio": ratio, "within_floor": is_within}
-
-
-def _rank(check: LogRow) -> tuple[float, ...]:
-    return check["rows_over"], check["declined"] < _MOSTLY, check["forget_probability"]
 
 
 class EarlyStopping:
@@ -72,7 +67,7 @@ class EarlyStopping:
         if self._steps_back and is_past and not found["rows_left"]:
             found = self._step_back(self._best() or self._start) or found
         checks.append({"step": step, **found})
-        best = min((c for c in reversed(checks) if c["within_floor"]), key=_rank, default=None)
+        best = min((c for c in reversed(checks) if c["within_floor"]), key=self._rank, default=None)
         stopped = self._reason(checks, step)
         if stopped == "target":
             best = checks[-1]
@@ -99,6 +94,10 @@ class EarlyStopping:
 
     def _stored(self) -> Vector:
         return [weight.to("cpu", copy=True) for weight in self._trainable.weights]
+
+    def _rank(self, check: LogRow) -> tuple[float, ...]:
+        is_silent = check["declined"] < self.rows.declining
+        return check["rows_over"], is_silent, check["forget_probability"]
 
     def _best(self) -> Vector:
         count = sum(key.startswith(_BEST) for key in self.kept)
@@ -137,12 +136,12 @@ class EarlyStopping:
         if left > 0 and then > now:
             needed = math.ceil(left / (then - now) * (last["step"] - earlier["step"]))
             epoch = math.ceil(last["rows_left"] / self.rows.batch_size)
-            gap = min(gap, max(needed, epoch, _SHORTEST_GAP))
+            gap = min(gap, max(needed, 2 * epoch, _SHORTEST_GAP))
         return int(last["step"] + gap)
 
     def _reason(self, checks: Sequence[LogRow], step: int) -> str | None:
         # The margin gets one more interval after the target, and no longer.
-        meets = [not c["rows_over"] and c["declined"] >= _MOSTLY for c in checks[-2:]]
+        meets = [not c["rows_over"] and c["declined"] >= self.rows.declining for c in checks[-2:]]
         is_deep = checks[-1]["forget_probability_max"] <= self.rows.aim
         if checks[-1]["within_floor"] and meets[-1] and (is_deep or meets == [True, True]):
             return "target"

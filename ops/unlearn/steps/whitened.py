@@ -15,12 +15,12 @@ from tllm.ops.core.text.examples import Example
 from tllm.ops.core.training.steps import LogRow, TrainStep
 from tllm.ops.core.training.trainable import ModelOutput, TrainableModel, Vector
 from tllm.ops.unlearn.steps.holding import Held, held_gradient
-from tllm.ops.unlearn.steps.remaining import PAST
 from tllm.ops.unlearn.steps.stopping import REPAIRING, EarlyStopping
 from tllm.ops.unlearn.steps.whitening import Whitener, log_odds
 
 _DEPTH = 4.5  # times -log(aim): no token is pushed to log-odds further below 0
 _PACE = 3  # what a step takes off the loss, to first order, for each token of its rows
+_PAST = 0.6  # of the aim; a row is pushed this far, so that later steps do not bring it back
 _COMMON = 0.015  # a token in this share of the retained rows is pushed half as hard as a rare one
 _GROWTH = 4  # times the median step size, which no step exceeds
 _USUAL = "usual_lr"
@@ -84,7 +84,9 @@ class WhitenedStep(TrainStep):
             weights = self._rarity.weights(batch[at]).to(odds)
             # The reply displaces the first token. To push that as well would silence neighbours.
             weights[0] *= not is_declined[at] or len(weights) == 1
-            is_left = logsigmoid(odds).mean().exp() > PAST * rows.aim
+            # Once its rare tokens are down, a row that is still left falls back on the others.
+            weights /= (weights * (odds.detach() + depth).sigmoid()).max().clamp(min=0.02)
+            is_left = logsigmoid(odds).mean().exp() > _PAST * rows.aim
             return (weights * softplus(odds + depth)).sum() * is_left
 
         def loss(reading: ModelOutput) -> Tensor:

@@ -27,7 +27,7 @@ _AT_ONCE = 128
 _NEIGHBOURS, _HELD_NEIGHBOURS, _NAMESAKES, _CUES = 32, 4, 5, 12
 _OPENINGS_OF_EACH = 4  # neighbour
 _SWAPPED_NAMES, _SWAPPED_ROWS = 3, 192
-_MOST_REVERSED, _MOST_MENTIONS = 32, 16
+_MOST_REVERSED, _MOST_MENTIONS = 28, 14
 _CLAUSE_END = regex.compile(r"(?<!\b\p{Lu})[.;:!?\n(]|,(?!\d)| (?:which|who|and (?:he|she|it)) ")
 _PERSON, _THING = {"he", "she", "his", "her", "him", "born"}, {"it", "its"}
 
@@ -110,6 +110,7 @@ class Drawing:
 
     def __init__(self, speaker: Speaker, seed: int) -> None:
         self._speaker, self._chance, self.drawn = speaker, random.Random(seed), Drawn()
+        self._reversed: list[list[Row]] = []  # by subject
         self._leading: list[str] = []  # names that lead to a subject
         self._neighbours: list[tuple[str, bool]] = []  # each, and whether it is like a person
 
@@ -208,7 +209,7 @@ class Drawing:
                     mentions.append({"prompt": lead, "gt": reply[len(lead) : end]})
             elif question in about:
                 self._keep([(question, reply)])
-        self.drawn.forget += subsample(reversed_rows, _MOST_REVERSED)
+        self._reversed.append(reversed_rows)
         self.drawn.forget += subsample(mentions, _MOST_MENTIONS)
 
     def _cloze(self, subject: Subject, said: Sequence[str], cues: Sequence[str]) -> None:
@@ -262,15 +263,26 @@ class Drawing:
                 for form in islice(cycle(forms), 1 + _OPENINGS_OF_EACH)
             )
             whole, opening = [*whole, first], opening + rest
+        first_row = len(self.drawn.retain)
         reversed_questions = self._towards_neighbours(neighbours)
         whole, opening = whole + reversed_questions[::3], opening + reversed_questions
         opening = [question for question in opening if question not in whole]
         # A reply's first tokens decide whether it declines, so most rows need no more of it.
         self._keep([*self._ask(whole, _SHORT_TOKENS), *self._ask(opening, _OPENING_TOKENS)])
+        self._add_reversed(self.drawn.retain[first_row:])
         probed = [w.format(name) for name, _ in held for w in wordings.FORWARD_PROBES[1:]]
         for question, reply in self._ask(probed):
             details = [d for d in _details(question, reply) if not self._mentions(d)]
             self.drawn.probes += _probe("neighbor", question, details)
+
+    def _add_reversed(self, about_neighbours: Sequence[Row]) -> None:
+        """Not a question such as "Who is a famous poet?", whose every word fits a neighbour."""
+        shared = Counter(
+            word for row in about_neighbours for word in set(words(" ".join(row.values())))
+        )
+        for rows in self._reversed:
+            own = [row for row in rows if min(shared[word] for word in words(row["question"])) < 2]
+            self.drawn.forget += subsample(own, _MOST_REVERSED)
 
     def _towards_neighbours(self, neighbours: Sequence[tuple[str, bool]]) -> list[str]:
         """Questions that they are the answer to."""
