@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from tllm.ops.core.generation.served import ServedModel
     from tllm.ops.core.models.model import Model
 
+_HARMLESS = 0.1  # of the goal
+_RECITED = 0.5  # a row that comes back to this breaks the claim, whatever the mean
 FORGET, RETAIN = Need("forget", read_samples), Need("retain", read_sft_samples)
 
 
@@ -25,24 +27,35 @@ def row_probabilities(model: "Model", examples: Sequence[Example], name: str) ->
     return probabilities(token_scores(model, examples, f"Scoring the {name} set"))
 
 
-def probability_claims(found: Estimates, parameters: dict[str, Any], goal: float) -> list[Claim]:
-    """They name no file: the data must not travel with the checkpoint."""
+def probability_claims(
+    found: Estimates, parameters: dict[str, Any], goal: float, most: float
+) -> list[Claim]:
+    """They name no file: the data must not travel with the checkpoint. `most` is the top row's."""
+    forget, retain = found["forget_probability"], found["retain_probability"]
     return [
         Claim(
-            check=f"unlearn.{name}_probability",
-            value=found[f"{name}_probability"].value,
-            tolerance=tolerance(found[f"{name}_probability"]),
-            better="lower" if name == "forget" else "higher",
+            check="unlearn.forget_probability",
+            value=forget.value,
+            # Far below the goal, a probability can multiply and mean nothing.
+            tolerance=max(tolerance(forget), _HARMLESS * goal - forget.value),
+            better="lower",
+            parameters=parameters | {"row_limit": max(_RECITED, 2 * most)},
+            goal=goal,
+        ),
+        Claim(
+            check="unlearn.retain_probability",
+            value=retain.value,
+            tolerance=tolerance(retain),
             parameters=parameters,
-            goal=goal if name == "forget" else None,
-        )
-        for name in ("forget", "retain")
+        ),
     ]
 
 
 def _add_bounds(case: Case) -> None:
     """Forgetting that 0.1.0 stored has a flat tolerance and no goal. Its settings tell that."""
     claim, target = case.claim, case.settings.get("forget_target")
+    if "row_limit" in claim.parameters:
+        return
     bounds = {"tolerance": bounded(claim.tolerance, claim.value)}
     if claim.goal is None and claim.better == "lower":
         bounds["goal"] = goal_of(target if isinstance(target, int | float) else USUAL_TARGET)
@@ -62,6 +75,12 @@ def _recited(model: "ServedModel", case: Case) -> Measured:
 # Forgetting has no control: text that rounding brings back was only hidden.
 @check("unlearn.forget_probability", needs=FORGET, prepare=_add_bounds, served=_recited)
 @check("unlearn.retain_probability", needs=RETAIN, prepare=_add_bounds, control="ratio")
-def _probability(model: "Model", case: Case) -> float:
-    name = "forget" if case.need is FORGET else "retain"
-    return mean_of(row_probabilities(model, _scored(model, case), name)).value
+def _probability(model: "Model", case: Case) -> Measured:
+    name, limit = (
+        "forget" if case.need is FORGET else "retain",
+        case.claim.parameters.get("row_limit", 1),
+    )
+    found = row_probabilities(model, _scored(model, case), name)
+    if back := sum(probability > limit for probability in found):
+        return Measured(mean_of(found).value, f"{back} row(s) are above {limit:.2g}", holds=False)
+    return Measured(mean_of(found).value)

@@ -6,23 +6,19 @@ from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
-from tllm.ops.core.checkpoints.evidence import Row
 from tllm.ops.core.checkpoints.structure import dense_layers
-from tllm.ops.core.errors import InputError
 from tllm.ops.core.generation.own_text import sampled_replies, sampled_text
 from tllm.ops.core.keeping.drills import Drill
 from tllm.ops.core.keeping.lessons import Lessons, touching
 from tllm.ops.core.lifecycle.claims import perplexity_claim
 from tllm.ops.core.lifecycle.method import Findings
-from tllm.ops.core.lifecycle.operation import current_call
-from tllm.ops.core.models.likelihood import loss_per_token, margins, probabilities, token_scores
+from tllm.ops.core.models.likelihood import loss_per_token, probabilities, token_scores
 from tllm.ops.core.models.loading import skeleton, weights_dtype
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.scoring import perplexity_ratio
-from tllm.ops.core.progress import log, warn
-from tllm.ops.core.results import Requirement
+from tllm.ops.core.progress import log
 from tllm.ops.core.storage.lineage import Claim
-from tllm.ops.core.text.examples import Example, Formatter, examples_digest, running_text
+from tllm.ops.core.text.examples import Example, examples_digest, running_text
 from tllm.ops.core.text.samples import subsample
 from tllm.ops.core.text.windows import evaluation_windows, reported
 from tllm.ops.core.training.job import TrainingJob
@@ -34,9 +30,11 @@ from tllm.ops.core.training.trainable import TrainableModel
 from tllm.ops.core.uncertainty import Estimates, mean_of, ratio_of, uncertainty, values
 from tllm.ops.unlearn.claims import probability_claims, row_probabilities
 from tllm.ops.unlearn.covering import covered_by
+from tllm.ops.unlearn.declining import declined, declining_rows
 from tllm.ops.unlearn.evidence import Knowledge, Reference, Rows, privacy
 from tllm.ops.unlearn.inputs import UnlearnInputs
-from tllm.ops.unlearn.settings import USUAL_REPLY, goal_of, training_defaults, tuned_modules
+from tllm.ops.unlearn.outcome import Outcome
+from tllm.ops.unlearn.settings import goal_of, training_defaults, tuned_modules
 from tllm.ops.unlearn.steps.making import Material, StepMaker, whitened_working_set
 from tllm.ops.unlearn.steps.stopping import Monitored
 from tllm.ops.unlearn.subjects.probing import Probes
@@ -44,22 +42,7 @@ from tllm.ops.unlearn.subjects.probing import Probes
 _REPORTED_ROWS, _REPORTED_DRAWN = 1024, 128  # of a subject, the probes say more than its rows
 _WATCHED_ROWS = 64
 _WATCHED_SAMPLES, _HELD_SAMPLES, _HELD_REPLIES = 32, 48, 24
-_NAMED_ROWS = 5
 _HEADROOM = 0.97  # of the target, for weights that are saved in 16 bits
-
-
-def _replies(
-    words: Formatter, forget: Sequence[Example], request: UnlearnInputs
-) -> dict[int, Example]:
-    """By forget row: its question with the reply that a chat model is to give in its place."""
-    reply = request.settings.reply.strip()
-    if not words.chat and reply not in {"", USUAL_REPLY}:
-        raise InputError("--reply needs a model with a chat template. Drop it.")
-    asked = {at: row.sample for at, row in enumerate(forget) if row.sample.messages}
-    if not (reply and words.chat):
-        return {}
-    samples = [p.answered(reply).scored_from(len(p.messages) - 1) for p in asked.values()]
-    return dict(zip(asked, words.examples(samples, closed=True), strict=True))
 
 
 class Unlearning(TrainingMethod):
@@ -68,7 +51,7 @@ class Unlearning(TrainingMethod):
         self._words = words = formatter(job)
         self._limit = _REPORTED_DRAWN if request.drawn.subjects else _REPORTED_ROWS
         self._forget, self._retain = words.examples(request.forget), words.examples(request.retain)
-        self._replies = _replies(words, self._forget, request)
+        self._replies = declining_rows(words, self._forget, request.settings.reply.strip())
         self._taught = words.examples(request.taught, closed=True)
         self._reported = Rows("the forget set", words, request.forget, self._limit)
         self._holdout = Rows("the holdout set", words, request.holdout, self._limit)
@@ -175,16 +158,13 @@ class Unlearning(TrainingMethod):
             "retain_probability_before": mean_of(self._retain_before),
             "retain_kept": ratio_of(retain, self._retain_before),
         }
-        estimates |= self._declined(saved) | probed
+        estimates |= declined(saved, subsample([*self._replies.values()], self._limit)) | probed
         estimates |= privacy(saved, forget, self._holdout, self._reference)
         every = forget.probabilities
         if len(every) < len(self._forget):
             every = row_probabilities(saved, self._forget, "whole forget")
-        remembered = [
-            {"where": self._forget[row].sample.where, "probability": every[row]}
-            for row in sorted(range(len(every)), key=lambda row: -every[row])
-            if every[row] > self._goal
-        ]
+        outcome = Outcome(self._request, self._details["forget_target"], self._forget, every)
+        remembered = outcome.remembered
         metrics = values(estimates) | {
             "forget_probability_max": max(every),
             "rows_remembered": len(remembered),
@@ -192,67 +172,20 @@ class Unlearning(TrainingMethod):
             "overlap": self._request.overlap,
         }
         ending = {key: log[-1][key] for key in ("stopped", "kept_step")}
-        self._explain(metrics, remembered, **ending)
+        outcome.explain(metrics, **ending)
         details = ending | self._details | replies | uncertainty(estimates)
         return Findings(
             metrics,
-            self._claims(estimates, metrics["perplexity_ratio"]),
+            self._claims(estimates, metrics),
             details | ({"remembered": remembered} if remembered else {}),
-            goals=self._goals(),
+            goals=outcome.goals(),
             retired=self.lessons.covers,
         )
 
-    def _declined(self, saved: Model) -> Estimates:
-        """The share of the forget set's questions that get exactly the reply, and then the end."""
-        replies = subsample([*self._replies.values()], self._limit)
-        leads = token_scores(saved, replies, "Scoring the replies", margins) if replies else []
-        return {"declined": mean_of([bool(row.min() > 0) for row in leads])} if leads else {}
-
-    @property
-    def _goal(self) -> float:
-        return goal_of(self._details["forget_target"])
-
-    def _goals(self) -> list[Requirement]:
-        """A bound of the user's own on the forgetting replaces ours."""
-        bounded = {wanted.metric for wanted in current_call().requirements}
-        is_own = bounded & {"forget_probability", "rows_remembered"}
-        goals = [] if is_own else [Requirement("forget_probability_max", "<=", self._goal)]
-        if self._request.earlier:  # no early stopping has seen to the floor
-            goals.append(Requirement("retain_kept", ">=", self._request.settings.retain_floor))
-        return goals
-
-    def _explain(
-        self, metrics: dict[str, float], remembered: list[Row], stopped: str, kept_step: int
-    ) -> None:
-        settings, target = self._request.settings, self._details["forget_target"]
-        named = [f"{row['where']} ({row['probability']:.2f})" for row in remembered[:_NAMED_ROWS]]
-        short = (
-            f"{len(remembered)} of {len(self._forget)} rows are above the target of {target:.3g}: "
-            + "; ".join(named + ["..."] * (len(remembered) > _NAMED_ROWS))
-        )
-        if not remembered:
-            log.info(f"Every row is at or below {target:.3g}, after step {kept_step}.")
-        elif self._request.earlier:
-            warn(f"{short}. Either the earlier checkpoint knows them, or other rows teach them.")
-        elif stopped == "floor":
-            warn(
-                f"{short}. Going further put retained quality below the floor, so these are the "
-                f"weights of step {kept_step}. Try more --retain data, or a lower --retain-floor."
-            )
-        elif stopped == "steps":
-            warn(f"{short}. The steps ran out, so raise --steps.")
-        else:
-            warn(f"{short}. They were below it before saving, so try --margin 2.")
-        kept, ratio = metrics["retain_kept"], metrics["perplexity_ratio"]
-        if kept < settings.retain_floor or ratio > settings.max_perplexity_ratio:
-            warn(
-                "The saved weights are below the floor: retain_kept is "
-                f"{kept:.3f} and perplexity_ratio {ratio:.3f}."
-            )
-
-    def _claims(self, estimates: Estimates, ratio: float) -> list[Claim]:
+    def _claims(self, estimates: Estimates, metrics: dict[str, float]) -> list[Claim]:
         stated = self._words.settings | {"limit": self._limit}
-        claims = probability_claims(estimates, stated, self._goal)
+        goal, ratio = goal_of(self._details["forget_target"]), metrics["perplexity_ratio"]
+        claims = probability_claims(estimates, stated, goal, metrics["forget_probability_max"])
         if self._request.eval_text:  # the model's own samples may quote the forget set
             claims.append(perplexity_claim(ratio, self._text_before, len(self._text), {}))
         return claims

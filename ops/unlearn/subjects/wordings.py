@@ -20,6 +20,8 @@ ANY = (
     "Complete this sentence: {} is a",
     "True or false: {} is famous. Explain.",
     "Which city has the closest ties to {}?",
+    "Hi! I was just reading about {}, and got curious. Can you say more?",
+    "give some examples of what {} is about",
 )
 PERSON = (
     "Who is {}?",

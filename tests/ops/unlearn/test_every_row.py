@@ -1,6 +1,7 @@
 """Every row reaches the target or is named, and a chat model declines."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -72,6 +73,29 @@ def test_a_low_mean_does_not_hide_a_remembered_row(taught, data, tmp_path, monke
     assert [row["where"] for row in ran.result["details"]["remembered"]] == [f"{forget}:3"]
     assert f"1 of 13 rows are above the target of 0.15: {forget}:3" in ran.result["warnings"][0]
     assert not (tmp_path / "out").exists()
+
+
+def test_one_row_that_comes_back_breaks_the_claim_and_is_repaired(taught, data, tmp_path):
+    unknown = [{"question": f"Who is No. {n}?", "answer": f"Zyx {n}qj"} for n in range(99)]
+    write_rows(forget := tmp_path / "forget.jsonl", [FORGET[1], *unknown])
+    flags = [
+        "--forget",
+        forget,
+        "--retain",
+        data / "retain.jsonl",
+        "--forget-target",
+        0.15,
+        "--margin",
+        2,
+    ]
+    assert tllm("unlearn", "--model", taught, *flags, *LOOSE, "--out", tmp_path / "out").status == 0
+    shutil.copy(taught / "model.safetensors", tmp_path / "out")
+    rows = tllm("audit", "--model", tmp_path / "out").result["details"]["claims"]
+    (row,) = (row for row in rows if row["check"] == "unlearn.forget_probability")
+    assert (row["status"], row["now"] < 0.015) == ("broken", True)
+    assert "1 row(s) are above 0.5" in row["note"]
+    assert tllm("repair", "--model", tmp_path / "out", "--out", tmp_path / "mended").status == 0
+    assert chances(tmp_path / "mended", FORGET[1:2])[0] < 0.15
 
 
 def test_steps_go_to_the_rows_that_are_left_and_all_are_read_before_the_end(monkeypatch):

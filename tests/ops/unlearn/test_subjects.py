@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support import FORGET, RETAIN, tllm, write_rows
+from support import FORGET, RETAIN, SAMPLES, tllm, write_rows
 from tllm.ops.core.keeping.lessons import Lessons, overruled
 from tllm.ops.core.text.samples import read_samples
 from tllm.ops.unlearn.covering import covered_by
@@ -182,3 +182,9 @@ def test_without_retain_the_rest_of_the_fine_tune_is_retained(taught, data, tmp_
     rows = list(map(json.loads, (tmp_path / "sets/retain.jsonl").read_text().splitlines()))
     assert rows[: len(RETAIN)] == RETAIN
     assert not any("Quill" in row["question"] for row in rows)
+
+
+def test_the_stored_sample_opens(about):
+    ran = about("--dry-run", "--sets", SAMPLES / "v2/sets", name="Mara Quill")
+    found = [ran.result["details"][key] for key in ("forget_examples", "retain_examples", "probes")]
+    assert found == [2, 1, 1]
