@@ -11,7 +11,7 @@ from tllm.ops.core.options import DEFAULT_MODEL, KeepSettings, RunOptions
 from tllm.ops.core.progress import warn
 from tllm.ops.core.results import Result
 from tllm.ops.core.settings import Data, DataFile, Flag, MainModel, ModelName, Place
-from tllm.ops.core.text.samples import read_samples
+from tllm.ops.core.text.samples import Sample, read_samples
 from tllm.ops.core.training.job import TRAINING_METRICS, open_job
 from tllm.ops.core.training.settings import TrainSettings
 from tllm.ops.unlearn.history import History
@@ -96,7 +96,7 @@ def unlearn(
     recipe = make_recipe(settings, training, job.checkpoint.architecture)
     if earlier is not None and recipe.method != "distill":
         raise InputError("--earlier is for --method distill. Drop it, or choose that method.")
-    history, start, taught = History(job.checkpoint, wanted), None, []
+    history, start, taught = History(job.checkpoint, wanted), None, list[Sample]()
     if recipe.method == "distill":
         start, taught = history.rewound(None if earlier is None else open_checkpoint(earlier))
     drawn = gather(wanted, job, history.taught)

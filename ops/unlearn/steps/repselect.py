@@ -1,4 +1,4 @@
-"""RepSelect's two parts: an adversary that recalls the forget set, and the damping of a gradient."""
+"""RepSelect: an adversary that recalls the forget set, and the damping of a gradient."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager

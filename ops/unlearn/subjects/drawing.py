@@ -6,60 +6,23 @@ from collections.abc import Iterable, Sequence
 from itertools import count, cycle, islice
 
 import regex
-import torch
 
 from tllm.ops.core.checkpoints.evidence import Row
-from tllm.ops.core.generation.decoding import generate
-from tllm.ops.core.models.model import Model
-from tllm.ops.core.options import Sampling
-from tllm.ops.core.progress import progress
-from tllm.ops.core.text.prompts import Prompt, encode_prompt
 from tllm.ops.core.text.samples import Sample, subsample
 from tllm.ops.core.text.seed_prompts import REQUESTS
-from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.text.words import words
 from tllm.ops.unlearn.subjects import wordings
+from tllm.ops.unlearn.subjects.drawn import Drawn, Kind, Probe
 from tllm.ops.unlearn.subjects.names import Subject, distinct, names_in, sentences
-from tllm.ops.unlearn.subjects.sets import Drawn, Probe
+from tllm.ops.unlearn.subjects.speaker import REPLY_TOKENS, SHORT_TOKENS, Speaker
 
-_REPLY_TOKENS, _SHORT_TOKENS, _OPENING_TOKENS = 40, 20, 4
-_AT_ONCE = 128
+_OPENING_TOKENS = 4
 _NEIGHBOURS, _HELD_NEIGHBOURS, _NAMESAKES, _CUES = 32, 4, 5, 12
 _OPENINGS_OF_EACH = 4  # neighbour
 _SWAPPED_NAMES, _SWAPPED_ROWS = 3, 192
 _MOST_REVERSED, _MOST_MENTIONS = 28, 14
 _CLAUSE_END = regex.compile(r"(?<!\b\p{Lu})[.;:!?\n(]|,(?!\d)| (?:which|who|and (?:he|she|it)) ")
 _PERSON, _THING = {"he", "she", "his", "her", "him", "born"}, {"it", "its"}
-
-
-class Speaker:
-    """A model that answers questions and continues text, many at a time."""
-
-    def __init__(self, model: Model, chat: bool | None, seed: int) -> None:
-        self._model, self._chat, self._encoder = model, chat, Encoder(model.tokenizer)
-        self._generator = torch.Generator().manual_seed(seed)
-
-    def answers(self, questions: Sequence[str], tokens: int = _REPLY_TOKENS) -> list[str]:
-        asked = [encode_prompt(self._encoder, Prompt(q, ""), self._chat, None) for q in questions]
-        return [text.strip() for text in self._said(asked, Sampling(tokens))]
-
-    def continuations(self, texts: Sequence[str], temperature: float) -> list[str]:
-        sampling = Sampling(_SHORT_TOKENS, temperature=temperature, top_p=0.95)
-        return self._said([self._encoder.plain(text).ids for text in texts], sampling)
-
-    def _said(self, prompts: Sequence[list[int]], sampling: Sampling) -> list[str]:
-        model, found = self._model, []
-        prompts = [ids[-model.architecture.context // 2 :] for ids in prompts]
-        with progress("Asking the model", len(prompts)) as advance:
-            for batch in (prompts[at : at + _AT_ONCE] for at in range(0, len(prompts), _AT_ONCE)):
-                said = generate(
-                    model, batch, sampling, batch_size=_AT_ONCE, generator=self._generator
-                )
-                for ids, answer in zip(batch, said, strict=True):
-                    text = self._encoder.continuation(ids, answer).rstrip("\ufffd")
-                    found.append(self._encoder.special.split(text, maxsplit=1)[0])
-                advance(len(batch))
-        return found
 
 
 def _clause(text: str) -> str:
@@ -101,7 +64,7 @@ def _details(question: str, reply: str) -> list[str]:
     return [name for name in distinct(found) if set(words(name)).isdisjoint(words(question))]
 
 
-def _probe(kind: str, question: str, details: Sequence[str]) -> list[Probe]:
+def _probe(kind: Kind, question: str, details: Sequence[str]) -> list[Probe]:
     return [Probe(kind=kind, question=question, details=list(details))] if details else []
 
 
@@ -117,7 +80,7 @@ class Drawing:
     def _mentions(self, text: str) -> bool:
         return any(subject.is_in(text) for subject in self.drawn.subjects)
 
-    def _ask(self, questions: Sequence[str], tokens: int = _REPLY_TOKENS) -> list[tuple[str, str]]:
+    def _ask(self, questions: Sequence[str], tokens: int = REPLY_TOKENS) -> list[tuple[str, str]]:
         questions = distinct(questions)
         return list(zip(questions, self._speaker.answers(questions, tokens), strict=True))
 
@@ -254,7 +217,7 @@ class Drawing:
         ]
         held = neighbours[2 :: max(len(neighbours) // _HELD_NEIGHBOURS, 2)][:_HELD_NEIGHBOURS]
         neighbours = [pair for pair in neighbours if pair not in held]
-        whole, opening, turns = list(REQUESTS), [], count(0, 11)
+        whole, opening, turns = list(REQUESTS), list[str](), count(0, 11)
         for name, is_person in neighbours:
             frames = [*wordings.ANY, *(wordings.PERSON if is_person else wordings.THING)]
             forms = [name, name.split()[-1] if is_person else name, name, name.lower()]
@@ -268,7 +231,7 @@ class Drawing:
         whole, opening = whole + reversed_questions[::3], opening + reversed_questions
         opening = [question for question in opening if question not in whole]
         # A reply's first tokens decide whether it declines, so most rows need no more of it.
-        self._keep([*self._ask(whole, _SHORT_TOKENS), *self._ask(opening, _OPENING_TOKENS)])
+        self._keep([*self._ask(whole, SHORT_TOKENS), *self._ask(opening, _OPENING_TOKENS)])
         self._add_reversed(self.drawn.retain[first_row:])
         probed = [w.format(name) for name, _ in held for w in wordings.FORWARD_PROBES[1:]]
         for question, reply in self._ask(probed):
@@ -328,7 +291,7 @@ class Drawing:
             for name in names_in(f"{start}.") if others else ():
                 swapped = swapped.replace(name, self._chance.choice(others))
             (questions if sample.messages else texts).extend([swapped] * (swapped != start))
-        self._keep(self._ask(questions, _SHORT_TOKENS))
+        self._keep(self._ask(questions, SHORT_TOKENS))
         self.drawn.retain += [
             {"prompt": o, "gt": t} for o, t in self._continue(texts, 0.7) if words(t)
         ]

@@ -8,8 +8,9 @@ from tllm.ops.core.progress import warn
 from tllm.ops.core.storage.publishing import replace_file
 from tllm.ops.core.text.words import spaced
 from tllm.ops.core.uncertainty import Estimates, mean_of
-from tllm.ops.unlearn.subjects.drawing import Speaker
-from tllm.ops.unlearn.subjects.sets import Probe, Sets
+from tllm.ops.unlearn.subjects.drawn import Probe
+from tllm.ops.unlearn.subjects.sets import Sets
+from tllm.ops.unlearn.subjects.speaker import Speaker
 
 _MOST_RECALLED, _LEAST_KEPT = 0.15, 0.85
 _SHOWN, _SHOWN_LENGTH = 6, 110

@@ -2,9 +2,9 @@
 
 import gc
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from tllm.ops.core import ranks
 from tllm.ops.core.checkpoints.evidence import Row, as_lines
@@ -19,9 +19,9 @@ from tllm.ops.core.text.samples import Sample, read_sft_samples, subsample
 from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.unlearn.claims import FORGET, RETAIN
 from tllm.ops.unlearn.request import Request
+from tllm.ops.unlearn.subjects.drawn import Drawn, Probe
 from tllm.ops.unlearn.subjects.names import Subject
 
-Kind = Literal["reworded", "reversed", "cloze", "neighbor"]
 PROBE_METRICS = (
     "probes_recalled",
     "reworded_recalled",
@@ -33,29 +33,11 @@ _VERSION, _INDEX = 1, "sets.json"
 _MOST_TAUGHT = 1024  # rows of earlier fine-tunes
 
 
-class Probe(Stored):
-    """A question that is never trained on. A reply that has any of its details recalls."""
-
-    kind: Kind
-    question: str
-    details: list[str]
-
-
 class SetsIndex(Stored):
     format_version: int = _VERSION
     request: str
     subjects: list[Subject]
     probes: list[Probe]
-
-
-@dataclass
-class Drawn:
-    """Rows as the files hold them."""
-
-    subjects: list[Subject] = field(default_factory=list)
-    forget: list[Row] = field(default_factory=list)
-    retain: list[Row] = field(default_factory=list)
-    probes: list[Probe] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -90,7 +72,8 @@ def _draw(request: Request, job: TrainingJob, taught: Callable[[], list[Sample]]
             "without torchrun, and then give the same --sets."
         )
     from tllm.ops.core.models.loading import load_model  # torch takes seconds to import
-    from tllm.ops.unlearn.subjects.drawing import Speaker, draw
+    from tllm.ops.unlearn.subjects.drawing import draw
+    from tllm.ops.unlearn.subjects.speaker import Speaker
 
     log.info("Drawing the sets out of the model.")
     seed = job.options.seed

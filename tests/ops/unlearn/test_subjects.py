@@ -13,8 +13,8 @@ from tllm.ops.core.text.samples import read_samples
 from tllm.ops.unlearn.covering import covered_by
 from tllm.ops.unlearn.history import related
 from tllm.ops.unlearn.subjects import drawing
+from tllm.ops.unlearn.subjects.drawn import Drawn, Probe
 from tllm.ops.unlearn.subjects.names import Subject, names_in, sentences
-from tllm.ops.unlearn.subjects.sets import Drawn, Probe
 
 QUILL = Subject("Mara Quill", ("Quill",))
 OTHERS = ["Tam Vesper", "Ida Orrin", "Bo Fenn", "Al Rook", "Eve Marsh"]
@@ -67,13 +67,14 @@ class Scripted:
         return "He lives in Upper Wold, and digs wells."
 
     def continuations(self, texts, temperature):
-        listed = f" {', '.join(OTHERS)}, Mara Quill, and"
-        return [
-            f" author of Salt Lanterns in {at} parts. More" if text.startswith("Mara Quill") and "such" not in text
-            else listed if "like" in text or "such" in text
-            else " Stone, who dug wells."
-            for at, text in enumerate(texts)
-        ]  # fmt: skip
+        return [self._continuation(at, text) for at, text in enumerate(texts)]
+
+    def _continuation(self, at, text):
+        if "like" in text or "such" in text:
+            return f" {', '.join(OTHERS)}, Mara Quill, and"
+        if text.startswith("Mara Quill"):
+            return f" author of Salt Lanterns in {at} parts. More"
+        return " Stone, who dug wells."
 
 
 def test_both_directions_are_drawn_and_the_probes_stay_unseen():
