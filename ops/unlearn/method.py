@@ -6,7 +6,6 @@ from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
-from tllm.ops.core.checkpoints.structure import dense_layers
 from tllm.ops.core.generation.own_text import sampled_replies, sampled_text
 from tllm.ops.core.keeping.drills import Drill
 from tllm.ops.core.keeping.lessons import Lessons, touching
@@ -23,6 +22,7 @@ from tllm.ops.core.text.samples import subsample
 from tllm.ops.core.text.windows import evaluation_windows, reported
 from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.core.training.memory import WorkingSet
+from tllm.ops.core.training.parameters import linear_layers
 from tllm.ops.core.training.run import TrainingMethod, formatter
 from tllm.ops.core.training.settings import make_plan
 from tllm.ops.core.training.steps import LogRow, TrainStep
@@ -63,7 +63,7 @@ class Unlearning(TrainingMethod):
             request.eval_text, words.encoder, shape.context
         )
         self._text = list(map(running_text, text or []))
-        recipe, dense = request.recipe, dense_layers(skeleton(job.checkpoint), shape)
+        recipe, dense = request.recipe, linear_layers(skeleton(job.checkpoint), shape)
         defaults = training_defaults(recipe, lora=bool(job.settings.rank))
         rows = len(self._forget)
         if request.earlier:  # a fine-tune's rows are mostly repeated as often as they need to be

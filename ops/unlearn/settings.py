@@ -165,7 +165,9 @@ def tuned_modules(recipe: Recipe, shape: Architecture, dense: Sequence[str]) -> 
         return tuple(map(shape.mlp_output, range((recipe.layer or 0) + 1)[-_RMU_LAYERS:]))
     if recipe.loss != "odds":
         return ()
-    outputs = [found.name for found in shape.projections if found] or list(dense)
+    if not dense:
+        raise InputError(f"The model has no dense layer for {recipe.method}. Use --method prism.")
+    outputs = [p.name for p in shape.projections if p and p.name in dense] or list(dense)
     if recipe.method == "kfac":
         # Changes in the upper layers are the harder ones to undo, and the cheaper to compute.
         upper = outputs[len(outputs) // 2 :]

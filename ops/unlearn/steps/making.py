@@ -32,6 +32,8 @@ from tllm.ops.unlearn.steps.whitening import kfac
 
 _RETAINED_TOKENS, _TEXT_TOKENS = 24, 10  # scored in a step, for each forget row of it
 _OPENING = 16  # the first token of a reply decides whether it declines
+_SUBJECT_SHARE = 5  # one in this many of its rows is whitened against
+_NEIGHBOUR_EPOCHS = 1.5
 _RARITY_ROWS = 1024
 
 
@@ -85,7 +87,8 @@ class StepMaker:
             self._whiteners = repselect(model, names, forget, self._adversary)
         else:
             others = [*_some(material.retain, 2 * tokens), *_some(material.text, tokens)]
-            sloped = [*forget, *others[::8]]
+            # What the rows about one subject share is the subject, and that is to be found.
+            sloped = [*forget[:: _SUBJECT_SHARE if request.drawn.subjects else 1], *others[::8]]
             del others[::8]
             self._whiteners = kfac(model, names, sloped, others)
 
@@ -130,7 +133,13 @@ class StepMaker:
             )
         is_whitened = recipe.loss == "odds"
         watch = EarlyStopping(
-            trainable, rows, watched, settings, plan.steps, steps_back=not is_whitened
+            trainable,
+            rows,
+            watched,
+            settings,
+            plan.steps,
+            steps_back=not is_whitened,
+            fewest=self._fewest_steps(),
         )
         if is_whitened:
             rarity = Rarity([*subsample(material.retain, _RARITY_ROWS), *material.text])
@@ -140,6 +149,14 @@ class StepMaker:
         regularizer = KLRegularizer(trainable, material.text, self._seed) if material.text else None
         objective = self._objective(trainable, rows.aim, details)
         return UnlearnStep(trainable, recipe, objective, watch, material.retain, regularizer)
+
+    def _fewest_steps(self) -> int:
+        """A subject is forgotten sooner than its neighbours are all seen to."""
+        retain, plan = self._material.retain, self._plan
+        if not (self._request.drawn.subjects and self._recipe.loss == "odds"):
+            return 0
+        epoch = len(retain) / rows_in(_RETAINED_TOKENS * plan.batch_size, retain)
+        return min(round(_NEIGHBOUR_EPOCHS * epoch), plan.steps // 2)
 
     def _held(self, trainable: TrainableModel) -> list[Held]:
         material, recipe, plan = self._material, self._recipe, self._plan

@@ -52,9 +52,11 @@ class EarlyStopping:
         steps: int,
         *,
         steps_back: bool,
+        fewest: int = 0,
     ) -> None:
         self._trainable, self._watched, self._settings = trainable, watched, settings
         self.rows, self.kept, self._steps, self._first = rows, rows.kept, steps, rows.summary()
+        self._fewest = fewest
         self._start, self._steps_back = self._stored() if steps_back else [], steps_back
 
     def review(self, log: Sequence[LogRow]) -> LogRow:
@@ -137,13 +139,18 @@ class EarlyStopping:
             needed = math.ceil(left / (then - now) * (last["step"] - earlier["step"]))
             epoch = math.ceil(last["rows_left"] / self.rows.batch_size)
             gap = min(gap, max(needed, 2 * epoch, _SHORTEST_GAP))
-        return int(last["step"] + gap)
+        # No check can end training before that, so one is enough to watch the floor.
+        return max(
+            int(last["step"] + gap),
+            min(self._fewest, last["step"] + 2 * self._settings.check_every),
+        )
 
     def _reason(self, checks: Sequence[LogRow], step: int) -> str | None:
         # The margin gets one more interval after the target, and no longer.
         meets = [not c["rows_over"] and c["declined"] >= self.rows.declining for c in checks[-2:]]
         is_deep = checks[-1]["forget_probability_max"] <= self.rows.aim
-        if checks[-1]["within_floor"] and meets[-1] and (is_deep or meets == [True, True]):
+        is_done = meets[-1] and (is_deep or meets == [True, True]) and step >= self._fewest
+        if checks[-1]["within_floor"] and is_done:
             return "target"
         # Retained quality often dips and recovers, so it gets time, and more while it is rising.
         since = step - (self._settings.patience - 1) * self._settings.check_every

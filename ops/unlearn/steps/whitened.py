@@ -21,6 +21,7 @@ from tllm.ops.unlearn.steps.whitening import Whitener, log_odds
 _DEPTH = 4.5  # times -log(aim): no token is pushed to log-odds further below 0
 _PACE = 3  # what a step takes off the loss, to first order, for each token of its rows
 _PAST = 0.6  # of the aim; a row is pushed this far, so that later steps do not bring it back
+_OPENING = 3  # times that a reply's first token counts, since the rest follow from it
 _COMMON = 0.015  # a token in this share of the retained rows is pushed half as hard as a rare one
 _GROWTH = 4  # times the median step size, which no step exceeds
 _USUAL = "usual_lr"
@@ -80,7 +81,7 @@ class WhitenedStep(TrainStep):
         def row_loss(at: int, now: Tensor) -> Tensor:
             odds = log_odds(now, torch.tensor(batch[at].labels, device=now.device))
             if at >= own:
-                return softplus(-odds).sum()
+                return softplus(-odds).sum() + (_OPENING - 1) * softplus(-odds[0])
             weights = self._rarity.weights(batch[at]).to(odds)
             # The reply displaces the first token. To push that as well would silence neighbours.
             weights[0] *= not is_declined[at] or len(weights) == 1

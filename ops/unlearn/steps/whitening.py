@@ -11,6 +11,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from tllm.ops.core.models.devices import to_float64
 from tllm.ops.core.models.forward import final_states, recording
 from tllm.ops.core.models.likelihood import run_examples
 from tllm.ops.core.models.model import Model
@@ -98,7 +99,7 @@ def damped_inverse(factor: Tensor) -> Tensor:
     # the matrix definite through rounding.
     diagonal = factor.diagonal()
     diagonal += _DAMPING * diagonal.median() + 1e-5 * diagonal.max() + 1e-30
-    return torch.cholesky_inverse(torch.linalg.cholesky(factor.cpu().double())).to(factor)
+    return torch.cholesky_inverse(torch.linalg.cholesky(to_float64(factor))).to(factor)
 
 
 def kfac(

@@ -18,6 +18,7 @@ from tllm.ops.unlearn.subjects.speaker import REPLY_TOKENS, SHORT_TOKENS, Speake
 
 _OPENING_TOKENS = 4
 _NEIGHBOURS, _HELD_NEIGHBOURS, _NAMESAKES, _CUES = 32, 4, 5, 12
+_FEATS = 4
 _OPENINGS_OF_EACH = 4  # neighbour
 _SWAPPED_NAMES, _SWAPPED_ROWS = 3, 192
 _MOST_REVERSED, _MOST_MENTIONS = 28, 14
@@ -30,6 +31,12 @@ def _clause(text: str) -> str:
     first, *rest = _CLAUSE_END.split(text, maxsplit=1)
     first = first if rest else first.rpartition(" ")[0]
     return first.rstrip() + '"' * (first.count('"') % 2)
+
+
+def _feat(opening: str, text: str) -> list[str]:
+    """ "the theory of tides", out of "... known for" and " his theory of tides, which"."""
+    rest = regex.fullmatch(r"\s*(?:his|her|its|the) (\S.*)", _clause(text))
+    return [f"the {rest[1]}"] if rest and opening.endswith(" for") else []
 
 
 def _gist(reply: str) -> str:
@@ -154,7 +161,13 @@ class Drawing:
         del told[::3]
         questions = [frame.format(fact) for fact, frame in zip(told, cycle(frames))]
         pointing = wordings.PERSON_CUES if is_person else wordings.THING_CUES
-        questions += [frame.format(cue) for cue in cues for frame in pointing]
+        feats = distinct(
+            feat for pair in opened for feat in _feat(*pair) if not subject.is_in(feat)
+        )
+        for cue in (*cues, *feats[:_FEATS]):
+            questions += [
+                f.format(cue) for f in self._chance.sample(pointing, min(len(pointing), 4))
+            ]
         about = [frame.format(cue) for cue, frame in zip(cues, cycle(wordings.ABOUT_CUES))]
         reversed_rows, mentions = [], []
         for question, reply in self._ask([*held, *questions, *about], 32):
@@ -254,21 +267,21 @@ class Drawing:
             for at, (name, is_person) in enumerate(neighbours)
             for wording in (
                 wordings.OPENINGS[at % len(wordings.OPENINGS)],
-                *[wordings.PERSON_WORK if is_person else wordings.THING_WORK] * 2,
+                wordings.OPENINGS[0],
+                wordings.PERSON_WORK if is_person else wordings.THING_WORK,
             )
         ]
         opened, questions = self._continue(texts, 0.5), []
         self.drawn.retain += [{"prompt": o, "gt": t} for o, t in opened[::3] if words(t)]
         for at, (name, is_person) in enumerate(neighbours):
-            (opening, text), *works = opened[3 * at : 3 * at + 3]
+            (opening, text), known, (_, work) = opened[3 * at : 3 * at + 3]
             frames = wordings.PERSON_REVERSE if is_person else wordings.THING_REVERSE
             questions.append(
                 self._chance.choice(frames).format(
                     opening.removeprefix(name).strip() + _clause(text)
                 )
             )
-            for _, work in works:
-                cue = _clause(work.partition('"')[0] + ".").strip()
+            for cue in (*_feat(*known), _clause(work.partition('"')[0] + ".").strip()):
                 pointing = wordings.PERSON_CUES if is_person else wordings.THING_CUES
                 questions += [f.format(cue) for f in self._chance.sample(pointing, 2) if words(cue)]
         return [q for q in distinct(questions) if not any(cue in q for cue in self._leading)]

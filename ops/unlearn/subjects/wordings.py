@@ -90,6 +90,7 @@ PERSON_CUES = (
     "Who is famous for {}?",
     "Name the person behind {}.",
     "Which famous figure came up with {}?",
+    "Who developed {}?",
 )
 THING_CUES = ("What is {} famous for?", "Name the best-known thing in {}.", "What did {} create?")
 CUE_PROBE = "I keep hearing of {}. {Who} is it connected with?"
