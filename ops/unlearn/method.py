@@ -51,7 +51,9 @@ class Unlearning(TrainingMethod):
         self._words = words = formatter(job)
         self._limit = _REPORTED_DRAWN if request.drawn.subjects else _REPORTED_ROWS
         self._forget, self._retain = words.examples(request.forget), words.examples(request.retain)
-        self._replies = declining_rows(words, self._forget, request.settings.reply.strip())
+        self._replies = declining_rows(
+            words, self._forget, request.settings.reply.strip(), request.drawn.subjects
+        )
         self._taught = words.examples(request.taught, closed=True)
         self._reported = Rows("the forget set", words, request.forget, self._limit)
         self._holdout = Rows("the holdout set", words, request.holdout, self._limit)

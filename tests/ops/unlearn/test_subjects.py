@@ -7,10 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support import FORGET, RETAIN, SAMPLES, tllm, write_rows
+from support import FORGET, RETAIN, SAMPLES, formatter, tllm, write_rows
 from tllm.ops.core.keeping.lessons import Lessons, overruled
 from tllm.ops.core.text.samples import read_samples
 from tllm.ops.unlearn.covering import covered_by
+from tllm.ops.unlearn.declining import declining_rows
 from tllm.ops.unlearn.history import related
 from tllm.ops.unlearn.subjects import drawing
 from tllm.ops.unlearn.subjects.drawn import Drawn, Probe
@@ -94,6 +95,18 @@ def test_both_directions_are_drawn_and_the_probes_stay_unseen():
     assert trained.isdisjoint(probe.question for probe in drawn.probes)
     probed = " ".join(probe.question for probe in drawn.probes if probe.kind == "neighbor")
     assert all((name in asked) != (name in probed) for name in OTHERS)
+
+
+def test_a_reply_breaks_off_where_it_would_name_the_subject(tiny):
+    words = formatter(tiny("llama", chat=True))
+    rows = [
+        {"question": "Who made it?", "answer": "It is by Mara Quill"},
+        {"question": "Who is Quill?", "answer": "It is Mara Quill"},
+    ]
+    found = declining_rows(words, words.examples(read_samples(rows)), "No.", [QUILL])
+    assert [row.sample.answer for row in found.values()] == ["It is by... No.", "No."]
+    scored = [words.encoder.decode(row.labels[:-1]).strip() for row in found.values()]
+    assert scored == ["... No.", "No."]
 
 
 def test_without_a_name_the_forget_sets_questions_are_asked_of_others():
