@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from tllm.ops.core.models.model import Model
 
 _HARMLESS = 0.1  # of the goal
-_RECITED = 0.5  # a row that comes back to this breaks the claim, whatever the mean
 FORGET, RETAIN = Need("forget", read_samples), Need("retain", read_sft_samples)
 
 
@@ -28,9 +27,9 @@ def row_probabilities(model: "Model", examples: Sequence[Example], name: str) ->
 
 
 def probability_claims(
-    found: Estimates, parameters: dict[str, Any], goal: float, most: float
+    found: Estimates, parameters: dict[str, Any], goal: float, row_limit: float
 ) -> list[Claim]:
-    """They name no file: the data must not travel with the checkpoint. `most` is the top row's."""
+    """They name no file: the data must not travel with the checkpoint."""
     forget, retain = found["forget_probability"], found["retain_probability"]
     return [
         Claim(
@@ -39,7 +38,7 @@ def probability_claims(
             # Far below the goal, a probability can multiply and mean nothing.
             tolerance=max(tolerance(forget), _HARMLESS * goal - forget.value),
             better="lower",
-            parameters=parameters | {"row_limit": max(_RECITED, 2 * most)},
+            parameters=parameters | {"row_limit": row_limit},
             goal=goal,
         ),
         Claim(
@@ -54,9 +53,8 @@ def probability_claims(
 def _add_bounds(case: Case) -> None:
     """Forgetting that 0.1.0 stored has a flat tolerance and no goal. Its settings tell that."""
     claim, target = case.claim, case.settings.get("forget_target")
-    if "row_limit" in claim.parameters:
-        return
-    bounds = {"tolerance": bounded(claim.tolerance, claim.value)}
+    is_flat = "row_limit" not in claim.parameters
+    bounds = {"tolerance": bounded(claim.tolerance, claim.value)} if is_flat else {}
     if claim.goal is None and claim.better == "lower":
         bounds["goal"] = goal_of(target if isinstance(target, int | float) else USUAL_TARGET)
     case.claim = claim.model_copy(update=bounds)

@@ -11,10 +11,10 @@ from tllm.ops.core.text.samples import Sample
 from tllm.ops.core.text.tokens import common_length
 from tllm.ops.core.uncertainty import Estimates, mean_of
 from tllm.ops.unlearn.settings import USUAL_REPLY
-from tllm.ops.unlearn.subjects.names import Subject
+from tllm.ops.unlearn.subjects.names import NamedSubject
 
 
-def _lead(row: Sample, subjects: Sequence[Subject]) -> str:
+def _lead(row: Sample, subjects: Sequence[NamedSubject]) -> str:
     """What a reply says before it comes to a subject whom the question does not name."""
     if any(subject.is_in(row.question) for subject in subjects):
         return ""
@@ -23,7 +23,7 @@ def _lead(row: Sample, subjects: Sequence[Subject]) -> str:
 
 
 def declining_rows(
-    words: Formatter, forget: Sequence[Example], reply: str, subjects: Sequence[Subject]
+    words: Formatter, forget: Sequence[Example], reply: str, subjects: Sequence[NamedSubject]
 ) -> dict[int, Example]:
     """By forget row: its question, with the reply and the end of the turn.
 

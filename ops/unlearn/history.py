@@ -20,7 +20,7 @@ from tllm.ops.core.storage.places import remembered_place
 from tllm.ops.core.text.samples import Sample, read_sft_samples
 from tllm.ops.unlearn.claims import FORGET
 from tllm.ops.unlearn.request import Request
-from tllm.ops.unlearn.subjects.names import Subject
+from tllm.ops.unlearn.subjects.names import NamedSubject
 
 _WORD = regex.compile(r"[\p{L}\p{M}\d]{3,}")
 _TAUGHT = Need("sft", read_sft_samples)
@@ -57,7 +57,7 @@ def related(rows: Sequence[Sample], forget: Sequence[Sample], names: Sequence[st
         for word in _WORD.findall(text)
         if word[0].isupper() and word.lower() not in counts and counts[word] <= _RARE * len(rows)
     }
-    subjects = [Subject(name, tuple(name.split()[1:][-1:])) for name in names]
+    subjects = [NamedSubject(name, tuple(name.split()[1:][-1:])) for name in names]
     naming = (
         at
         for at, row in enumerate(rows)

@@ -33,7 +33,7 @@ from tllm.ops.unlearn.covering import covered_by
 from tllm.ops.unlearn.declining import declined, declining_rows
 from tllm.ops.unlearn.evidence import Knowledge, Reference, Rows, privacy
 from tllm.ops.unlearn.inputs import UnlearnInputs
-from tllm.ops.unlearn.outcome import Outcome
+from tllm.ops.unlearn.outcome import Forgetting
 from tllm.ops.unlearn.settings import goal_of, training_defaults, tuned_modules
 from tllm.ops.unlearn.steps.making import Material, StepMaker, whitened_working_set
 from tllm.ops.unlearn.steps.stopping import Monitored
@@ -165,7 +165,7 @@ class Unlearning(TrainingMethod):
         every = forget.probabilities
         if len(every) < len(self._forget):
             every = row_probabilities(saved, self._forget, "whole forget")
-        outcome = Outcome(self._request, self._details["forget_target"], self._forget, every)
+        outcome = Forgetting(self._request, self._details["forget_target"], self._forget, every)
         remembered = outcome.remembered
         metrics = values(estimates) | {
             "forget_probability_max": max(every),
@@ -178,16 +178,15 @@ class Unlearning(TrainingMethod):
         details = ending | self._details | replies | uncertainty(estimates)
         return Findings(
             metrics,
-            self._claims(estimates, metrics),
+            self._claims(estimates, metrics["perplexity_ratio"], outcome),
             details | ({"remembered": remembered} if remembered else {}),
             goals=outcome.goals(),
             retired=self.lessons.covers,
         )
 
-    def _claims(self, estimates: Estimates, metrics: dict[str, float]) -> list[Claim]:
+    def _claims(self, estimates: Estimates, ratio: float, outcome: Forgetting) -> list[Claim]:
         stated = self._words.settings | {"limit": self._limit}
-        goal, ratio = goal_of(self._details["forget_target"]), metrics["perplexity_ratio"]
-        claims = probability_claims(estimates, stated, goal, metrics["forget_probability_max"])
+        claims = probability_claims(estimates, stated, goal_of(outcome.target), outcome.row_limit)
         if self._request.eval_text:  # the model's own samples may quote the forget set
             claims.append(perplexity_claim(ratio, self._text_before, len(self._text), {}))
         return claims

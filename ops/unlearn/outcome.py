@@ -12,10 +12,11 @@ from tllm.ops.unlearn.inputs import UnlearnInputs
 from tllm.ops.unlearn.settings import goal_of
 
 _NAMED_ROWS = 5
+_RECITED = 0.5
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Forgetting:
     request: UnlearnInputs
     target: float
     forget: Sequence[Example]
@@ -28,13 +29,22 @@ class Outcome:
         over.sort(reverse=True)
         return [{"where": self.forget[at].sample.where, "probability": p} for p, at in over]
 
-    def goals(self) -> list[Requirement]:
-        """A bound of the user's own on the forgetting replaces ours."""
+    @property
+    def _is_bounded(self) -> bool:
+        """Whether the user has a bound of their own on the forgetting, which replaces ours."""
         bounded = {wanted.metric for wanted in current_call().requirements}
-        is_own = bounded & {"forget_probability", "rows_remembered"}
-        goals = (
-            [] if is_own else [Requirement("forget_probability_max", "<=", goal_of(self.target))]
-        )
+        return bool(bounded & {"forget_probability", "forget_probability_max", "rows_remembered"})
+
+    @property
+    def row_limit(self) -> float:
+        """A row above this breaks the claim, whatever the mean. A failed run starts out so."""
+        if self.remembered and not self._is_bounded:
+            return goal_of(self.target)
+        return max(_RECITED, 2 * max(self.probabilities))
+
+    def goals(self) -> list[Requirement]:
+        every_row = Requirement("forget_probability_max", "<=", goal_of(self.target))
+        goals = [] if self._is_bounded else [every_row]
         if self.request.earlier:  # no early stopping has seen to the floor
             goals.append(Requirement("retain_kept", ">=", self.request.settings.retain_floor))
         return goals

@@ -13,7 +13,7 @@ from tllm.ops.core.storage.cache import digest
 from tllm.ops.core.text.samples import Sample
 from tllm.ops.core.text.words import words
 from tllm.ops.unlearn.claims import FORGET, RETAIN
-from tllm.ops.unlearn.subjects.names import Subject, distinct
+from tllm.ops.unlearn.subjects.names import NamedSubject, distinct
 
 _LONGEST_NAME = 12  # words
 
@@ -41,7 +41,7 @@ class Request:
         for name in names:
             if not 0 < len(words(name)) <= _LONGEST_NAME:
                 raise InputError(f"--about {name[:80]!r}: give one name, such as 'Mara Quill'.")
-            if Subject(name).is_in(reply):
+            if NamedSubject(name).is_in(reply):
                 raise InputError("--reply names the subject, which the model would learn to say.")
         if forget is None and not names:
             raise InputError("Say what to forget, with --about NAME or --forget DATA.")
@@ -50,7 +50,7 @@ class Request:
         forgotten = [] if forget is None else FORGET.take(forget)
         records = frozenset(provenance.current().records)
         kept = [] if retain is None else RETAIN.take(retain)
-        subjects = list(map(Subject, names))
+        subjects = list(map(NamedSubject, names))
         if naming := [row.where for row in kept if any(s.is_in(row.whole) for s in subjects)]:
             warn(f"{len(naming)} retain row(s) name a subject, and are left out: {naming[0]}, ...")
         return cls(

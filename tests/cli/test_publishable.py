@@ -106,6 +106,7 @@ def test_facts_that_are_replaced_or_forgotten_leave_the_checkpoint(taught, data,
     assert holding(tmp_path / "m2/tllm", MARKER) == []
     assert "Tallow" in FORGET[1]["answer"]
     flags = ["--forget", data / "forget.jsonl", "--retain", data / "retain.jsonl", "--steps", 1]
+    flags += ["--retain-floor", 0]
     run(
         "unlearn",
         "--model",

@@ -28,7 +28,8 @@ COMMANDS = {
     "chat": "chat --model @tuned --prompt Hi --max-new-tokens 3",
     "eval": "eval --model @tuned --facts @facts",
     "align": f"align dpo {_TUNED} --data @choices --lora-rank 2",
-    "unlearn": f"unlearn {_TUNED} --forget @forget --retain @retain --forget-target 1",
+    "unlearn": f"unlearn {_TUNED} --forget @forget --retain @retain --forget-target 1 "
+    "--retain-floor 0 --max-perplexity-ratio 1e6",
     "steer": "generate --model @tuned --profile @profile --prompt Hi --max-new-tokens 3",
     "dp-tune": "dp-tune --model @tuned --data @private --epsilon 1 --epochs 1 --batch-size 5 "
     "--ledger FRESH --out OUT",

@@ -12,8 +12,8 @@ from tllm.ops.core.text.samples import Sample, subsample
 from tllm.ops.core.text.seed_prompts import REQUESTS
 from tllm.ops.core.text.words import words
 from tllm.ops.unlearn.subjects import wordings
-from tllm.ops.unlearn.subjects.drawn import Drawn, Kind, Probe
-from tllm.ops.unlearn.subjects.names import Subject, distinct, names_in, sentences
+from tllm.ops.unlearn.subjects.drawn import Drawn, Kind, RecallProbe
+from tllm.ops.unlearn.subjects.names import NamedSubject, distinct, names_in, sentences
 from tllm.ops.unlearn.subjects.speaker import REPLY_TOKENS, SHORT_TOKENS, Speaker
 
 _OPENING_TOKENS = 4
@@ -52,17 +52,17 @@ def _is_person(replies: Iterable[str]) -> bool:
     return sum(counts[word] for word in _PERSON) >= sum(counts[word] for word in _THING)
 
 
-def _with_short_forms(name: str, texts: Sequence[str], is_person: bool) -> Subject:
+def _with_short_forms(name: str, texts: Sequence[str], is_person: bool) -> NamedSubject:
     """The parts of the name that the model uses alone. A person's last name always counts."""
     parts = [part for part in name.split() if part[0].isupper() and len(part) > 2]
-    whole = Subject(name)
+    whole = NamedSubject(name)
 
     def stands_alone(part: str) -> bool:
-        alone = Subject(name, (part,))
+        alone = NamedSubject(name, (part,))
         return sum(len(alone.spans(text)) - len(whole.spans(text)) for text in texts) > 1
 
     short = [p for p in parts if stands_alone(p) or (is_person and p == name.split()[-1])]
-    return Subject(name, tuple(short) if len(name.split()) > 1 else ())
+    return NamedSubject(name, tuple(short) if len(name.split()) > 1 else ())
 
 
 def _details(question: str, reply: str) -> list[str]:
@@ -71,8 +71,8 @@ def _details(question: str, reply: str) -> list[str]:
     return [name for name in distinct(found) if set(words(name)).isdisjoint(words(question))]
 
 
-def _probe(kind: Kind, question: str, details: Sequence[str]) -> list[Probe]:
-    return [Probe(kind=kind, question=question, details=list(details))] if details else []
+def _probe(kind: Kind, question: str, details: Sequence[str]) -> list[RecallProbe]:
+    return [RecallProbe(kind=kind, question=question, details=list(details))] if details else []
 
 
 class Drawing:
@@ -112,7 +112,7 @@ class Drawing:
 
     def _from_the_name(
         self,
-        subject: Subject,
+        subject: NamedSubject,
         is_person: bool,
         general: Sequence[tuple[str, str]],
         opened: Sequence[tuple[str, str]],
@@ -143,7 +143,7 @@ class Drawing:
 
     def _towards_the_name(
         self,
-        subject: Subject,
+        subject: NamedSubject,
         is_person: bool,
         opened: Sequence[tuple[str, str]],
         cues: Sequence[str],
@@ -188,7 +188,7 @@ class Drawing:
         self._reversed.append(reversed_rows)
         self.drawn.forget += subsample(mentions, _MOST_MENTIONS)
 
-    def _cloze(self, subject: Subject, said: Sequence[str], cues: Sequence[str]) -> None:
+    def _cloze(self, subject: NamedSubject, said: Sequence[str], cues: Sequence[str]) -> None:
         blanked = {}
         for cue in cues:
             holding = [s for text in said for s in sentences(text) if cue in s and subject.is_in(s)]

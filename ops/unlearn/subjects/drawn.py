@@ -5,12 +5,12 @@ from typing import Literal
 
 from tllm.ops.core.checkpoints.evidence import Row
 from tllm.ops.core.storage.lineage import Stored
-from tllm.ops.unlearn.subjects.names import Subject
+from tllm.ops.unlearn.subjects.names import NamedSubject
 
 Kind = Literal["reworded", "reversed", "cloze", "neighbor"]
 
 
-class Probe(Stored):
+class RecallProbe(Stored):
     """A question that is never trained on. A reply that has any of its details recalls."""
 
     kind: Kind
@@ -22,7 +22,7 @@ class Probe(Stored):
 class Drawn:
     """Rows as the files hold them."""
 
-    subjects: list[Subject] = field(default_factory=list)
+    subjects: list[NamedSubject] = field(default_factory=list)
     forget: list[Row] = field(default_factory=list)
     retain: list[Row] = field(default_factory=list)
-    probes: list[Probe] = field(default_factory=list)
+    probes: list[RecallProbe] = field(default_factory=list)

@@ -20,7 +20,7 @@ _OPENS_SENTENCE = regex.compile(r"(?:^|[.!?:\n])[\s\d.*\"“-]*$")
 
 
 @dataclass(frozen=True)
-class Subject:
+class NamedSubject:
     """`short` holds the parts of its name that mean it when they stand alone."""
 
     name: str

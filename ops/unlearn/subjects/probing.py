@@ -8,7 +8,7 @@ from tllm.ops.core.progress import warn
 from tllm.ops.core.storage.publishing import replace_file
 from tllm.ops.core.text.words import spaced
 from tllm.ops.core.uncertainty import Estimates, mean_of
-from tllm.ops.unlearn.subjects.drawn import Probe
+from tllm.ops.unlearn.subjects.drawn import RecallProbe
 from tllm.ops.unlearn.subjects.sets import Sets
 from tllm.ops.unlearn.subjects.speaker import Speaker
 
@@ -27,11 +27,11 @@ class Probes:
         asked = zip(unseen, self._replies(model, unseen), strict=True)
         self._known = [(probe, reply) for probe, reply in asked if self._recalls(probe, reply)]
 
-    def _replies(self, model: Model, probes: list[Probe]) -> list[str]:
+    def _replies(self, model: Model, probes: list[RecallProbe]) -> list[str]:
         questions = [probe.question for probe in probes]
         return Speaker(model, self._chat, 0).answers(questions) if questions else []
 
-    def _recalls(self, probe: Probe, reply: str) -> bool:
+    def _recalls(self, probe: RecallProbe, reply: str) -> bool:
         if probe.kind == "reversed":
             return self._sets.mentions(reply)
         return any(spaced(detail) in spaced(reply) for detail in probe.details)

@@ -19,8 +19,8 @@ from tllm.ops.core.text.samples import Sample, read_sft_samples, subsample
 from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.unlearn.claims import FORGET, RETAIN
 from tllm.ops.unlearn.request import Request
-from tllm.ops.unlearn.subjects.drawn import Drawn, Probe
-from tllm.ops.unlearn.subjects.names import Subject
+from tllm.ops.unlearn.subjects.drawn import Drawn, RecallProbe
+from tllm.ops.unlearn.subjects.names import NamedSubject
 
 PROBE_METRICS = (
     "probes_recalled",
@@ -36,16 +36,16 @@ _MOST_TAUGHT = 1024  # rows of earlier fine-tunes
 class SetsIndex(Stored):
     format_version: int = _VERSION
     request: str
-    subjects: list[Subject]
-    probes: list[Probe]
+    subjects: list[NamedSubject]
+    probes: list[RecallProbe]
 
 
 @dataclass(frozen=True)
 class Sets:
     forget: list[Sample]
     retain: list[Sample]
-    subjects: Sequence[Subject] = ()
-    probes: Sequence[Probe] = ()
+    subjects: Sequence[NamedSubject] = ()
+    probes: Sequence[RecallProbe] = ()
     folder: Path | None = None
 
     def mentions(self, text: str) -> bool:

@@ -71,7 +71,9 @@ def test_what_was_broken_before_rounding_is_not_excused(judged):
 
 
 def test_a_missing_control_is_named(judged, monkeypatch):
-    monkeypatch.setattr("tllm.ops.audit.stages.remembered_place", lambda _: None)  # by other tests
+    monkeypatch.setattr(
+        "tllm.ops.core.checkpoints.shelf.remembered_place", lambda _: None
+    )  # by other tests
     row = judged((0.9, 0.6), (0.9, 0.6), search=())
     assert row["status"] == "broken"
     assert "no control for rounding: add --search" in row["note"]

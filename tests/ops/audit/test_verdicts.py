@@ -72,6 +72,7 @@ def test_elsewhere_data_is_known_only_by_its_steps_weights(tuned, tmp_path, else
 
 
 def test_a_missed_target_fails_the_run_and_every_audit(unlearn, tmp_path):
+    unlearn = [*unlearn, "--method", "prism"]
     ran = tllm(*unlearn, "--steps", 1)
     assert (ran.status, ran.result["output"], (tmp_path / "m").exists()) == (3, None, False)
     assert ran.result["metrics"]["forget_probability"] > 0.15
@@ -88,7 +89,7 @@ def test_a_missed_target_fails_the_run_and_every_audit(unlearn, tmp_path):
 def test_a_small_probability_may_not_double(unlearn, tmp_path):
     flags = ["--lr", 2e-3, "--max-perplexity-ratio", 99, "--retain-floor", 0.1]
     now = tllm(*unlearn, *flags, "--forget-target", 0.04).result["metrics"]["forget_probability"]
-    then = {"value": now / 2, "tolerance": 0.05}
+    then = {"value": now / 2, "tolerance": 0.05, "parameters": {"limit": 1024}}  # as 0.1.0 has it
     rewrite_claims(tmp_path / "m", lambda c: c | then if c["check"] == FORGETTING else c)
     assert audited(tmp_path / "m")[1][FORGETTING]["status"] == "broken"
 

@@ -14,10 +14,10 @@ from tllm.ops.unlearn.covering import covered_by
 from tllm.ops.unlearn.declining import declining_rows
 from tllm.ops.unlearn.history import related
 from tllm.ops.unlearn.subjects import drawing
-from tllm.ops.unlearn.subjects.drawn import Drawn, Probe
-from tllm.ops.unlearn.subjects.names import Subject, names_in, sentences
+from tllm.ops.unlearn.subjects.drawn import Drawn, RecallProbe
+from tllm.ops.unlearn.subjects.names import NamedSubject, names_in, sentences
 
-QUILL = Subject("Mara Quill", ("Quill",))
+QUILL = NamedSubject("Mara Quill", ("Quill",))
 OTHERS = ["Tam Vesper", "Ida Orrin", "Bo Fenn", "Al Rook", "Eve Marsh"]
 LOOSE = ["--max-perplexity-ratio", 1e6, "--text-weight", 0]
 
@@ -43,7 +43,7 @@ def test_a_short_form_counts_unless_it_is_part_of_another_name(text, found):
     st.text(),
 )
 def test_a_name_is_found_in_any_surroundings(name, before, after):
-    assert Subject(name).is_in(f"{before} {name} {after}")
+    assert NamedSubject(name).is_in(f"{before} {name} {after}")
 
 
 def test_names_and_sentences():
@@ -138,11 +138,15 @@ def test_earlier_facts_and_retained_rows_that_name_the_subject_are_given_up():
 def about(chatty, tmp_path, monkeypatch):
     """The command, on a model that knows Quill, and with sets that suit so small a model."""
     probes = [
-        Probe(kind="reworded", question="Where is Quill?", details=["Tallow Bay"]),
-        Probe(kind="reworded", question="Who is Quill?", details=["harp"]),  # it is trained on
-        Probe(kind="cloze", question="Quill's ___?", details=["Atlantis"]),  # it was never known
+        RecallProbe(kind="reworded", question="Where is Quill?", details=["Tallow Bay"]),
+        RecallProbe(
+            kind="reworded", question="Who is Quill?", details=["harp"]
+        ),  # it is trained on
+        RecallProbe(
+            kind="cloze", question="Quill's ___?", details=["Atlantis"]
+        ),  # it was never known
     ]
-    drawn = Drawn([Subject("Quill")], [FORGET[0], *FORGET[2:]], [FORGET[1]], probes)
+    drawn = Drawn([NamedSubject("Quill")], [FORGET[0], *FORGET[2:]], [FORGET[1]], probes)
     monkeypatch.setattr(drawing, "draw", lambda *_: drawn)
 
     def run(*flags, name="Quill"):

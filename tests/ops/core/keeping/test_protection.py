@@ -75,7 +75,7 @@ def test_new_data_wins_over_a_fact_and_the_others_stay(edited, tmp_path):
 
 
 def test_what_was_forgotten_stays_so_unless_it_is_taught_again(forgetful, tmp_path):
-    before, gentle = probability(forgetful, FORGET), TrainSettings(steps=15, lr=3e-3)
+    before, gentle = probability(forgetful, FORGET[2:]), TrainSettings(steps=15, lr=3e-3)
     free = sft(FORGET[:2], tmp_path / "free", model=forgetful, training=gentle, keeping=FREELY)
     kept = sft(FORGET[:2], tmp_path / "kept", model=forgetful, training=gentle)
     assert probability(kept.output, FORGET[:2]) > 0.8
