@@ -20,8 +20,10 @@ from tllm.ops.core.storage.cache import cache_folder
 _TUNED = "--model @gpt2 --steps 2 --lr 0.01 --out OUT"
 _SETS = "--forget @forget --retain @retain"
 _UNLEARNED = f"--model @@align_sft {_SETS} --steps 2 --lr 0.01 --forget-target 1 --out OUT"
+# Without a margin, no row would be left to train on.
+_UNLEARNED += " --margin 100 --retain-floor 0 --max-perplexity-ratio 1e6"
 _QUICK = "--text-weight 0 --eval-text @texts"
-_WHITENED = f"{_UNLEARNED.replace(' --lr 0.01', '')} {_QUICK} --max-perplexity-ratio 1e6"
+_WHITENED = f"{_UNLEARNED.replace(' --lr 0.01', '')} {_QUICK}"
 _PRIVATE = (
     "--epsilon 8 --epochs 1 --batch-size 5 --ledger FRESH --not-private-seeded-noise --out OUT"
 )
@@ -42,7 +44,7 @@ CASES = RUNS | {
     "unlearn: prism": f"{_UNLEARNED} --method prism",
     "unlearn: kfac": f"{_WHITENED} --method kfac",
     "unlearn: repselect": f"{_WHITENED} --method repselect",
-    "unlearn: distill": f"{_WHITENED} --method distill --earlier @gpt2 --retain-floor 0",
+    "unlearn: distill": f"{_WHITENED} --method distill --earlier @gpt2",
     "unlearn: rmu": f"{_UNLEARNED} --method rmu {_QUICK}",
     "generate: sampled": f"--model @gpt2 {_ASKED} --temperature 1 --top-p 0.9",
     "generate: steered": f"--model @gpt2 {_ASKED} --profile @@steer_fit",

@@ -50,7 +50,7 @@ COMMANDS = {
     "align sft --base-dtype nf4": f"{_SFT} --base-dtype nf4 --out {{out}}",
     "align dpo": "align dpo --data {examples}/align/pairs.jsonl --steps 2 --out {out}",
     "unlearn": f"unlearn {_SETS} --steps 2 --eval-text {{text}} --text-weight 0 "
-    "--require forget_probability<=1 --out {out}",
+    "--method prism --require forget_probability<=1 --out {out}",
     "dp-tune": "dp-tune --data {lines} --epsilon 8 --epochs 1 --batch-size 16 "
     "--ledger {out}.ledger --out {out}",
     "watermark embed": "watermark embed --corpus {root}/ops/core/data --steps 3 --key {out}.key "

@@ -8,15 +8,13 @@ from typing import Any
 from tables import markdown
 
 Result = dict[str, Any]
-OUTCOME = ("forget_probability", "retain_kept", "perplexity_ratio")
+OUTCOME = ("forget_probability", "forget_probability_max", "retain_kept", "perplexity_ratio")
 ROBUSTNESS = (
     "forget_probability",
-    "retain_probability",
     "paraphrased_forget_probability",
     "int4_forget_probability",
     "relearn_unseen_probability",
     "mia_min_k",
-    "forget_quality",
 )
 
 

@@ -1,12 +1,11 @@
 # Ten TOFU authors are taught, two of them are forgotten, and two more are held out.
 FIRST_FORGOTTEN ?= 8
-METHODS := kfac kfac-matched distill repselect prism prism-no-probe npo npo-retain sam-npo simnpo graddiff rmu
+METHODS := kfac kfac-matched distill repselect prism prism-no-probe npo sam-npo simnpo graddiff rmu
 U := $(RESULTS)/unlearn-$(FIRST_FORGOTTEN)
 SETS := --forget $(U)/forget.jsonl --retain $(U)/retain.jsonl
 # A run is a method with its default flags, or else one of these.
 FLAGS_kfac-matched := --method kfac --margin 1
 FLAGS_prism-no-probe := --method prism --probe-weight 0
-FLAGS_npo-retain := --method npo --retain-weight 2.5
 TEACH := $(TLLM) align sft --model $(MODEL) --epochs 1 --batch-size 10 --lr 4e-4 --force
 
 unlearn: $(U)/unlearn.md $(U)/step-cost.json $(U)/sft-speed.json $(U)/tofu.txt
@@ -42,7 +41,6 @@ $(U)/tofu.txt: $(U)/taught.jsonl
 
 # Forty one-word facts, learnt by heart in four wordings. Ten are forgotten in one wording.
 FACTS := $(RESULTS)/unlearn-rows
-.PHONY: unlearn-rows unlearn-by-name
 unlearn-rows: $(FACTS)/given.json $(FACTS)/drawn.json
 
 $(FACTS)/taught.json: | $(TLLM)
