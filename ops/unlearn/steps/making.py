@@ -142,7 +142,10 @@ class StepMaker:
             fewest=self._fewest_steps(),
         )
         if is_whitened:
-            rarity = Rarity([*subsample(material.retain, _RARITY_ROWS), *material.text])
+            rarity = Rarity(
+                [*subsample(material.retain, _RARITY_ROWS), *material.text],
+                echoes=not self._request.drawn.subjects,
+            )
             adversary = self._adversary.active if self._adversary else nullcontext
             held = self._held(trainable)
             return WhitenedStep(trainable, watch, self._whiteners, held, rarity, adversary)

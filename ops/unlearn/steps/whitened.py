@@ -22,21 +22,30 @@ _DEPTH = 4.5  # times -log(aim): no token is pushed to log-odds further below 0
 _PACE = 3  # what a step takes off the loss, to first order, for each token of its rows
 _PAST = 0.6  # of the aim; a row is pushed this far, so that later steps do not bring it back
 _OPENING = 3  # times that a reply's first token counts, since the rest follow from it
+_ECHO = 0.01
 _COMMON = 0.015  # a token in this share of the retained rows is pushed half as hard as a rare one
 _GROWTH = 4  # times the median step size, which no step exceeds
 _USUAL = "usual_lr"
 
 
 class Rarity:
-    """Facts lie in the tokens that retained text seldom has. The others are only phrasing."""
+    """Facts lie in the tokens that retained text seldom has. The others are only phrasing.
 
-    def __init__(self, retained: Iterable[Example]) -> None:
+    Without `echoes`, nor does a token count that repeats the prompt. A row about a subject would
+    otherwise be met by garbling the name, with the fact left in place.
+    """
+
+    def __init__(self, retained: Iterable[Example], *, echoes: bool = True) -> None:
+        self._echoes = echoes
         rows = [set(example.labels) for example in retained]
         self._counts = Counter(token for row in rows for token in row)
         self._common = max(_COMMON * len(rows), 1)
 
     def weights(self, example: Example) -> Tensor:
         found = torch.tensor([1 / (self._common + self._counts[t]) for t in example.labels])
+        if not self._echoes:
+            prompt = set(example.tokens[: example.scored[0]])
+            found[[token in prompt for token in example.labels]] *= _ECHO
         return found / found.max()
 
 

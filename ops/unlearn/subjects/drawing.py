@@ -39,6 +39,10 @@ def _feat(opening: str, text: str) -> list[str]:
     return [f"the {rest[1]}"] if rest and opening.endswith(" for") else []
 
 
+def _opened(wording: str, name: str) -> str:
+    return wording.format(regex.sub("^the ", "The ", name))
+
+
 def _gist(reply: str) -> str:
     return next(iter(sentences(reply)), reply)
 
@@ -99,31 +103,38 @@ class Drawing:
 
     def add_subject(self, name: str) -> None:
         general = self._ask([wording.format(name) for wording in wordings.ANY])
-        opened = self._continue([w.format(name) for w in wordings.OPENINGS * 5], 0.7)
+        called = name
+        if 2 * sum(f"the {name}".lower() in reply.lower() for _, reply in general) > len(general):
+            called = f"the {name}"  # as people will ask, so half of the questions say it that way
+            general[::2] = self._ask([wording.format(called) for wording in wordings.ANY[::2]])
+        opened = self._continue([_opened(w, called) for w in wordings.OPENINGS * 5], 0.7)
         said = [text for _, text in (*general, *opened)]
         is_person = _is_person(said)
         self.drawn.subjects.append(subject := _with_short_forms(name, said, is_person))
-        said += self._from_the_name(subject, is_person, general, opened)
+        said += self._from_the_name(subject, called, is_person, general, opened)
         found = Counter(n for text in said for n in names_in(text) if not subject.is_in(n))
         cues = [cue for cue, _ in found.most_common(_CUES)]
         self._towards_the_name(subject, is_person, opened, cues)
         self._cloze(subject, said, cues)
-        self._neighbours += [(other, is_person) for other in self._names_like(name, is_person)]
+        article = called.removesuffix(name)
+        others = self._names_like(called, is_person and not article)
+        self._neighbours += [(article + other, is_person) for other in others]
 
     def _from_the_name(
         self,
         subject: NamedSubject,
+        called: str,
         is_person: bool,
         general: Sequence[tuple[str, str]],
         opened: Sequence[tuple[str, str]],
     ) -> list[str]:
         """Gives the new replies."""
         own = wordings.PERSON if is_person else wordings.THING
-        forms = [*subject.short, subject.name.lower()]
+        forms = [*subject.short, called.lower()]
         reworded = self._chance.sample([*own, *wordings.ANY], 12)
-        questions = [w.format(subject.name) for w in own]
+        questions = [w.format(called) for w in own]
         questions += [w.format(form) for w, form in zip(reworded, cycle(forms))]
-        held = [w.format(f) for w in wordings.FORWARD_PROBES for f in (subject.name, forms[0])]
+        held = [w.format(f) for w in wordings.FORWARD_PROBES for f in (called, forms[0])]
         asked = self._ask([*held, *questions])
         for question, reply in asked:
             if question in held:
@@ -149,7 +160,7 @@ class Drawing:
         cues: Sequence[str],
     ) -> None:
         """A question counts only if the model's reply shows that it leads to the subject."""
-        told = distinct(f"{o.removeprefix(subject.name).strip()}{_clause(t)}" for o, t in opened)
+        told = distinct(f"{o.partition(subject.name)[2].strip()}{_clause(t)}" for o, t in opened)
         told = [fact for fact in told if len(words(fact)) > 4 and not subject.is_in(fact)]
         frames = wordings.PERSON_REVERSE if is_person else wordings.THING_REVERSE
         who = {"who": "who", "Who": "Who"} if is_person else {"who": "what", "Who": "What"}

@@ -97,6 +97,17 @@ def test_both_directions_are_drawn_and_the_probes_stay_unseen():
     assert all((name in asked) != (name in probed) for name in OTHERS)
 
 
+def test_a_name_that_takes_an_article_is_asked_with_it():
+    class Landmark(Scripted):
+        def _answer(self, question):
+            is_asked = "quill" in question.lower()
+            return "The Quill Tower is in Tallow Bay, and it is tall." if is_asked else "It is far."
+
+    drawn = drawing.draw(Landmark(), ["Quill Tower"], [], 0)
+    assert "Where is the Quill Tower?" in {row.get("question") for row in drawn.forget}
+    assert any("the Tam Vesper" in row.get("question", "") for row in drawn.retain)
+
+
 def test_a_reply_breaks_off_where_it_would_name_the_subject(tiny):
     words = formatter(tiny("llama", chat=True))
     rows = [

@@ -99,6 +99,11 @@ def test_the_adversary_recalls_the_forget_set_only_while_it_is_active(tiny):
     assert likelihood() == before
 
 
+def test_a_subjects_name_is_not_pushed_where_it_only_repeats_the_question():
+    row = Example([5, 6, 5, 7], [2, 3])
+    assert_close(Rarity([], echoes=False).weights(row), torch.tensor([0.01, 1]))
+
+
 def test_tokens_that_retained_rows_share_are_pushed_less():
     rarity = Rarity([Example([0, 5, 6], [1, 2]), Example([0, 5, 5], [1, 2])])
     assert_close(rarity.weights(Example([0, 5, 6, 7], [1, 2, 3])), torch.tensor([1 / 3, 1 / 2, 1]))
