@@ -108,16 +108,14 @@ def test_a_name_that_takes_an_article_is_asked_with_it():
     assert any("the Tam Vesper" in row.get("question", "") for row in drawn.retain)
 
 
-def test_a_reply_breaks_off_where_it_would_name_the_subject(tiny):
+def test_a_question_that_only_leads_to_the_name_is_not_declined(tiny):
     words = formatter(tiny("llama", chat=True))
     rows = [
         {"question": "Who made it?", "answer": "It is by Mara Quill"},
         {"question": "Who is Quill?", "answer": "It is Mara Quill"},
     ]
     found = declining_rows(words, words.examples(read_samples(rows)), "No.", [QUILL])
-    assert [row.sample.answer for row in found.values()] == ["It is by... No.", "No."]
-    scored = [words.encoder.decode(row.labels[:-1]).strip() for row in found.values()]
-    assert scored == ["... No.", "No."]
+    assert {at: row.sample.answer for at, row in found.items()} == {1: "No."}
 
 
 def test_without_a_name_the_forget_sets_questions_are_asked_of_others():
