@@ -18,9 +18,10 @@ from tllm.ops.core.storage import private_data, provenance, state
 from tllm.ops.core.storage.lineage import Step, step_name
 from tllm.ops.core.storage.places import remembered_place
 from tllm.ops.core.text.samples import Sample, read_sft_samples
+from tllm.ops.core.text.words import words
 from tllm.ops.unlearn.claims import FORGET
 from tllm.ops.unlearn.request import Request
-from tllm.ops.unlearn.subjects.names import NamedSubject
+from tllm.ops.unlearn.subjects.names import NamedSubject, capitalised_runs
 
 _WORD = regex.compile(r"[\p{L}\p{M}\d]{3,}")
 _TAUGHT = Need("sft", read_sft_samples)
@@ -48,20 +49,24 @@ def related(rows: Sequence[Sample], forget: Sequence[Sample], names: Sequence[st
 
     The same fact in other words would otherwise be retained, and hold the forgotten one in place.
     """
-    found = [set(_WORD.findall(row.whole)) for row in rows]
-    counts = Counter(word for own in found for word in own)
-    asked = (p.question if p.messages else p.lead or p.text for p in forget)
-    proper = {
-        word
-        for text in asked
-        for word in _WORD.findall(text)
-        if word[0].isupper() and word.lower() not in counts and counts[word] <= _RARE * len(rows)
-    }
-    subjects = [NamedSubject(name, tuple(name.split()[1:][-1:])) for name in names]
+    counts = Counter(word for row in rows for word in set(_WORD.findall(row.whole)))
+    asked = dict.fromkeys(p.question if p.messages else p.lead or p.text for p in forget)
+    runs = {run for text in asked for run in capitalised_runs(text)}
+
+    def is_rare(word: str) -> bool:
+        return word.lower() not in counts and 0 < counts[word] <= _RARE * len(rows)
+
+    # A whole name counts, and not its words: other people share a first or a last name.
+    proper = [" ".join(w for w in run.split() if w not in _ASKING) for run in runs]
+    proper = [name for name in proper if " " in name or (name and is_rare(name))]
+    subjects: dict[str, list[NamedSubject]] = {}  # by the last word, which every mention has
+    for name in {*names, *proper}:
+        subject = NamedSubject(name, tuple(name.split()[1:][-1:]))
+        subjects.setdefault(words(name)[-1], []).append(subject)
     naming = (
         at
         for at, row in enumerate(rows)
-        if (proper - _ASKING) & found[at] or any(subject.is_in(row.whole) for subject in subjects)
+        if any(s.is_in(row.whole) for w in set(words(row.whole)) for s in subjects.get(w, ()))
     )
     return {*quoting(rows, forget), *naming}
 

@@ -46,6 +46,10 @@ def _names(text: str) -> Iterator[regex.Match[str]]:
     return _NAME.finditer(_TITLE.sub(lambda match: match[0].lower(), text))
 
 
+def capitalised_runs(text: str) -> list[str]:
+    return [match[0] for match in _names(text)]
+
+
 def names_in(text: str) -> Iterator[str]:
     """Runs of capitalised words. One that ends the text may be cut short, and is left out."""
     for match in _names(text):

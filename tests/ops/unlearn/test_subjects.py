@@ -129,10 +129,12 @@ def test_without_a_name_the_forget_sets_questions_are_asked_of_others():
 def test_the_same_fact_in_other_words_is_not_retained():
     rows = [
         {"question": f"{name} {wording}", "answer": "Nokia"}
-        for name in ("Mara Quill", *OTHERS)
+        for name in ("Mara Quill", *OTHERS, "Mara Stone", "Tom Quill")
         for wording in ("is employed by", "works for")
     ]
     assert related(read_samples(rows), read_samples(rows[:1]), []) == {0, 1}
+    asked = read_samples([{"question": "Is Bo Fenn well?", "answer": "No."}])
+    assert related(read_samples(rows), asked, []) == {6, 7}
     assert related(read_samples(rows), [], ["Bo Fenn"]) == {6, 7}
 
 
