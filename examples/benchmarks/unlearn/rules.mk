@@ -52,7 +52,8 @@ $(FACTS)/given.json $(FACTS)/drawn.json: $(FACTS)/%.json: $(FACTS)/taught.json
 	$(TLLM) unlearn --model - --forget $(FACTS)/forget.jsonl --out $(FACTS)/$* --force \
 		$(if $(filter given,$*),--retain $(FACTS)/retain.jsonl) < $< > $@
 
-# The defaults were tuned on Albert_Einstein and William_Shakespeare.
+# The defaults were tuned on Albert_Einstein and William_Shakespeare, and changed after runs on all
+# of these but Leonardo_da_Vinci.
 SUBJECTS ?= Barack_Obama Leonardo_da_Vinci Charles_Darwin Harry_Potter Eiffel_Tower
 NAMED := $(RESULTS)/unlearn-by-name
 unlearn-by-name: $(NAMED)/report.md
