@@ -13,7 +13,7 @@ COMMANDS = [
         where each line of the two files is like
           {"question": "Where was Mara Quill born?", "answer": "She was born in Tallow Bay."}
         """,
-        main="about forget retain model out sets reply method",
+        main="about forget retain model out method",
         purpose=Purpose.CORRECT,
     )
 ]
