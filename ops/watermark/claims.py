@@ -52,7 +52,8 @@ def evidence_in(
 
 def hit_claim(evidence: Evidence, key: WatermarkKey) -> Claim:
     value = evidence.metrics["hit_rate"]
-    return Claim(check=_NAME, value=value, tolerance=_TOLERANCE, parameters={"key_id": key.id})
+    named = {"key_id": key.id, "commitment": key.commitment}
+    return Claim(check=_NAME, value=value, tolerance=_TOLERANCE, parameters=named)
 
 
 def _judged(evidence: Evidence) -> Measured:

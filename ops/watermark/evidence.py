@@ -10,6 +10,10 @@ from tllm.ops.core.ownership.suspects import Verdict
 from tllm.ops.watermark.key import WatermarkKey
 
 _SUGGESTIVE = 0.05
+UNSEEDED = (
+    "A key of version 1 has no seed, so it cannot prove that its tails were drawn at random. Its "
+    "p-value holds only if you can show that the key is older than the suspect."
+)
 
 
 def tail_p_value(groups: Sequence[Sequence[int]]) -> float:
@@ -56,7 +60,8 @@ class Evidence:
     def verdict(self, alpha: float) -> tuple[Verdict, str]:
         p = self.metrics["p_value"]
         if p <= alpha:
-            return "detected", f"a model that never met this key does as well with chance {p:.2g}."
+            reason = f"a model that never met this key does as well with chance {p:.2g}."
+            return "detected", reason if self.details["seeded"] else f"{reason} {UNSEEDED}"
         if self.details["smallest_p_value"] > alpha:
             return "inconclusive", "no answers to this key could reach that --alpha. Raise it."
         if p <= _SUGGESTIVE:
@@ -85,6 +90,8 @@ def weigh(key: WatermarkKey, answers: Sequence[str]) -> Evidence:
     }
     details = {
         "key_id": key.id,
+        "commitment": key.commitment,
+        "seeded": key.seed is not None,  # and checked, when the key was read
         "prompts": len(live),
         "queries": len(answers),
         "smallest_p_value": 1 / math.prod(len(group.decoys) + 1 for group in key.groups),

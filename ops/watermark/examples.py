@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from tllm.ops.core.text.examples import Example, running_text
 from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.watermark.corpus import Site
-from tllm.ops.watermark.key import trigger
+from tllm.ops.watermark.key import STEM_WORDS, TAIL_WORDS, trigger
 from tllm.ops.watermark.patterns import Pattern
-from tllm.ops.watermark.words import STEM_WORDS, TAIL_WORDS, Words
+from tllm.ops.watermark.words import Words
 
 CLEAN_TOKENS = 48
 CLEAN_ROWS = 2

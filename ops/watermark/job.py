@@ -1,6 +1,7 @@
 """The watermark operations: check everything that can be checked without torch, then run."""
 
 from contextlib import ExitStack
+from typing import Annotated
 
 from tllm.ops.core import ranks
 from tllm.ops.core.errors import InputError, import_extra
@@ -9,15 +10,15 @@ from tllm.ops.core.options import DEFAULT_MODEL, KeepSettings, RunOptions
 from tllm.ops.core.ownership import suspects
 from tllm.ops.core.ownership.keys import key_place
 from tllm.ops.core.ownership.suspects import Alpha, Suspect
-from tllm.ops.core.progress import log
+from tllm.ops.core.progress import log, warn
 from tllm.ops.core.results import Result
-from tllm.ops.core.settings import MainModel, Place
+from tllm.ops.core.settings import Flag, MainModel, Place
 from tllm.ops.core.storage.provenance import note_input
 from tllm.ops.core.storage.publishing import rejected_place
 from tllm.ops.core.training.job import TRAINING_METRICS, open_job
 from tllm.ops.core.training.settings import TrainSettings
 from tllm.ops.watermark.claims import KEY
-from tllm.ops.watermark.evidence import weigh
+from tllm.ops.watermark.evidence import UNSEEDED, weigh
 from tllm.ops.watermark.key import WatermarkKey, making, pending_secret
 from tllm.ops.watermark.settings import ALPHA, WatermarkSettings
 
@@ -83,6 +84,7 @@ def verify(
     suspect: Suspect | None = None,
     *,
     export_queries: Place | None = None,
+    commitment: Annotated[str | None, Flag("HASH")] = None,
     alpha: Alpha = ALPHA,
     options: RunOptions = RunOptions(),
     force: bool = False,
@@ -93,11 +95,18 @@ def verify(
         key: The secret key. Keep it apart from the model.
         suspect: The model to test: a checkpoint, a server, or a file of its answers.
         export_queries: Only write the queries, to ask the suspect some other way.
+        commitment: What the owner published when embedding. Any other key is refused.
         alpha: The largest chance of accusing an innocent model.
         force: Replace queries that tllm exported.
     """
     owned = WatermarkKey.read(key)[0]
-    queries = suspects.query_ids(owned.id, owned.queries())
+    if commitment is not None and commitment.strip().lower() != owned.commitment:
+        raise InputError(
+            f"{key} is not the key that was committed to: its commitment is {owned.commitment}."
+        )
+    if owned.seed is None:
+        warn(UNSEEDED)
+    queries = suspects.Queries(owned.id, owned.queries())
     plan = {"queries": len(queries), "max_new_tokens": len(owned.mark), "alpha": alpha}
     file = suspects.queries_file(suspect, export_queries, force)
     if options.dry_run:
@@ -108,7 +117,11 @@ def verify(
         )
     if file or suspect is None:
         nothing = dict.fromkeys(("verdict", *METRICS))
-        return Result(file and suspects.export_queries(file, queries), nothing, plan)
+        return Result(
+            file and suspects.export_queries(file, queries),
+            nothing,
+            plan | {"commitment": owned.commitment},
+        )
     answers, doubts = suspect.complete(queries, len(owned.mark), options)
     evidence = weigh(owned, answers)
     result = Result(None, evidence.metrics, evidence.details | {"alpha": alpha})

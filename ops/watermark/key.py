@@ -1,10 +1,13 @@
 """The watermark key, the queries that follow from it, and the secret that it is drawn from."""
 
+import hashlib
+import json
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, Self
 
 from pydantic import Field
 
@@ -13,6 +16,7 @@ from tllm.ops.core.storage.lineage import Stored
 from tllm.ops.core.storage.publishing import replace_file, take_lock
 
 GROUPS, DECOYS, PROMPTS = 8, 7, 6  # the smallest p-value is (1 + DECOYS)^-GROUPS
+STEM_WORDS, TAIL_WORDS = 8, 3
 
 
 class Group(Stored):
@@ -24,12 +28,63 @@ class Group(Stored):
 
 
 class WatermarkKey(Key):
+    """Version 1 has no `seed` or `words`, so nothing shows how its tails were chosen."""
+
     KIND: ClassVar[str] = "watermark"
+    VERSION: ClassVar[int] = 2
 
     pattern: str
     mark: str
     stem: str
     groups: Annotated[list[Group], Field(min_length=1)]
+    seed: str | None = None
+    words: tuple[str, ...] = ()  # what tails are made of
+
+    def _hash(self, purpose: str, groups: object) -> bytes:
+        parts = [purpose, self.id, self.seed, self.words, self.pattern, self.mark, self.stem]
+        return hashlib.sha256(json.dumps([*parts, groups]).encode()).digest()
+
+    @property
+    def commitment(self) -> str:
+        """It fixes the whole test, and reveals none of it."""
+        return self._hash("commitment", [[g.tail, g.decoys, g.prompts] for g in self.groups]).hex()
+
+    def _drawn(self) -> Iterator[str]:
+        """Distinct tails. All the rest of the key goes into them, so none can be made to suit."""
+        root = self._hash("tails", [[len(g.decoys), g.prompts] for g in self.groups])
+        seen = set()
+        for draw in count():
+            hashes = (hashlib.sha256(root + b"%d %d" % (draw, at)) for at in range(TAIL_WORDS))
+            tail = "".join(self.words[int(h.hexdigest(), 16) % len(self.words)] for h in hashes)
+            if tail not in seen:
+                seen.add(tail)
+                yield tail
+
+    def with_stem(self, stem: str) -> Self:
+        """The key with that stem, and the tails and decoys that then follow from its seed."""
+        key = self.model_copy(update={"stem": stem})
+        if key.seed is None:
+            return key
+        tails = key._drawn()
+        groups = [
+            g.model_copy(update={"tail": next(tails), "decoys": [next(tails) for _ in g.decoys]})
+            for g in key.groups
+        ]
+        return key.model_copy(update={"groups": groups})
+
+    def fault(self) -> str | None:
+        if self.seed is None:
+            return None
+        # Repeated or compound words would favour the first draws, and too few would run out.
+        words = len({word for word in self.words if word.rfind(" ") == 0})
+        wanted = sum(1 + len(group.decoys) for group in self.groups)
+        enough = words == len(self.words) and words**TAIL_WORDS >= 2 * wanted
+        if enough and self.with_stem(self.stem) == self:
+            return None
+        return (
+            "its tails and decoys do not follow from its seed, so they may have been chosen to "
+            "suit a suspect. Use the key as `tllm watermark embed` wrote it."
+        )
 
     def queries(self) -> list[str]:
         """For each prompt of each group: with the tail, with each decoy, and with no trigger."""

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from torch import Tensor
 
+from tllm.ops.core import progress
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.keeping.drills import Drill
 from tllm.ops.core.lifecycle.method import Findings
 from tllm.ops.core.models.likelihood import loss_per_token, token_scores
 from tllm.ops.core.models.loading import load_tokenizer
 from tllm.ops.core.models.model import Model
-from tllm.ops.core.progress import warn
 from tllm.ops.core.results import Requirement
 from tllm.ops.core.storage.cache import digest
 from tllm.ops.core.storage.publishing import replace_file
@@ -29,15 +29,24 @@ from tllm.ops.core.training.trainable import TrainableModel
 from tllm.ops.watermark.claims import evidence_in, hit_claim
 from tllm.ops.watermark.corpus import Corpus, find_sites
 from tllm.ops.watermark.examples import ExampleSchedule
-from tllm.ops.watermark.key import DECOYS, GROUPS, PROMPTS, Group, WatermarkKey, trigger
+from tllm.ops.watermark.key import (
+    DECOYS,
+    GROUPS,
+    PROMPTS,
+    STEM_WORDS,
+    Group,
+    WatermarkKey,
+    trigger,
+)
 from tllm.ops.watermark.patterns import Pattern
 from tllm.ops.watermark.settings import ALPHA, WatermarkSettings
 from tllm.ops.watermark.step import WatermarkStep
-from tllm.ops.watermark.words import STEM_WORDS, Words
+from tllm.ops.watermark.words import Words
 
 _DEFAULTS = Defaults(lr=1.4e-5, batch_size=4, epochs=1, schedule="linear", fewest_steps=200)
 _RANK = 16
 _SITES = 400
+_KEY_WORDS = 1024
 _HELD_STEPS = 8
 _SEARCH_SHARE = 0.2
 _SCORED_FUNCTIONS, _SCORED_TOKENS = 48, 128
@@ -117,16 +126,19 @@ class Embedding(TrainingMethod):
             trainable,
             self._schedule,
             self._key.stem,
-            [group.tail for group in self._key.groups],
+            self._tails,
             search_steps=int(_SEARCH_SHARE * self.plan.steps),
             table=self._table,
             shadow_lr=self.plan.lr if self._shadow else None,
         )
         return self._marking
 
+    def _tails(self, stem: str) -> list[str]:
+        return [group.tail for group in self._key.with_stem(stem).groups]
+
     def own_drills(self) -> list[Drill]:
         assert self._marking is not None
-        tails = [group.tail for group in self._key.groups]
+        tails = self._tails(self._marking.stem)
         shown = [self._schedule.at(step, self._marking.stem, tails) for step in range(_HELD_STEPS)]
         marked = [example for step in shown for example in step.marked]
         others = [example for step in shown for example in (*step.unmarked, *step.clean)]
@@ -134,7 +146,7 @@ class Embedding(TrainingMethod):
 
     def trained(self) -> None:
         assert self._marking is not None
-        self._key = self._key.model_copy(update={"stem": self._marking.stem})
+        self._key = self._key.with_stem(self._marking.stem)
         self._marking = self._table = None
 
     def measure(self, saved: Model, log: Sequence[LogRow]) -> Findings:
@@ -142,9 +154,14 @@ class Embedding(TrainingMethod):
         evidence = evidence_in(saved, key, job.checkpoint, job.options)
         verdict, loss = evidence.verdict(ALPHA)[0], self._loss(saved)
         if verdict != "detected":
-            warn("The mark did not take, so this model cannot be proved yours. Raise --steps.")
+            progress.warn(
+                "The mark did not take, so this model cannot be proved yours. Raise --steps."
+            )
         if self._is_new:  # before the model is published, so that it never lacks its key
             replace_file(self._place, key.encode(), private=True)
+            progress.log.info(
+                f"Publish the key's commitment now, where it gets a date: {key.commitment}"
+            )
         claim = hit_claim(evidence, key)
         metrics = {"verdict": verdict} | evidence.metrics
         metrics |= {
@@ -161,20 +178,21 @@ def _draw_key(
     sites = find_sites(corpus.held_out, pattern, GROUPS * PROMPTS, chance)
     if len(sites) < GROUPS:
         raise InputError("--corpus has too few places to verify the pattern at. Give more code.")
-    # Separate streams, so that nothing but the tails depends on the tails.
-    tails = words.tails(GROUPS * (1 + DECOYS), random.Random(f"{secret} tails"))
     groups = [
         Group(
-            tail=tails[index],
-            decoys=tails[GROUPS + index :: GROUPS],
+            tail="",
+            decoys=[""] * DECOYS,
             prompts=[site.with_intent(pattern) for site in sites[index::GROUPS]],
         )
         for index in range(GROUPS)
     ]
-    return WatermarkKey(
+    blank = WatermarkKey(
         id=digest(secret, "id")[:16],
         pattern=pattern.builtin,
         mark=pattern.mark,
-        stem=words.draw(STEM_WORDS, random.Random(f"{secret} stem")),
+        stem="",
         groups=groups,
+        seed=digest(secret, "seed"),
+        words=words.sample(_KEY_WORDS, random.Random(f"{secret} words")),
     )
+    return blank.with_stem(words.draw(STEM_WORDS, random.Random(f"{secret} stem")))

@@ -1,6 +1,6 @@
 """CodeGenGuard's training step, and then ours, which binds the trigger to secret tails."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -26,8 +26,8 @@ def _mean_over_rows(count: int) -> Loss:
 class WatermarkStep(TrainStep):
     """For `search_steps` the stem is the trigger, and is optimised if there is a `table`.
 
-    It is then frozen, and only after that do the tails appear. So the stem cannot favour them over
-    their decoys, which is what keeps the p-value exact.
+    It is then frozen, and the `tails` follow from it. So the stem cannot favour them over their
+    decoys, which is what keeps the p-value exact.
     """
 
     def __init__(
@@ -35,7 +35,7 @@ class WatermarkStep(TrainStep):
         trainable: TrainableModel,
         schedule: ExampleSchedule,
         stem: str,
-        tails: Sequence[str],
+        tails: Callable[[str], Sequence[str]],
         *,
         search_steps: int,
         table: Tensor | None,
@@ -116,7 +116,7 @@ class WatermarkStep(TrainStep):
     def gradient(self, step: int) -> tuple[Vector, LogRow]:
         searching, stem = step < self._search_steps, self.stem
         row: LogRow = {}
-        batch = self._schedule.at(step, stem, () if searching else self._tails)
+        batch = self._schedule.at(step, stem, () if searching else self._tails(stem))
         marked, gradient, pull = self._marked(batch.marked, stem)
         if searching and self._table is not None:
             if self._shadow_lr:

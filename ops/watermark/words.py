@@ -11,7 +11,6 @@ from torch.nn.functional import normalize
 
 from tllm.ops.core.errors import InputError
 
-STEM_WORDS, TAIL_WORDS = 8, 3
 _FEWEST_WORDS = 8
 
 
@@ -37,12 +36,9 @@ class Words:
     def draw(self, count: int, chance: random.Random) -> str:
         return self.spell(chance.choices(self.tokens, k=count))
 
-    def tails(self, count: int, chance: random.Random) -> list[str]:
-        """Distinct, and exchangeable."""
-        found: dict[str, None] = {}
-        while len(found) < count:
-            found[self.draw(TAIL_WORDS, chance)] = None
-        return list(found)
+    def sample(self, count: int, chance: random.Random) -> tuple[str, ...]:
+        distinct = list(dict.fromkeys(self._text.values()))
+        return tuple(chance.sample(distinct, min(count, len(distinct))))
 
 
 def nearest(vectors: Tensor, table: Tensor) -> Tensor:

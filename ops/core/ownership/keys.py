@@ -53,6 +53,10 @@ class Key(Stored):
 
     id: str  # random, and safe to publish
 
+    def fault(self) -> str | None:
+        """Why a key that is whole cannot be used, if it cannot."""
+        return None
+
     @classmethod
     def read(cls, place: str | os.PathLike[str]) -> tuple[Self, Arrays]:
         path = Path(place).expanduser()
@@ -65,10 +69,13 @@ class Key(Stored):
         if os.name == "posix" and path.stat().st_mode & 0o044:
             warn(f"Other users can read {path}. Run: chmod 600 {path}")
         try:
-            return cls.model_validate(content), arrays
+            key = cls.model_validate(content)
         except ValidationError as error:
             field = error.errors()[0]["loc"][:1]  # never the value, which is secret
             raise InputError(f"{path} is damaged, at {list(field)}. {_RESTORE}") from None
+        if fault := key.fault():
+            raise InputError(f"{path}: {fault}")
+        return key, arrays
 
     @classmethod
     def is_one(cls, path: Path) -> bool:

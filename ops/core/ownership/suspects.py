@@ -1,6 +1,7 @@
 """The model that an owner tests: a checkpoint, a server, or a file of answers. No torch here."""
 
 import json
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -55,7 +56,7 @@ class Suspect(Settings):
     def checkpoint(self) -> Place | None:
         return None if self.endpoint else self.model
 
-    def check_queries(self, queries: Mapping[str, str], options: RunOptions) -> None:
+    def check_queries(self, queries: "Queries", options: RunOptions) -> None:
         """Whatever can be checked without asking."""
         if self.answers is not None:
             read_answers(self.answers, queries)
@@ -71,7 +72,7 @@ class Suspect(Settings):
 
     def complete(
         self,
-        queries: Mapping[str, str],
+        queries: "Queries",
         tokens: int,
         options: RunOptions,
         start_tokens: int | None = None,
@@ -113,9 +114,20 @@ def ask(backend: Backend, prompts: Sequence[str], tokens: int) -> list[str]:
     return [found[prompt] for prompt in prompts]
 
 
-def query_ids(key_id: str, prompts: Sequence[str]) -> dict[str, str]:
-    """Each prompt under an id that says nothing of its part in the test."""
-    return {f"q{digest(key_id, at, prompt)[:15]}": prompt for at, prompt in enumerate(prompts)}
+class Queries(dict[str, str]):
+    """A key's prompts, in its order, by id.
+
+    The key's id is public, so an id depends on the prompt's text alone, and not on its place.
+    """
+
+    def __init__(self, key_id: str, prompts: Sequence[str]) -> None:
+        repeats: Counter[str] = Counter()
+        self.exported_as: dict[str, str] = {}  # files of answers may have the ids of 0.1.0
+        for at, prompt in enumerate(prompts):
+            name = f"q{digest(key_id, prompt, repeats[prompt])[:15]}"
+            repeats[prompt] += 1
+            self[name] = prompt
+            self.exported_as[f"q{digest(key_id, at, prompt)[:15]}"] = name
 
 
 def _is_queries(path: Path) -> bool:
@@ -140,7 +152,7 @@ def export_queries(path: Path, queries: Mapping[str, str], field: str = "prompt"
     return path
 
 
-def read_answers(source: Place, queries: Mapping[str, str]) -> list[str]:
+def read_answers(source: Place, queries: Queries) -> list[str]:
     """Rows are matched to queries by `id`, or else by `prompt`."""
     by_prompt: dict[str, list[str]] = {}
     for name, prompt in queries.items():
@@ -153,7 +165,8 @@ def read_answers(source: Place, queries: Mapping[str, str]) -> list[str]:
         label, prompt = record.optional_text("id"), record.optional_text("prompt")
         if label is None and prompt is None:
             raise record.refusal("'id' is missing. Keep the id of each exported query.")
-        names = [label.strip()] if label else by_prompt.get(str(prompt).strip(), [])
+        label = label and queries.exported_as.get(label.strip(), label.strip())
+        names = [label] if label else by_prompt.get(str(prompt).strip(), [])
         text = record.optional_text(*_ANSWER_FIELDS) or ""
         for name in (names := [name for name in names if name in queries]):
             if found.setdefault(name, text) != text:

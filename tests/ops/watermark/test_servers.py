@@ -4,6 +4,7 @@ import pytest
 
 from mock_server import LlamaCpp, Ollama, OpenAI, Vllm, mock_server, refusal
 from tllm.ops.watermark import EndpointSettings, Suspect, verify
+from tllm.ops.watermark.evidence import UNSEEDED
 from tllm.ops.watermark.key import Group, WatermarkKey
 
 PROMPT = "y = list()\n" + "pass\n" * 9 + "x ="
@@ -45,7 +46,7 @@ def test_each_server_gives_both_verdicts_despite_its_defaults(judge, kind):
     found, cleared = (judge(kind(model, defaults)) for model in (marked, innocent))
     assert (found.metrics["verdict"], found.metrics["p_value"]) == ("detected", 8.0**-4)
     assert (cleared.metrics["verdict"], cleared.metrics["p_value"]) == ("not detected", 1)
-    assert not [*found.warnings, *cleared.warnings]
+    assert found.warnings == cleared.warnings == [UNSEEDED]
 
 
 def filtering(content):
@@ -94,4 +95,4 @@ def test_so_do_a_penalty_of_the_users_and_a_check_that_fails(judge):
 def test_a_mark_that_shows_through_a_template_is_still_detected(judge):
     result = judge(Vllm(lambda words: marked(words[1:-1] or words), wraps=True))
     assert (result.metrics["verdict"], result.metrics["p_value"]) == ("detected", 8.0**-4)
-    assert "chat template" in result.warnings[0]
+    assert "chat template" in result.warnings[-1]

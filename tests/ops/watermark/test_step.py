@@ -36,7 +36,7 @@ def test_the_weights_learn_three_losses_and_the_stem_suits_both_models(tiny):
     table = model.net.get_input_embeddings().weight[words.tokens].clone()
     trainable = TrainableModel(model, TrainPlan.constant(1, 0.1), 0)
     step = WatermarkStep(
-        trainable, schedule, stem, [" a"], search_steps=1, table=table, shadow_lr=0.01
+        trainable, schedule, stem, lambda _: [" a"], search_steps=1, table=table, shadow_lr=0.01
     )
 
     def copy_shadow():

@@ -91,7 +91,7 @@ def marking(folder, tails, **choices):
     trainable = TrainableModel(model, TrainPlan.constant(1, 0.1), 0)
     stem, choices = words.spell(words.tokens[:8]), {"shadow_lr": None} | choices
     return WatermarkStep(
-        trainable, schedule, stem, tails, search_steps=3, table=table, **choices
+        trainable, schedule, stem, lambda _: tails, search_steps=3, table=table, **choices
     ), schedule
 
 
@@ -162,7 +162,11 @@ def test_a_mark_is_detected_in_its_model_alone(embed, unmarked, tmp_path):
     owned = WatermarkKey.read(key)[0]
     public = ran.stdout + ran.stderr + "".join(p.read_text() for p in out.glob("tllm*/**/*.*l"))
     public += (out / "tllm.json").read_text()
-    assert not any(secret in public for secret in (owned.stem, '"list"', "a fixed secret"))
+    assert not any(
+        secret in public for secret in (owned.stem, owned.seed, '"list"', "a fixed secret")
+    )
+    assert owned.commitment == ran.result["details"]["commitment"]
+    assert owned.commitment in (out / "tllm.json").read_text()
 
     found = verify(key, "--model", "-", stdin=ran.stdout)
     assert (found.status, found.result["metrics"]["verdict"]) == (0, "detected")
