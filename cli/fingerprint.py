@@ -7,8 +7,15 @@ COMMANDS = [
         "fingerprint",
         None,
         summary="Recognise a model, or compare models.",
-        example="tllm fingerprint verify --key m1.key --model suspect",
+        example="tllm fingerprint weights --model mine --suspect theirs",
         purpose=Purpose.PROVE,
+    ),
+    Command(
+        "fingerprint weights",
+        "tllm.ops.fingerprint:weights",
+        summary="Test from the weights whether a model descends from yours. Exits with 3 if not.",
+        example="tllm fingerprint weights --model mine --suspect theirs --plot evidence.png",
+        main="model suspect base plot",
     ),
     Command(
         "fingerprint create",

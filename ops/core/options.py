@@ -24,7 +24,7 @@ class RunOptions(Settings):
     """Where and how an operation runs."""
 
     base: Annotated[str | None, Flag("MODEL")] = None
-    """The base of a patch or an adapter."""
+    """The base of a patch or an adapter, or in `fingerprint` of any fine-tune."""
     seed: Annotated[int, Field(ge=0, le=2**32)] = 0
     """Seed for every random choice."""
     device: str = "auto"

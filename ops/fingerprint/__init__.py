@@ -5,6 +5,7 @@ from tllm.ops.core.options import RunOptions
 from tllm.ops.core.ownership.suspects import Suspect
 from tllm.ops.core.results import Result
 from tllm.ops.fingerprint.comparing import similarity
+from tllm.ops.fingerprint.descent.job import weights
 from tllm.ops.fingerprint.job import create, verify
 from tllm.ops.fingerprint.retesting import transfer
 from tllm.ops.fingerprint.settings import FingerprintSettings
@@ -19,4 +20,5 @@ __all__ = [
     "similarity",
     "transfer",
     "verify",
+    "weights",
 ]

@@ -8,7 +8,8 @@ from tllm.ops.core.lifecycle.checks import Case, KeyNeed, Measured, check
 from tllm.ops.core.ownership.keys import Arrays
 from tllm.ops.core.settings import Place
 from tllm.ops.core.storage.lineage import Claim
-from tllm.ops.fingerprint.key import FingerprintKey, judge
+from tllm.ops.fingerprint.bases import with_known_base
+from tllm.ops.fingerprint.key import FingerprintKey
 from tllm.ops.fingerprint.settings import ALPHA
 
 if TYPE_CHECKING:
@@ -43,7 +44,8 @@ def _score(model: "Model", case: Case) -> Measured:
     from tllm.ops.fingerprint.verifying import score_probe
 
     key, arrays = case.given
+    key = with_known_base(key, case.source.folder)
     score = score_probe(key, arrays, CausalProbe(model, key.names), "scores")
-    _, verdict, reason = judge(score, key.calibration["scores"], ALPHA)
+    _, verdict, reason = key.verdict(score, "scores", ALPHA)
     note, unsure = f"{verdict}: {reason}".rstrip("."), verdict == "inconclusive"
     return Measured(score, note, verdict == "detected", unsure=unsure)

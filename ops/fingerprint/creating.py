@@ -17,20 +17,12 @@ from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.fingerprint import inputs
 from tllm.ops.fingerprint.key import ACCESSES, Access, FingerprintKey
 from tllm.ops.fingerprint.probes import ImageProbe, ModelProbe, Outputs, load_probe
-from tllm.ops.fingerprint.settings import FingerprintSettings, Kind
-from tllm.ops.fingerprint.subjects import ModelSource
+from tllm.ops.fingerprint.settings import FingerprintSettings, Kind, Method
+from tllm.ops.fingerprint.subjects import ModelSource, Population
 from tllm.ops.fingerprint.variants import VARIANTS, variants
 from tllm.ops.fingerprint.verifiers import Verifier, answer_features, fit
 
 _VARIED_NEGATIVES = 3  # more real models teach more than their variants would
-
-
-@dataclass(frozen=True)
-class Population:
-    protected: ModelSource
-    snapshots: list[ModelSource]
-    fitting: list[ModelSource]
-    calibrating: list[ModelSource]
 
 
 @dataclass(frozen=True)
@@ -118,11 +110,22 @@ def score_of(
     return verifier.score(features(probe.outputs(asked), access, kind))
 
 
+def _floor(own: float, siblings: Sequence[float], method: Method) -> float:
+    """Halfway from the protected model to the best that an innocent one is expected to score.
+
+    Verifiers that were fitted on siblings answer at random for an unrelated model. LiteGuard's
+    then average a half, and MetaV's only one may say anything.
+    """
+    if method == "metav":
+        return 1.0
+    return (own + max([0.5 * (method == "liteguard"), *siblings])) / 2
+
+
 @torch.no_grad()
 def create_key(
     models: Population, corpus: Sequence[str], settings: FingerprintSettings, options: RunOptions
 ) -> Created:
-    creator, verifiers, metrics = _Creator(models, settings, options), {}, {}
+    creator, verifiers, own = _Creator(models, settings, options), {}, {}
     queries, *sides = creator.pool(corpus)
     for access in ACCESSES:
         ours, theirs = (
@@ -133,8 +136,8 @@ def create_key(
             settings.method, ours, theirs, settings.queries, settings.steps, options.seed
         )
         verifiers[access] = verifier
-        name = "score" if access == "scores" else "answers_score"
-        metrics[name] = verifier.score(ours[0, verifier.chosen])
+        own[access] = verifier.score(ours[0, verifier.chosen])
+    calibration = creator.calibration(queries, verifiers)
     causal = models.protected.checkpoint
     key = FingerprintKey(
         id=secrets.token_hex(8),
@@ -143,10 +146,14 @@ def create_key(
         weights=models.protected.weights_hash,
         names=creator.names,
         prompts=[] if isinstance(queries, Tensor) else queries,
-        calibration=creator.calibration(queries, verifiers),
+        calibration=calibration,
         start_tokens=len(Encoder(load_tokenizer(causal)).start) if causal else 0,
+        unlike=len(models.unlike),
+        base=models.base,
+        floors={a: _floor(own[a], calibration[a], settings.method) for a in own if models.base},
     )
     tensors = {f"{a}.{name}": t for a, v in verifiers.items() for name, t in v.tensors().items()}
     tensors |= {"images": inputs.in_bytes(queries)} if isinstance(queries, Tensor) else {}
+    metrics = {"score": own["scores"], "answers_score": own["answers"]}
     metrics |= {"positives": len(sides[0]), "negatives": len(sides[1])}
     return Created(key, {name: tensor.numpy() for name, tensor in tensors.items()}, metrics)

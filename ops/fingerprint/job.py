@@ -1,11 +1,11 @@
 """The fingerprint operations: check everything that can be checked without torch, then run."""
 
 import io
-import random
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated
 
+from tllm.ops.core.checkpoints.files import find_model
 from tllm.ops.core.data.records import read_texts
 from tllm.ops.core.errors import InputError, import_extra
 from tllm.ops.core.lifecycle.memory import Footprint, estimate
@@ -20,9 +20,16 @@ from tllm.ops.core.progress import log, warn
 from tllm.ops.core.results import Result
 from tllm.ops.core.settings import DataFile, Flag, MainModel, Place
 from tllm.ops.core.storage.publishing import OutputFile, replace_file
-from tllm.ops.fingerprint.key import ANSWER_TOKENS, Access, FingerprintKey, judge, models_needed
+from tllm.ops.fingerprint.bases import find_base, is_overlay, with_known_base
+from tllm.ops.fingerprint.key import ANSWER_TOKENS, UNCHECKED, Access, FingerprintKey, models_needed
 from tllm.ops.fingerprint.settings import ALPHA, FingerprintSettings
-from tllm.ops.fingerprint.subjects import ModelSource, check_independent, open_all, open_subject
+from tllm.ops.fingerprint.subjects import (
+    ModelSource,
+    check_independent,
+    open_all,
+    open_subject,
+    split,
+)
 
 _CREATED = (
     "score",
@@ -35,18 +42,13 @@ _CREATED = (
 _VERIFIED = ("p_value", "score")
 
 
-def _split(
-    others: list[ModelSource], fit: int | None, seed: int
-) -> tuple[list[ModelSource], list[ModelSource]]:
-    """Models to fit on, and models to calibrate on. A p-value comes first, if one is in reach."""
-    if fit is not None:
-        if fit > len(others):
-            raise InputError(f"--fit {fit} is more than the {len(others)} independent model(s).")
-        return others[:fit], others[fit:]
-    spare = len(others) - models_needed(ALPHA)
-    count = max(min(spare, len(others) // 4) if spare > 0 else len(others) // 2, 1)
-    shuffled = random.Random(seed).sample(others, len(others))
-    return shuffled[:count], shuffled[count:]
+def _warn_if_short(calibrating: int, base: str | None) -> None:
+    if (short := models_needed(ALPHA) - calibrating) > 0:
+        wanted = f"fine-tune(s) of {base}, as yours is one" if base else "independent model(s)"
+        warn(
+            f"Verdicts at --alpha {ALPHA} need {short} more {wanted}. Until then this key gives a "
+            "score, and says inconclusive. `tllm fingerprint weights` needs no other models."
+        )
 
 
 @operation("fingerprint create", _CREATED)
@@ -57,6 +59,7 @@ def create(
     model: MainModel = DEFAULT_MODEL,
     copies: Annotated[Sequence[Place], Flag("MODEL", name="copy")] = (),
     corpus: DataFile | None = None,
+    from_scratch: bool = False,
     settings: FingerprintSettings = FingerprintSettings(),
     options: RunOptions = RunOptions(),
     force: bool = False,
@@ -68,6 +71,7 @@ def create(
         independent: An unrelated model, or a folder of them.
         copies: A snapshot or known copy of your model.
         corpus: Text whose words make the strings.
+        from_scratch: Whatever your model came from is yours too, and nobody else has it.
         force: Replace a fingerprint key.
     """
     file = OutputFile(key_place(key), force, FingerprintKey.is_one, "--key")
@@ -75,32 +79,47 @@ def create(
     if not independent:
         raise InputError("Give at least one --independent model, unrelated to yours.")
     texts = [] if corpus is None else read_texts(corpus)
-    protected, others = open_subject(model, options.base), open_all(independent)
+    protected = open_subject(model, options.base if is_overlay(find_model(model)) else None)
+    others = open_all(independent)
+    known = [other.files for other in others]
+    base = find_base(protected.files, options.base, known, from_scratch=from_scratch)
     own = [*protected.snapshots, *open_all(copies)]
     key_place(key, [subject.folder for subject in (protected, *own, *others)])
     for subject in (*own, *others, *(s for other in others for s in other.snapshots)):
         subject.check_like(protected.kind, protected.labels)
     check_independent(protected, others)
-    fitting, calibrating = _split(others, settings.fit, options.seed)
-    if (short := models_needed(ALPHA) - len(calibrating)) > 0:
-        warn(
-            f"Verdicts at --alpha {ALPHA} need {short} more independent model(s). Until then "
-            "this key gives a score, and says inconclusive."
+    if (settings.fit or 0) > len(others):
+        raise InputError(
+            f"--fit {settings.fit} is more than the {len(others)} independent model(s)."
         )
+    fitting = others[: settings.fit] if settings.fit else split(others, options.seed)[0]
     details: dict[str, object] = {
         "kind": protected.kind,
         "queries_by": "gradient descent" if protected.kind == "image-classifier" else "selection",
         "fitted_on": [subject.name for subject in fitting],
+        "base": base and base.name,
     }
     if settings.method == "distance" or (settings.method == "metav" and not _images(protected)):
         details["queries_by"] = "chance"
     if options.dry_run:
+        _warn_if_short(len(others) - len(fitting), base and base.name)
         varies = settings.snapshots and settings.method != "distance"
         return planned(**details, **_memory([protected, *others], options, varies=varies))
-    from tllm.ops.fingerprint.creating import Population, create_key  # torch is slow to import
+    from tllm.ops.fingerprint.creating import create_key  # torch is slow to import
+    from tllm.ops.fingerprint.peers import arrange
 
-    made = create_key(Population(protected, own, fitting, calibrating), texts, settings, options)
-    scores = dict(zip((s.name for s in calibrating), made.key.calibration["scores"], strict=True))
+    models = arrange(
+        protected, own, others, base=base, fit=settings.fit, corpus=texts, options=options
+    )
+    made = create_key(models, texts, settings, options)
+    if unlike := [model.name for model in models.unlike]:
+        warn(
+            f"{len(unlike)} model(s), such as {unlike[0]}, do not behave like peers of "
+            "yours, and were left out of the calibration. Give models of like size and training."
+        )
+    _warn_if_short(len(models.calibrating), models.base)
+    names = (model.name for model in models.calibrating)
+    scores = dict(zip(names, made.key.calibration["scores"], strict=True))
     if high := [name for name, score in scores.items() if score >= made.metrics["score"]]:
         warn(f"{high[0]} scores as high as your model. Is it truly independent?")
     metrics = made.metrics | {
@@ -108,6 +127,9 @@ def create(
         "smallest_p_value": 1 / (len(scores) + 1),
     }
     details |= {
+        "fitted_on": [subject.name for subject in models.fitting],
+        "base": models.base,
+        "left_out": unlike,
         "key_id": made.key.id,
         "highest_independent_score": max(scores.values(), default=None),
     }
@@ -166,6 +188,8 @@ def verify(
         force: Replace queries that tllm exported.
     """
     owned, arrays = FingerprintKey.read(key)
+    if owned.unlike is None:
+        warn(UNCHECKED)
     file = suspects.queries_file(suspect, export_queries, force)
     subject = None
     if suspect and suspect.checkpoint is not None:
@@ -178,7 +202,7 @@ def verify(
     access = access or ("scores" if subject else "answers")
     chosen = arrays[f"{access}.chosen"]
     prompts = [owned.prompts[at] if owned.prompts else f"image {at}" for at in chosen]
-    queries = suspects.query_ids(owned.id, prompts)
+    queries = suspects.Queries(owned.id, prompts)
     details = {"key_id": owned.id, "access": access, "queries": len(queries), "alpha": alpha}
     if options.dry_run:
         if suspect and not subject:
@@ -200,8 +224,9 @@ def verify(
         score = score_probe(owned, arrays, load_probe(subject, owned.names, options), access)
     else:
         score = score_answers(owned, arrays, answers)
+    owned = with_known_base(owned, Path(key).resolve(), *([subject.folder] if subject else []))
     calibration = owned.calibration[access]
-    p_value, verdict, reason = judge(score, calibration, alpha)
+    p_value, verdict, reason = owned.verdict(score, access, alpha)
     if verdict == "detected" and not doubts.seen:
         log.info("The p-value holds for suspects like the independent models. It is no proof.")
     details |= {

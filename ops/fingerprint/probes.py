@@ -18,12 +18,15 @@ from tllm.ops.core.errors import InputError
 from tllm.ops.core.generation.decoding import generate
 from tllm.ops.core.models.devices import choose_device
 from tllm.ops.core.models.forward import final_states
+from tllm.ops.core.models.likelihood import token_scores
 from tllm.ops.core.models.loading import load_model
 from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.packing import PACK_NODES, batches, pack
 from tllm.ops.core.models.pretrained import load_own_tokenizer, load_pretrained
 from tllm.ops.core.options import RunOptions, Sampling
+from tllm.ops.core.progress import listening, silent
 from tllm.ops.core.storage.lineage import read_json
+from tllm.ops.core.text.examples import running_text
 from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.fingerprint.key import ANSWER_TOKENS
 from tllm.ops.fingerprint.subjects import ModelSource
@@ -105,6 +108,12 @@ class CausalProbe(ModelProbe[list[str]]):
         return Outputs(
             self.scores(queries), list(map(self._encoder.continuation, prompts, answers))
         )
+
+    def loss(self, texts: Sequence[str]) -> float:
+        """In nats for all of them, so that tokenizers play no part."""
+        examples = [running_text(tokens) for tokens in self._encode(list(texts), 0)]
+        with listening(silent):
+            return -sum(float(x.sum()) for x in token_scores(self._model, examples, "Scoring"))
 
     def practice(self, queries: list[str], steps: int, seed: int) -> Callable[[int], Tensor]:
         chosen = random.Random(seed).choices(queries, k=steps * _PRACTICE_ROWS)

@@ -1,19 +1,26 @@
 """Find the models that a fingerprint is made from or tested on, and check them. No torch here."""
 
 import os
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tllm.ops.core.checkpoints.files import Checkpoint, find_model, open_checkpoint
-from tllm.ops.core.checkpoints.tensor_files import content_hash
+from tllm.ops.core.checkpoints.files import (
+    Checkpoint,
+    ModelFiles,
+    find_model,
+    open_checkpoint,
+    open_model_files,
+)
 from tllm.ops.core.checkpoints.weight_files import read_tensors
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.settings import Place
-from tllm.ops.core.storage.lineage import read_json, read_lineage
-from tllm.ops.fingerprint.settings import Kind
+from tllm.ops.core.storage.lineage import read_json
+from tllm.ops.fingerprint.key import models_needed
+from tllm.ops.fingerprint.settings import ALPHA, Kind
 
 _HEADS: dict[str, Kind] = {
     "ForSequenceClassification": "text-classifier",
@@ -31,17 +38,18 @@ class ModelSource:
     checkpoint: Checkpoint | None = None  # a causal model's
 
     @cached_property
+    def files(self) -> ModelFiles:
+        return self.checkpoint or open_model_files(self.folder)
+
+    @property
     def weights_hash(self) -> str:
-        if self.checkpoint:
-            return self.checkpoint.weights_hash
-        return content_hash(read_tensors(self.folder))
+        return self.files.weights_hash
 
     @property
     def ancestry(self) -> set[str]:
         """Its own weights, and all that it is known to come from."""
-        lineage = self.checkpoint.lineage if self.checkpoint else read_lineage(self.folder)
-        beneath = [self.checkpoint.base_hash] if self.checkpoint else []
-        return {self.weights_hash, *beneath, *(step.weights_before for step in lineage.steps)}
+        earlier = (step.weights_before for step in self.files.lineage.steps)
+        return {self.weights_hash, self.files.base_hash, *earlier}
 
     @property
     def snapshots(self) -> list["ModelSource"]:
@@ -59,6 +67,30 @@ class ModelSource:
                 f"{self.name} has no label '{missing[0]}'. Labels are matched by name, so give "
                 "every model the same ones in its config's id2label."
             )
+
+
+@dataclass(frozen=True)
+class Population:
+    protected: ModelSource
+    snapshots: list[ModelSource]
+    fitting: list[ModelSource]
+    calibrating: list[ModelSource]
+    base: str | None  # if there is one, all that calibrate are fine-tunes of it
+    unlike: list[ModelSource]  # those that are not comparable with the protected one
+
+
+def split(
+    peers: list[ModelSource], seed: int, spare: int = 0
+) -> tuple[list[ModelSource], list[ModelSource]]:
+    """Models to fit on, beside `spare` others, and models to calibrate on.
+
+    A p-value comes first, if one is in reach.
+    """
+    extra = len(peers) - models_needed(ALPHA)
+    count = min(extra, len(peers) // 4) if extra > -bool(spare) else len(peers) // 2
+    count = max(count, not spare)
+    shuffled = random.Random(seed).sample(peers, len(peers))
+    return shuffled[:count], shuffled[count:]
 
 
 def _is_model(folder: Path) -> bool:

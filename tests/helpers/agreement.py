@@ -72,7 +72,7 @@ CASES = RUNS | {
 
 # These compute nothing on an accelerator, or only with flags that their smallest run lacks.
 ON_CPU = {"inspect", "diff", "edit list", "align experts", "steer export", "simulate-market"}
-ON_CPU |= {"dp-tune plan", "dp-tune account", "fingerprint transfer"}
+ON_CPU |= {"dp-tune plan", "dp-tune account", "fingerprint transfer", "fingerprint weights"}
 ON_CPU |= {c for c in RUNS if c.startswith(("align agent ", "align preferences", "mpc-infer"))}
 # These round on every device, so they agree only as bfloat16 does.
 COARSE = {"align sft: 16-bit base", "align sft: 4-bit base"}

@@ -90,6 +90,7 @@ RUNS = {
     "fingerprint create": "--model @gpt2 --independent @other --queries 4 --pool 8 --steps 2 "
     "--no-snapshots --key OUT",
     "fingerprint verify": "--model @gpt2 --key @@fingerprint_create",
+    "fingerprint weights": "--model @gpt2 --suspect @@align_sft",
     "fingerprint similarity": "--model @gpt2 --model @other --prompts @prompts --k 2",
     "fingerprint transfer": "--outcomes @outcomes",
 }

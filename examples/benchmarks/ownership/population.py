@@ -115,6 +115,9 @@ class Image(Task):
         (folder / "preprocessor_config.json").write_text('{"size": 28, "do_normalize": false}')
 
 
+TASKS = {"causal": Causal, "text": Text, "image": Image}
+
+
 def train(
     task: Task,
     net: Any,
@@ -144,7 +147,7 @@ def train(
 
 def main(data: Path, kind: str, folder: Path) -> None:
     hf.logging.disable_progress_bar()
-    task = {"causal": Causal, "text": Text, "image": Image}[kind](data)
+    task = TASKS[kind](data)
     names = [f"known/{n:02}" for n in range(KNOWN)] + [f"unknown/{n:02}" for n in range(UNKNOWN)]
     for seed, (name, width) in enumerate(zip([*names, "protected"], cycle(WIDTHS))):
         torch.manual_seed(seed)

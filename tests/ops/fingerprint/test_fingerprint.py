@@ -19,6 +19,7 @@ from tllm.ops.core.models.compression import prune_weights
 from tllm.ops.core.options import RunOptions
 from tllm.ops.fingerprint import inputs, verifiers
 from tllm.ops.fingerprint.key import FingerprintKey, judge, rank_p_value
+from tllm.ops.fingerprint.peers import comparable
 from tllm.ops.fingerprint.probes import CausalProbe, load_probe
 from tllm.ops.fingerprint.settings import FingerprintSettings
 from tllm.ops.fingerprint.subjects import open_subject
@@ -228,8 +229,80 @@ def test_bad_populations_are_refused(population, tmp_path, taught, tiny):
     assert "leaves it alone" in create(causal, key, "--force").stderr
 
 
+def test_a_peer_is_as_near_as_sure_and_as_good_as_the_rest():
+    outputs = 3 + torch.randn(8, 400, generator=torch.Generator().manual_seed(0))
+    losses = torch.tensor([1, 1.1, 0.9, 1, 1, 1, 1.3, 0.7])
+    assert comparable(outputs, losses) == [True] * 5 + [False] * 2
+    huddled = torch.cat([outputs[:3], 3 + (outputs[3:] - 3) / 9])  # as undertrained models are
+    assert comparable(huddled, torch.ones(8))[2:] == [False] * 5
+    timid = torch.cat([outputs[:1], outputs[1:] / 2]) - outputs.mean(0) * torch.tensor(
+        [[1], *[[0.5]] * 7]
+    )
+    assert not any(comparable(timid, torch.ones(8)))
+
+
+def test_untrained_models_calibrate_nothing_for_a_trained_one(population, taught, tmp_path):
+    flags = ["--model", taught, "--from-scratch", "--independent", population / "causal/others"]
+    flags += ["--independent", make_model(tmp_path / "m", seed=9)]
+    made = tllm("fingerprint", "create", *flags, "--fit", 1, "--key", tmp_path / "k", *SMALL).result
+    assert (made["metrics"]["calibration_models"], len(made["details"]["left_out"])) == (0, 7)
+    ran = verify(tmp_path / "k", "--model", taught)
+    assert (ran.status, ran.result["metrics"]["verdict"]) == (3, "inconclusive")
+    assert "peers of yours" in ran.result["details"]["reason"]
+
+
+def nudged(source, place, seed, size=0.03):
+    noise = torch.Generator().manual_seed(seed)
+    rewrite_weights(
+        shutil.copytree(source, place),
+        lambda all: {n: t + size * torch.randn(t.shape, generator=noise) for n, t in all.items()},
+    )
+    return place
+
+
+def test_a_fine_tunes_key_accuses_neither_its_base_nor_its_siblings(population, tmp_path):
+    base, strangers = population / "causal/mine", population / "causal/others"
+    mine, innocent, *_ = (
+        nudged(base, tmp_path / name, seed)
+        for seed, name in enumerate(["mine", "innocent", *(f"siblings/{n}" for n in range(6))])
+    )
+    suspects = [nudged(mine, tmp_path / "copy", 99, 0.005), base, innocent, strangers / "0"]
+
+    def accused(*flags):
+        flags = ["--model", mine, "--key", tmp_path / "k", "--force", *SMALL, *flags]
+        assert tllm("fingerprint", "create", *flags).status == 0
+        return [verify(tmp_path / "k", "--model", suspect).status == 0 for suspect in suspects]
+
+    assert accused("--independent", strangers, "--fit", 2, "--base", base) == [False] * 4
+    assert "fingerprint weights" in verify(tmp_path / "k", "--model", innocent).stderr
+    for flags in (["--base", base], []):
+        found = accused("--independent", tmp_path / "siblings", "--fit", 2, *flags)
+        assert found == [True, False, False, False]
+
+
+def test_a_lineage_shows_that_a_model_is_a_fine_tune(population, data, tmp_path):
+    folder, key = population / "causal", tmp_path / "k"
+    flags = ["--model", folder / "mine", "--data", data / "forget.jsonl", "--steps", 1]
+    mine = tllm("align", "sft", *flags, "--out", tmp_path / "mine").result["output"]
+    assert create(folder, key, "--model", mine).result["details"]["base"] == str(folder / "mine")
+    assert verify(key, "--model", folder / "mine").result["metrics"]["verdict"] == "inconclusive"
+    create(folder, key, "--model", mine, "--from-scratch", "--force")
+    assert verify(key, "--model", folder / "mine").status == 0
+    owned, arrays = FingerprintKey.read(key)  # as version 1 would have made it
+    key.write_bytes(owned.model_copy(update={"unlike": None}).encode(arrays))
+    assert verify(key, "--model", folder / "mine").result["metrics"]["verdict"] == "inconclusive"
+
+
+def test_a_key_of_format_2_keeps_its_base_and_floors():
+    owned, _ = FingerprintKey.read(ROOT / "tests/samples/v2/fingerprint.key")
+    floor, top = owned.floors["scores"], max(owned.calibration["scores"])
+    found = [owned.verdict(score, "scores", 0.2)[1] for score in (top, floor, floor + 0.01)]
+    assert (owned.base, found) == ("base", ["not detected", "inconclusive", "detected"])
+
+
 def test_a_key_of_format_1_gives_its_verdict(tmp_path):
     owned, _ = FingerprintKey.read(SAMPLE)
     answers = SAMPLE.with_name("fingerprint-answers.jsonl")
-    metrics = verify(SAMPLE, "--answers", answers).result["metrics"]
+    metrics = (result := verify(SAMPLE, "--answers", answers).result)["metrics"]
+    assert "version 1 cannot show" in result["details"]["reason"]
     assert (owned.method, metrics["verdict"], metrics["p_value"]) == ("liteguard", "detected", 0.2)

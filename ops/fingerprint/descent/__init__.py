@@ -1,0 +1,1 @@
+"""Whether one checkpoint descends from another, from their weights alone."""
