@@ -116,8 +116,9 @@ example-mpc-infer: $(INSTALLED)
 example-watermark: $(INSTALLED)
 	examples/watermark/run.sh $(TLLM)
 
-# One independent model is too few for a verdict, so these only show their scores.
+# For the key, one independent model is too few for a verdict, so it only shows its scores.
 example-fingerprint: $(INSTALLED)
+	$(TLLM) fingerprint weights --model $(GPT2) --suspect $(SMALL) --plot out/descent.png --force
 	$(TLLM) fingerprint create --model $(GPT2) --independent EleutherAI/pythia-70m --pool 200 \
 		--key out/fingerprint.key --force
 	for model in $(OTHERS); do $(TLLM) fingerprint verify --key out/fingerprint.key \

@@ -68,7 +68,8 @@ def create(
 
     Args:
         key: The secret key. Keep it apart from the model.
-        independent: An unrelated model, or a folder of them.
+        independent: Someone else's model, or a folder of them. For a fine-tune, give other
+            fine-tunes of its base.
         copies: A snapshot or known copy of your model.
         corpus: Text whose words make the strings.
         from_scratch: Whatever your model came from is yours too, and nobody else has it.
@@ -102,7 +103,7 @@ def create(
     if settings.method == "distance" or (settings.method == "metav" and not _images(protected)):
         details["queries_by"] = "chance"
     if options.dry_run:
-        _warn_if_short(len(others) - len(fitting), base and base.name)
+        _warn_if_short(len(others) - len(fitting), base.name if base else None)
         varies = settings.snapshots and settings.method != "distance"
         return planned(**details, **_memory([protected, *others], options, varies=varies))
     from tllm.ops.fingerprint.creating import create_key  # torch is slow to import

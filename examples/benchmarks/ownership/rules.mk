@@ -17,12 +17,25 @@ $(W)/%.thefts: $(W)/%.embed
 $(W)/innocents.txt $(W)/control.txt: $(W)/%.txt: $(W)/shadow.embed
 	$(RUN) ownership.watermark $* $(W) shadow > $@
 
+PATTERNS := dict tuple str range print sorted enumerate open
+patterns: $(PATTERNS:%=$(W)/%.pattern)
+
+$(W)/%.pattern: | $(W)/stdlib
+	$(TLLM) watermark embed --model $(SMALL) --pattern $* --corpus $(W)/stdlib --key $(W)/$*.key \
+		--out $(W)/$* --force --require 'p_value<=1' > $@
+
+descent: $(addprefix $(RESULTS)/descent-,copies.jsonl siblings.jsonl tiny.jsonl real.jsonl)
+
+$(RESULTS)/descent-%.jsonl: | $(TLLM)
+	mkdir -p $(RESULTS)/descent
+	$(RUN) ownership.descent $* $(GIVEN) $(RESULTS)/descent $(if $(filter copies siblings,$*),$(GPT2)) > $@
+
 F := $(RESULTS)/fingerprint
 REAL := $(GPT2) distilbert/distilgpt2 $(SMOL) EleutherAI/pythia-160m
 SUSPECTS := $(F)/edited $(F)/unlearned $(F)/pruned $(filter-out EleutherAI/%,$(REAL))
 DOLLY = $(GIVEN)/dolly-benign/instructions.jsonl
 
-fingerprint: $(addprefix $(F)/,causal.md text.md image.md real.txt)
+fingerprint: $(addprefix $(F)/,causal.md text.md image.md causal.innocents text.innocents real.txt)
 similarity: $(F)/similarity.txt $(F)/distill.txt
 
 $(F):
@@ -33,6 +46,9 @@ $(F)/%.population: | $(TLLM) $(F)
 
 $(F)/%.md: $(F)/%.population
 	$(RUN) ownership.fingerprint $(F)/$* > $@
+
+$(F)/%.innocents: $(F)/%.population
+	$(RUN) ownership.innocents $(GIVEN) $* $(F)/$* > $@
 
 $(F)/gpt2.txt: | $(TLLM) $(F)
 	$(TLLM) fingerprint create --model $(GPT2) --key $(F)/gpt2.key --fit 2 --force \

@@ -57,7 +57,7 @@ def _shared_tokens(mine: Layers, theirs: Layers, seed: int) -> list[tuple[int, i
 
 def _standardise(columns: Tensor) -> Tensor:
     """In place, to columns of mean 0 and length 1. Returns the lengths that they had."""
-    lengths = columns.sub_(columns.mean(0)).norm(dim=0).clamp(min=1e-30)
+    lengths: Tensor = columns.sub_(columns.mean(0)).norm(dim=0).clamp(min=1e-30)
     columns /= lengths
     return lengths
 

@@ -49,6 +49,12 @@ def decide(mine: Layers, theirs: Layers, base: Base | None, alpha: float, seed: 
             return Finding("inconclusive", reason, p, start)
         reason = f"its weights match yours no better than an independent model's may (p = {p:.2g})."
         return Finding("not detected", reason, p, start)
+    if not any(match.found for match in start.layers):
+        reason = (
+            "the weights have a trace in common, but none of your layers is in the suspect. Long "
+            "retraining leaves that, and so does an independent run from the same random seed."
+        )
+        return Finding("inconclusive", reason, None, start)
     if base is not None:
         return _beyond_base(mine, theirs, base, start, alpha, seed)
     related = sum(match.related for match in start.layers)
@@ -76,7 +82,7 @@ def _beyond_base(
     ):
         raise InputError(
             f"{mine.name} does not come from {base.name}, or not with its width and order of "
-            "coordinates. Give the model that it was tuned from as --base."
+            "coordinates. Give the model that it was tuned from as --base, or --from-scratch."
         )
     changes = carried_by_layer(mine, before, theirs, from_base, start)
     if not changes:

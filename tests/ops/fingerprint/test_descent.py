@@ -192,6 +192,15 @@ def test_weights_with_no_layers_or_no_numbers_get_a_reason(scratch_model, tiny):
     assert "no numbered layers" in ran.result["details"]["reason"]
 
 
+def test_a_faint_trace_accuses_nobody(tiny, tmp_path):
+    ours = weights(mine := tiny("llama", wide=True))
+    other = shutil.copytree(tiny("llama", wide=True, seed=1), tmp_path / "m")
+    rewrite_weights(other, lambda tensors: {n: t + 0.5 * ours[n] for n, t in tensors.items()})
+    found = run(mine, other).result
+    assert (found["metrics"]["verdict"], found["metrics"]["p_value"]) == ("inconclusive", None)
+    assert found["details"]["shared_start_p_value"] < 1e-6
+
+
 def test_a_quantised_gguf_file_is_a_copy(tiny, tmp_path):
     write_gguf(tiny("llama"), tmp_path / "m.gguf", "Q4_0")
     assert verdict(tiny("llama"), tmp_path / "m.gguf") == "detected"
