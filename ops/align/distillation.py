@@ -71,8 +71,10 @@ class Distillation(SFT):
         check_loadable(job.checkpoint, job.options)
         self._job, self._teacher, self._prompts, self._keep = job, teacher, prompts, keep
         self._tokens, self._control = tokens, control
+        # Training changes the state at which an answer begins, so that is the one to read.
         self._probes, self._teacher_probes = (
-            similarity.probe_tokens(model, held_out, False) for model in (job.checkpoint, teacher)
+            similarity.asked_tokens(model, held_out, job.settings.chat)
+            for model in (job.checkpoint, teacher)
         )
         log.info("Asking the teacher.")
         # Answers that were cut off must not teach the student to stop there.

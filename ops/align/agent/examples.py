@@ -33,7 +33,9 @@ def choose_examples(episodes: Sequence[Episode], settings: AgentSettings) -> Epi
 
     if settings.method == "all":
         return EpisodeExamples(paths=list(episodes))
-    trees = [build_tree(group) for _, group in sorted(by_task(episodes).items())]
+    trees = [
+        build_tree(group, settings.merge_above) for _, group in sorted(by_task(episodes).items())
+    ]
     if settings.method in {"mcts", "best"}:
         paths = [
             search(tree, settings.iterations, settings.exploration)
@@ -59,7 +61,7 @@ def choose_examples(episodes: Sequence[Episode], settings: AgentSettings) -> Epi
 
 def describe_task(episodes: Sequence[Episode], settings: AgentSettings) -> dict[str, Any]:
     """One task's tree, with what the two tree methods would take from it."""
-    tree = build_tree(episodes)
+    tree = build_tree(episodes, settings.merge_above)
     path = search(tree, settings.iterations, settings.exploration)
     return {
         "task_id": path.task_id,

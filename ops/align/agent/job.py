@@ -151,7 +151,9 @@ def show_trees(
     emit: Emit,
     *,
     task: str | None = None,
-    settings: Annotated[AgentSettings, Flag(only=("iterations", "exploration"))] = AgentSettings(),
+    settings: Annotated[
+        AgentSettings, Flag(only=("merge_above", "iterations", "exploration"))
+    ] = AgentSettings(),
     options: RunOptions = RunOptions(),
 ) -> Result:
     """Hand each task's tree to `emit`.

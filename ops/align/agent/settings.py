@@ -42,6 +42,8 @@ class AgentSettings(Settings):
     """mcts and tree-dpo use trees; the others are baselines."""
     min_reward: Share = 0.0
     """Teach no path below this. A reward of 0 is never taught."""
+    merge_above: Share = 0.9
+    """Observations that are more alike than this are one state. 1 merges only equal ones."""
     iterations: PositiveInt = 1000
     """MCTS iterations on each tree."""
     exploration: NonNegativeFloat = 1.41

@@ -36,7 +36,7 @@ def tolerate_noise(
     """Write to `out` a copy of `model` that answers noisy instructions as it does clean ones.
 
     Args:
-        data: Rows with instruction, input, target and task.
+        data: Rows with instruction, input and target, and perhaps task.
         eval_data: Rows to test on. Default: a fifth of --data.
     """
     items, split = ITEMS.take(data), None
@@ -46,6 +46,12 @@ def tolerate_noise(
         items, held_out = hold_out(items, split := min(len(items) // 5 or 1, _MOST_HELD_OUT))
     else:
         raise InputError("One row leaves none to test on. Give more, or --eval-data.")
+    unnamed = (item for item in items if item.task == item.instruction.strip())
+    if settings.contrasts and (first := next(unnamed, None)):
+        raise InputError(
+            f"{first.where}: 'task' is missing. --loss {settings.loss} pushes different tasks "
+            "apart, and would take each wording for one. Add it, or use --loss consistency."
+        )
     if settings.contrasts and len({item.task for item in items}) < 2:
         raise InputError(
             f"--loss {settings.loss} contrasts prompts of different tasks, and all rows have "

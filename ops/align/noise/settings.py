@@ -14,8 +14,8 @@ KINDS: tuple[Kind, ...] = get_args(Kind)
 class NoiseSettings(Settings):
     """The noise, and the loss that teaches tolerance of it."""
 
-    loss: NoiseLoss = "bounded"
-    """The first three are forms of CoIPO; the others are baselines."""
+    loss: NoiseLoss = "consistency"
+    """The first three are forms of CoIPO, and need each row's `task`."""
     kinds: Annotated[tuple[Kind, ...], Field(min_length=1), Flag("A,B,...", commas=True)] = KINDS
     """The kinds of noise."""
     strength: Annotated[float, Field(gt=0, le=1)] = 0.3

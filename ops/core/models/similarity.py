@@ -35,13 +35,17 @@ def layer_at(depth: float, blocks: int) -> int:
 
 def probe_tokens(checkpoint: Checkpoint, prompts: Sequence[Prompt], chat: bool) -> list[list[int]]:
     """Every model reads the same text, unless `chat` asks for each one's own template."""
+    if not chat:
+        prompts = [Prompt(prompt.text.strip() + _SUFFIX, prompt.where) for prompt in prompts]
+    return asked_tokens(checkpoint, prompts, chat)
+
+
+def asked_tokens(
+    checkpoint: Checkpoint, prompts: Sequence[Prompt], chat: bool | None
+) -> list[list[int]]:
+    """As the model is given them to answer."""
     encoder, context = Encoder(load_tokenizer(checkpoint)), checkpoint.architecture.context
-    encoded = [
-        encode_prompt(encoder, prompt, True, None)
-        if chat
-        else encoder.plain(prompt.text.strip() + _SUFFIX).ids
-        for prompt in prompts
-    ]
+    encoded = [encode_prompt(encoder, prompt, chat, None) for prompt in prompts]
     refuse_all(
         [
             f"{prompt.where}: {len(ids)} tokens, but {checkpoint.folder} takes {context}."

@@ -5,6 +5,12 @@ from dataclasses import dataclass
 
 _SOLVE = "Solve the problem step by step, and put the final answer in \\boxed{}."
 _SUMMARISE = "Summarise the method of this solution in under 70 words. Do not solve it again."
+_REWARDS = (
+    "Earlier attempts are summarised below. Reward 1 means that an attempt's answer was judged "
+    "correct, and reward 0 that it was judged wrong. Build on the good ideas, avoid the mistakes "
+    "of the bad ones, and write a better solution."
+)
+_UNJUDGED = "Earlier attempts are summarised below. Use what helps, and write a better solution."
 _GOOD = 0.5
 
 
@@ -26,6 +32,8 @@ class Idea:
 def solving(question: str, history: Sequence[Idea]) -> str:
     """Bad ideas stand before good ones."""
     parts = [_SOLVE, f"Problem: {question}"]
+    if history:
+        parts.append(_UNJUDGED if all(idea.reward is None for idea in history) else _REWARDS)
     for heading in sorted({idea.heading for idea in history}):
         ideas = (idea for idea in history if idea.heading == heading)
         lines = (" ".join(f"- {i.summary} Answer: {i.answer}".split()) for i in ideas)

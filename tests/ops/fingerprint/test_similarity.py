@@ -65,9 +65,9 @@ def prompts(tmp_path):
     )
 
 
-def stock_states(folder, texts):
+def stock_states(folder, texts, suffix="\nAnswer:"):
     tokenizer, net = AutoTokenizer.from_pretrained(folder), stock(folder)
-    inputs = (tokenizer(f"{text}\nAnswer:", return_tensors="pt") for text in texts)
+    inputs = (tokenizer(text + suffix, return_tensors="pt") for text in texts)
     with torch.no_grad():
         return [net(**x, output_hidden_states=True).hidden_states[3][0, -1] for x in inputs]
 
@@ -188,7 +188,7 @@ def test_distilling_teaches_the_teachers_answers(
     assert [samples[0].answer == "A harp maker." for samples in taught_on] == [True, False]
     # The control is what the student becomes if it is its own teacher.
     assert tllm(*line, "--teacher", tiny(), "--no-control", "--out", control).status == 0
-    teacher = stock_states(taught, TEXT_STARTS)
+    teacher = stock_states(taught, TEXT_STARTS, "")
     for name, student in (("before", tiny()), ("after", out), ("control", control)):
-        expected = slow_jaccard(teacher, stock_states(student, TEXT_STARTS), 10)
+        expected = slow_jaccard(teacher, stock_states(student, TEXT_STARTS, ""), 10)
         assert metrics[f"similarity_{name}"] == pytest.approx(expected)

@@ -1,6 +1,7 @@
 import json
 import math
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ from transformers import AutoTokenizer
 from support import ROOT, tllm, write_rows
 from tllm.ops.align.agent.episodes import Episode, EpisodeStep
 from tllm.ops.align.agent.transcripts import Transcripts, sample
-from tllm.ops.align.agent.trees import END, branch_pairs, build_tree, search
+from tllm.ops.align.agent.trees import END, branch_pairs, build_tree, search, similarity
 from tllm.ops.core.text.tokens import Encoder
 
 TIDY = ["--env", ROOT / "examples/agent/tidy.py"]
@@ -46,6 +47,30 @@ def logged(tmp_path_factory):
         file,
     )
     return file
+
+
+@given(EPISODES, st.randoms())
+def test_timestamps_change_neither_the_tree_nor_its_pairs(episodes, chance):
+    def stamped(step):
+        time = f"2026-03-0{chance.randint(1, 9)}T{chance.randint(0, 23)}:{chance.randint(10, 59)}"
+        return replace(step, observation=f"[{time}] seen ({chance.getrandbits(64):016x}0)")
+
+    def shape(tree):
+        return sorted((d, move[1], len(n.episodes), n.mean) for d, move, n in tree.walk())
+
+    noisy = build_tree([replace(e, steps=tuple(map(stamped, e.steps))) for e in episodes], 0.9)
+    assert shape(noisy) == shape(clean := build_tree(episodes))
+    assert len(branch_pairs(noisy)) == len(branch_pairs(clean))
+    for chosen, rejected in branch_pairs(noisy):
+        a, b = next(p for p in zip(chosen.steps, rejected.steps, strict=False) if p[0] != p[1])
+        assert (a.observation, a.action == b.action) == (b.observation, False)
+
+
+def test_observations_that_say_something_else_stay_apart():
+    first, second = "You have 3 coins.", "You have 5 coins."
+    assert similarity(first, second) == pytest.approx(4 / 7)  # of four words and three pairs
+    episodes = [Episode("t", "Go.", (EpisodeStep(seen, "pay"),), 1) for seen in (first, second)]
+    assert [len(build_tree(episodes, above).children) for above in (0.9, 0.5)] == [2, 1]
 
 
 @given(EPISODES, st.randoms())

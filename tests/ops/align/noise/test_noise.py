@@ -58,7 +58,7 @@ def test_the_contrast_spares_a_target_s_ending_once_its_label_is_far_enough_apar
     own = torch.tensor([[0.999, 0.001], [0.2, 0.8]]).log()
     other = torch.tensor([[0.001, 0.999], [0.3, 0.7]]).log().requires_grad_()
     found = [own, own, other]
-    loss = losses.token_losses(found, [0, 1], NoiseSettings(cap=5)).sum()
+    loss = losses.token_losses(found, [0, 1], NoiseSettings(loss="bounded", cap=5)).sum()
     assert loss.item() == pytest.approx(-2 * math.log(0.999 * 0.8) - 5)
     assert not torch.autograd.grad(loss, other)[0].any()
 
@@ -142,8 +142,13 @@ def test_tuning_raises_noisy_accuracy(tiny, tmp_path):
     assert {row["noise"] for row in result["details"]["table"]} == {"clean", *KINDS}
 
 
-def test_one_task_cannot_be_contrasted(tiny, tmp_path):
-    ran = tllm(
-        "align", "noise", "--model", tiny(), "--data", write_rows(tmp_path / "d.jsonl", ROWS[::2])
-    )
-    assert (ran.status, "--loss consistency" in ran.stderr) == (2, True)
+UNNAMED = [{key: value for key, value in row.items() if key != "task"} for row in ROWS]
+
+
+@pytest.mark.parametrize(("rows", "cause"), [(ROWS[::2], "all rows have"), (UNNAMED, "'task' is")])
+def test_only_named_tasks_are_contrasted(tiny, tmp_path, rows, cause):
+    flags = ["--model", tiny(), "--data", write_rows(tmp_path / "d.jsonl", rows), "--steps", 1]
+    flags += ["--out", tmp_path / "out"]
+    ran = tllm("align", "noise", *flags, "--loss", "bounded")
+    assert (ran.status, cause in ran.stderr) == (2, True)
+    assert tllm("align", "noise", *flags).result["details"]["plan"]["loss"] == "consistency"

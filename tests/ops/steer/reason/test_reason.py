@@ -115,6 +115,8 @@ def test_the_lowest_entropy_wins_whatever_its_reward_and_trials_do_not_leak():
     assert found.answer == "9"
     assert backend.prompts[-1].count("Answer:") == 1
     assert "Bad ideas (reward 0):\n- So \\boxed{gist}. Answer: 2" in backend.prompts[-1]
+    explained = ["reward 0 that it was judged wrong" in backend.prompts[at] for at in (0, -1)]
+    assert explained == [False, True]
     search(backend, rounds=2, candidates=4, lookahead=4)
     assert backend.prompts[-1].index("Bad ideas") < backend.prompts[-1].index("Good ideas")
     picks = {search(backend, s, method="random", rounds=1).history[0].answer for s in range(20)}
