@@ -102,6 +102,7 @@ class EditPlan:
     drafting_layers: tuple[int, ...]  # they take a share of the refinement
     covariance_weight: float
     clip: float
+    clips_by_key: bool  # `clip` is a multiple of the key's norm, and not of the state's
     steps: int
     alignment_weight: float
     drift_budget: float
@@ -144,6 +145,7 @@ def make_plan(
     finish = not paper if settings.finish is None else settings.finish
     drafts = finish and not paper and shape.additive and shape.depth > 8 and facts >= MANY_FACTS
     method: Method = "eamet" if settings.method == "auto" else settings.method
+    official = paper and method == "eamet"
     alignment = settings.alignment_weight
     if alignment is None:
         alignment = 0.0 if method != "eamet" else 1.0 if paper else 0.1
@@ -157,8 +159,9 @@ def make_plan(
         else (),
         # kᵀC⁻¹k grows with the key's size, so the weight that balances it does too.
         covariance_weight=settings.covariance_weight or shape.mlp_width / 2,
-        clip=settings.clip or (0.75 if paper else 1.0),
-        steps=settings.steps or (20 if paper else 10),
+        clip=settings.clip or (2.0 if official else 0.75 if paper else 1.0),
+        clips_by_key=official and not settings.clip,
+        steps=settings.steps or (25 if official else 20 if paper else 10),
         alignment_weight=alignment,
         drift_budget=settings.drift_budget or round(0.0038 * total**0.125, 5) * (facts / total),
         batch_size=settings.batch_size or (128 if accelerated else 32),

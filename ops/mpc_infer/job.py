@@ -109,7 +109,7 @@ def infer_locally(
     prompt_file: Annotated[DataFile | None, Flag("FILE")] = None,
     model: MainModel = DEFAULT_MODEL,
     serving: Annotated[
-        ServeSettings, Flag(only=("protocol", "calibration", "margin", "exact"))
+        ServeSettings, Flag(only=("protocol", "silu", "calibration", "margin", "exact"))
     ] = ServeSettings(),
     settings: QuerySettings = QuerySettings(),
     timeout: float = TIMEOUT,

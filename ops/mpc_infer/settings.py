@@ -12,6 +12,7 @@ from tllm.ops.core.settings import (
 
 Role = Literal["client", "server", "dealer"]
 Protocol = Literal["soal", "baseline"]
+Silu = Literal["sigma", "soal"]
 
 MARGIN, TIMEOUT = 2.0, 120.0
 DEALER_ADDRESS, SERVER_ADDRESS = "127.0.0.1:7461", "127.0.0.1:7462"
@@ -22,6 +23,8 @@ class ServeSettings(Settings):
 
     protocol: Protocol = "soal"
     """SOAL's narrow ranges, or wide ones everywhere."""
+    silu: Silu = "sigma"
+    """SiLU by SIGMA's table, or by SOAL's power and reciprocal. GELU always uses the table."""
     calibration: Place | None = None
     """From `mpc-infer calibrate`. Default: made and cached when needed."""
     margin: Annotated[float, Field(ge=1, le=1000)] = MARGIN

@@ -29,7 +29,7 @@ class ShiftedRow:
 
 class ShiftedPass(Protocol):
     keys: list[Tensor]  # [rows, m] for each layer, at the shifted position of the unshifted model
-    sizes: Tensor  # [layers, rows]: ‖h‖ there
+    states: Tensor  # [layers, rows, d] there
     operations: int  # floating-point operations in matrix products so far
 
     def logits(self, shifts: Tensor, rows: Sequence[int]) -> Tensor:
@@ -45,10 +45,10 @@ def _operations(model: Model, first_block: int, tokens: int, scored: int) -> int
 def _read(
     model: Model, found: Trace, layers: Sequence[int], nodes: list[int]
 ) -> tuple[list[Tensor], Tensor]:
-    """Keys and sizes at the nodes, on the model's first device."""
+    """Keys and states at the nodes, on the model's first device."""
     keys = [OutputMatrix(model, n).keys(found.keys[n][nodes]).to(model.device) for n in layers]
     states = torch.stack([found.states[n][nodes].float().to(model.device) for n in layers])
-    return keys, states.norm(dim=2)
+    return keys, states
 
 
 class PackedPass:
@@ -60,7 +60,7 @@ class PackedPass:
         self._live = [path[row.at :] for path, row in zip(tree.paths, rows, strict=True)]
         with tracing(model, layers) as found:
             self._replay = Replay(model, tree, layers[0])
-        self.keys, self.sizes = _read(model, found, layers, [nodes[0] for nodes in self._live])
+        self.keys, self.states = _read(model, found, layers, [nodes[0] for nodes in self._live])
         self.operations = _operations(model, 0, len(tree.tokens), 0)
 
     def logits(self, shifts: Tensor, rows: Sequence[int]) -> Tensor:
@@ -91,8 +91,9 @@ class PlainPass:
             with torch.no_grad(), tracing(model, layers) as found:
                 self._run(row)
             read.append(_read(model, found, layers, [row.at]))
-        keys, sizes = zip(*read, strict=True)
-        self.keys, self.sizes = list(map(torch.cat, zip(*keys, strict=True))), torch.cat(sizes, 1)
+        keys, states = zip(*read, strict=True)
+        self.keys = list(map(torch.cat, zip(*keys, strict=True)))
+        self.states = torch.cat(states, 1)
 
     def _run(self, row: ShiftedRow) -> Tensor:
         self.operations += _operations(self._model, 0, len(row.tokens), len(row.tokens))

@@ -63,18 +63,18 @@ def _norms(x: Tensor) -> Tensor:
 
 
 class PaperSearch:
-    """MEMIT's: Adam on NLL + 0.0625 KL + 0.5 ‖δ‖/‖h‖², clipped to a multiple of ‖h‖."""
+    """MEMIT's: Adam on NLL + 0.0625 KL + 0.5 ‖δ‖/‖h‖², with ‖δ‖ clipped."""
 
     _KL_WEIGHT, _DECAY, _GOOD_ENOUGH = 0.0625, 0.5, 0.05
     # The paper's rate of 0.5 suits GPT-2's ‖h‖ near 80 and d = 768. This is that, in any units.
     _RATE = 0.17
 
-    def __init__(self, sizes: Tensor, width: int, clip: float, clean_logits: Tensor) -> None:
-        """Sizes [1, subjects] are ‖h‖; `clean_logits` are the unshifted model's at each probe."""
-        self._sizes, self._clip = sizes[0], clip
+    def __init__(self, states: Tensor, limits: Tensor, clean_logits: Tensor) -> None:
+        """States h are [subjects, d]; `clean_logits` are the unshifted model's at each probe."""
+        self._sizes, self._limits, width = states.norm(dim=1), limits, states.shape[1]
         self._clean = clean_logits.log_softmax(1)
         self._unit: Tensor = (self._sizes / width**0.5)[:, None]
-        self.variable = sizes.new_zeros(1, len(self._sizes), width)
+        self.variable = torch.zeros_like(states[None])
         self._adam = torch.optim.Adam([self.variable], lr=self._RATE)
 
     def shifts(self, variable: Tensor) -> Tensor:
@@ -100,9 +100,21 @@ class PaperSearch:
         before = self.variable.clone()
         self.variable.grad = gradient
         self._adam.step()
-        room = (self._clip * self._sizes / _norms(self.shifts(self.variable))).clamp(max=1)
+        room = (self._limits / _norms(self.shifts(self.variable))).clamp(max=1)
         self.variable.copy_(torch.where(moving[:, None], self.variable * room[:, None], before))
         return moving
+
+
+class EametSearch(PaperSearch):
+    """As EAMET's code has it: no norm penalty, and a start of length ‖k‖ along h."""
+
+    _DECAY, _GOOD_ENOUGH = 0.0, 0.01
+    _LARGE_STATE = 100  # from here, the code starts at zero
+
+    def __init__(self, states: Tensor, limits: Tensor, clean_logits: Tensor, keys: Tensor) -> None:
+        super().__init__(states, limits, clean_logits)
+        lengths = keys.minimum(limits) * (self._sizes < self._LARGE_STATE)
+        self.variable += states * (lengths / self._sizes)[:, None] / self._unit
 
 
 class NaturalGradientSearch:

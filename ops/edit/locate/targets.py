@@ -15,7 +15,13 @@ from tllm.ops.edit.assumptions import gains
 from tllm.ops.edit.facts.prompts import Subject
 from tllm.ops.edit.locate.alignment import Alignment
 from tllm.ops.edit.locate.passes import PackedPass, PlainPass, ShiftedPass, ShiftedRow
-from tllm.ops.edit.locate.searches import NaturalGradientSearch, PaperSearch, Scored, TargetSearch
+from tllm.ops.edit.locate.searches import (
+    EametSearch,
+    NaturalGradientSearch,
+    PaperSearch,
+    Scored,
+    TargetSearch,
+)
 from tllm.ops.edit.matrices import OutputMatrix
 from tllm.ops.edit.placement import resting
 from tllm.ops.edit.settings import EditPlan
@@ -89,10 +95,10 @@ class TargetFinder:
         mean[[row.owner for row in rows], range(len(rows))] = fitted
         weights = 1 / (mean @ torch.tensor([float(row.scored) for row in rows])).to(device)
         # A shift is limited by what reaches the state, where a block scales it down.
-        sizes = shifted.sizes[:, mean.argmax(1)] / self._gains
+        states = shifted.states[:, mean.argmax(1)] / self._gains[:, :, None]
         mean = nn.functional.normalize(mean, p=1, dim=1).to(device)
         keys = [mean @ own for own in shifted.keys]
-        search = self._begin(shifted, rows, labels, keys, sizes)
+        search = self._begin(shifted, rows, labels, keys, states)
         alignment = Alignment(keys[-1], self._keys[: self._done], self._directions[: self._done])
         moving = torch.ones(len(subjects), dtype=torch.bool, device=device)
         banned = torch.tensor([subject.fitted[0].banned for subject in subjects], device=device)
@@ -124,14 +130,18 @@ class TargetFinder:
         rows: list[ShiftedRow],
         labels: list[list[int]],
         keys: Sequence[Tensor],
-        sizes: Tensor,
+        states: Tensor,
     ) -> TargetSearch:
-        plan, width = self._plan, self._model.architecture.width
+        plan, sizes = self._plan, states.norm(dim=2)
         if plan.paper:
             probes = [index for index in range(len(rows)) if labels[index][0] < 0]
             with torch.no_grad():
-                clean = shifted.logits(sizes.new_zeros(*sizes.shape, width), probes)
-            return PaperSearch(sizes, width, plan.clip, clean)
+                clean = shifted.logits(torch.zeros_like(states), probes)
+            key_sizes = keys[-1].norm(dim=1)
+            limits = plan.clip * (key_sizes if plan.clips_by_key else sizes[0])
+            if plan.method == "eamet":
+                return EametSearch(states[0], limits, clean, key_sizes)
+            return PaperSearch(states[0], limits, clean)
         rarity = [
             times_inverse(own, lower.mT, upper=True).square().sum(1)
             for lower, own in zip(self._factors, keys, strict=True)

@@ -53,6 +53,7 @@ def choose_plan(layout: Layout, calibration: Calibration, settings: ServeSetting
         prefix=calibration.prefix,
         blocks=[Block()] * layout.depth,
         exact=settings.exact,
+        silu=settings.silu if layout.activation == "silu" else "sigma",
     )
     if settings.protocol == "baseline":
         return plan

@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from tllm.ops.mpc_infer.program.plan import ATTENTION, NORMED, WIDE, Block, NarrowNorm
+from tllm.ops.mpc_infer.program.plan import ATTENTION, HIDDEN, NORMED, WIDE, Block, NarrowNorm
 from tllm.ops.mpc_infer.protocol.curves import (
     GAPS,
     HIGH_POWER,
@@ -24,6 +24,8 @@ from tllm.ops.mpc_infer.protocol.values import Coin, Masked, Secret, join
 
 LOGITS = 10  # fraction bits
 _WIDE_INPUT, _WIDE_INVERSE = 15, 26
+_RECIPROCAL = 16
+_RECIPROCAL_FIT = (98 / 99, -80 / 99, 32 / 99)  # 1 / (1 + p) on [0, 1], to within 1 / 99 of it
 
 
 def maximum(e: Engine, x: Secret, within: int, coarse: int = 0) -> Secret:
@@ -98,10 +100,26 @@ def norm(e: Engine, x: Secret, narrow: NarrowNorm | None, epsilon: float, fracti
 
 
 def activation(e: Engine, x: Secret, name: str, within: int) -> Secret:
-    """The ReLU and a table of what is left. One key serves both."""
+    """SIGMA's (Gupta et al., 2024): the ReLU and a table of what is left. One key serves both."""
     opened = e.truncate(x, GAPS[name].fraction, within)
     gap, positive = e.curve(opened, GAPS[name])
     return gap + e.select(e.toss(positive[..., 0]), opened)
+
+
+def soal_silu(e: Engine, x: Secret, within: int) -> Secret:
+    """SOAL's, from a power of two and a reciprocal: ReLU(x) - |x| p / (1 + p), with p = e^-|x|."""
+    opened = e.truncate(x, GAPS["silu"].fraction, within)
+    relu = e.select(e.toss(e.at_least(opened, [0])[..., 0]), opened)
+    size = relu + relu - e.shares(opened)
+    exponent = e.truncate(_times(size, -math.log2(math.e)), POWER.fraction, max(within + 1, 6))
+    p = e.truncate(e.curve(exponent, POWER)[0], _RECIPROCAL, 1)
+    constant, linear, square = _RECIPROCAL_FIT
+    guess = _times(e.shares(p), linear) + _times(e.multiply(p, p), square)
+    y = e.truncate(guess + e.constant(constant, 2 * _RECIPROCAL), _RECIPROCAL, 1)
+    newton = e.truncate(e.constant(2, 0) - e.shares(y) - e.multiply(p, y), _RECIPROCAL, 1)
+    inverse = e.truncate(e.multiply(y, newton), HIDDEN // 2, 1)
+    numerator = e.truncate(e.multiply(e.truncate(size, size.fraction, within), p), HIDDEN // 2, 0)
+    return relu - e.multiply(numerator, inverse)
 
 
 def _log2(e: Engine, x: Secret, octaves: int) -> Secret:

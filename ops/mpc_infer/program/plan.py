@@ -4,6 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from tllm.ops.mpc_infer.settings import Silu
+
 MOST_TOKENS = 1024  # softmax leaves room for a sum of this many
 WIDE = 16  # the baseline holds values up to 2^16, as float16 does
 
@@ -90,11 +92,14 @@ class Plan(Public):
     final_norm: NarrowNorm | None = None
     logit_range: Annotated[int, Field(ge=1, le=WIDE)] = WIDE
     exact: bool = False
+    silu: Silu = "sigma"
 
     @model_validator(mode="after")
     def _whole(self) -> "Plan":
         if len(self.blocks) != self.layout.depth or self.layout.heads % self.layout.shared_heads:
             raise ValueError("the blocks or heads do not match the layout")
+        if self.silu == "soal" and self.layout.activation != "silu":
+            raise ValueError("the activation is not SiLU")
         return self
 
     @property

@@ -165,7 +165,10 @@ class Transformer:
         up = self._linear(f"{index}.up", self._norm(x, block.mlp_norm, NORMED))
         with e.meter("activation"):
             gate = up[:, : layout.mlp_width]
-            hidden = operators.activation(e, gate, layout.activation, block.activation_range)
+            if self._plan.silu == "soal":
+                hidden = operators.soal_silu(e, gate, block.activation_range)
+            else:
+                hidden = operators.activation(e, gate, layout.activation, block.activation_range)
         if layout.llama:
             with e.meter("gating"):
                 both = join(*(e.round(y, HIDDEN // 2) for y in (hidden, up[:, layout.mlp_width :])))

@@ -74,22 +74,27 @@ def assert_near(found, expected, share):
     assert (found - expected).norm() < share * expected.norm()
 
 
-@pytest.mark.parametrize("method", ["memit", "eamet"])
-def test_the_papers_search_is_adam_on_its_loss(tiny, method):
+@pytest.mark.parametrize(("method", "clip"), [("memit", 0.4), ("eamet", 0.4), ("eamet", None)])
+def test_the_papers_search_is_adam_on_its_loss(tiny, method, clip):
     model, plan, net = opened(
-        tiny(), method=method, recipe="paper", steps=4, clip=0.4, reference=True
+        tiny(), method=method, recipe="paper", steps=4, clip=clip, reference=True
     )
     top, expected = LAYERS[-1], []
     keys = torch.stack([keys_of(net, one, top).mean(0) for one in SUBJECTS])
     for index, one in enumerate(SUBJECTS):
-        size, start = read(net, one.fitted[0], top)[1].norm(), log_probs(net, one.probe, 1, {})[-1]
-        shift = torch.zeros(32, requires_grad=True)
+        state, start = read(net, one.fitted[0], top)[1], log_probs(net, one.probe, 1, {})[-1]
+        size, key_size = state.norm(), keys[index].norm()
+        limit = clip * size if clip else 2 * key_size
+        shift = (
+            ((method == "eamet") * min(key_size, limit) * state / size).detach().requires_grad_()
+        )
         adam = torch.optim.Adam([shift], lr=0.17 * size.item() / 32**0.5)
-        for step in range(4):
+        for _ in range(4):
             now = log_probs(net, one.probe, 1, {top: shift})[-1]
-            loss = -target_log_probs(net, one, {top: shift}).mean() + 0.5 * shift.norm() / size**2
+            loss = -target_log_probs(net, one, {top: shift}).mean()
+            loss += (method == "memit") * 0.5 * shift.norm() / size**2
             loss += 0.0625 * now.exp() @ (now - start)
-            if method == "eamet" and index and step:
+            if method == "eamet" and index:
                 a = cosine_similarity(keys[index], keys[:index])
                 b = cosine_similarity(shift, torch.stack(expected))
                 p, q = (a / 0.07).softmax(0), (b / 0.07).softmax(0)
@@ -97,7 +102,7 @@ def test_the_papers_search_is_adam_on_its_loss(tiny, method):
             adam.zero_grad()
             loss.backward()
             adam.step()
-            shift.data *= min(1, 0.4 * size / shift.data.norm())
+            shift.data *= min(1, limit / shift.data.norm())
         expected.append(shift.detach())
     found = TargetFinder(model, SUBJECTS, plan, STATISTICS).find(ResumeState())
     assert_near(found[:, 0], torch.stack(expected), 1e-3)

@@ -100,6 +100,12 @@ def test_activation(name, stock, within):
     check(lambda e, x: operators.activation(e, x, name, within), values, 45, wanted, 1e-3)
 
 
+@pytest.mark.parametrize("within", [4, 16])
+def test_soals_silu(within):
+    values = torch.cat([torch.linspace(-15.9, 15.9, 997), torch.tensor([-0.99, 0.99]) * 2**within])
+    check(lambda e, x: operators.soal_silu(e, x, within), values, 45, silu(values.double()), 1e-3)
+
+
 @given(st.floats(16, 70), st.sampled_from([-1, 1]))
 def test_an_activation_just_out_of_range_is_right_or_noticed(size, sign):
     values = torch.tensor([size * sign]).double()
