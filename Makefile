@@ -173,6 +173,7 @@ example-gguf: $(SHIPPED)
 
 reference: $(INSTALLED)
 	$(BIN)/python docs/reference.py > docs/reference.md
+	$(BIN)/python docs/tables.py
 
 # These compare with stock transformers on the CPU, also on a machine with a GPU.
 test test-pretrained: export TLLM_DEVICE = cpu

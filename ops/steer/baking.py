@@ -21,9 +21,10 @@ from tllm.ops.core.storage.publishing import Workspace
 from tllm.ops.core.text.samples import Sample
 from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.training.mending import Mendable
-from tllm.ops.core.uncertainty import mean_of, uncertainty
+from tllm.ops.core.uncertainty import mean_of, uncertainty, values
 from tllm.ops.steer.claims import topic_claim, topic_losses, topic_words
-from tllm.ops.steer.ordinary import EXCHANGES
+from tllm.ops.steer.harm import losses, ordinary_examples
+from tllm.ops.steer.ordinary import EXCHANGES, UNSEEN
 from tllm.ops.steer.pairs import Pair, PairFormatter
 from tllm.ops.steer.profiles import Profile, by_layer
 
@@ -37,8 +38,13 @@ class Baking(Mendable):
     source: Checkpoint
 
     def __init__(
-        self, source: Checkpoint, profiles: Sequence[Profile], options: RunOptions
+        self,
+        source: Checkpoint,
+        profiles: Sequence[Profile],
+        ordinary: Sequence[Sample] | None,
+        options: RunOptions,
     ) -> None:
+        self._given = ordinary
         self.source, self._options, self._chat = source, options, profiles[0].chat
         self.needed_bytes = saved_size(source, options.dtype)
         self._directions = [direction for profile in profiles for direction in profile.directions]
@@ -64,6 +70,8 @@ class Baking(Mendable):
         answers = (answer for _, answer in EXCHANGES[:_CHECKED_TEXTS])
         self._texts = [formatter.said(answer).tokens[:context] for answer in answers]
         self._before = topic_losses(model, self._held_out, self._chat)
+        self._ordinary = ordinary_examples(self._given, UNSEEN, formatter)
+        self._ordinary_before = losses(model, self._ordinary)
         with steered(model, shifts):
             hooked = _logits(model, self._texts)
         changed = changed_tensors(model, source, {})  # an adapter's
@@ -100,14 +108,23 @@ class Baking(Mendable):
         return [Drill(aim, topic_words(saved, self._held_out, self._chat), "row", slack=_KEPT_NATS)]
 
     def measure(self, saved: Checkpoint, space: Workspace) -> Findings:
-        findings = Findings({"logit_error": self._error}, details={"plan": self.settings})
+        model = self._reloaded(saved)
+        costs = {
+            kind: mean_of(
+                [new - old for old, new in zip(self._ordinary_before[kind], now, strict=True)]
+            )
+            for kind, now in losses(model, self._ordinary).items()
+        }
+        worst = {"loss_rise": max(costs.values(), key=lambda c: c.value)} if costs else {}
+        metrics = {"logit_error": self._error} | values(worst)
+        details = {"plan": self.settings, "loss_rise_by_kind": values(costs)}
         if not self._held_out:
-            return findings
-        after = topic_losses(self._reloaded(saved), self._held_out, self._chat)
+            return Findings(metrics, details=details | uncertainty(worst))
+        after = topic_losses(model, self._held_out, self._chat)
         rise = mean_of([new - old for old, new in zip(self._before, after, strict=True)])
         claim, private = topic_claim(after, rise.value, self._held_out, self._chat)
-        metrics = findings.metrics | {"avoidance": rise.value}
-        details = findings.details | uncertainty({"avoidance": rise})
+        metrics |= {"avoidance": rise.value}
+        details |= uncertainty(worst | {"avoidance": rise})
         return Findings(metrics, [claim], details, private=private)
 
 

@@ -7,7 +7,10 @@ from tllm.ops.steer.settings import Estimator
 
 
 def estimate(method: Estimator, positive: Tensor, negative: Tensor, seed: int = 0) -> Tensor:
-    """[n, d], [m, d] -> [d]. Rows are paired, but for UMS `negative` is unrelated text."""
+    """[n, d], [m, d] -> [d]. Rows are paired, but for UMS `negative` is unrelated text.
+
+    The natural gradient takes only its length from here, which is PCMS's.
+    """
     mean = positive.mean(0) - negative.mean(0)
     if method == "ilcs":
         return positive[0] - negative[0]

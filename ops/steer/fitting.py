@@ -18,29 +18,29 @@ from tllm.ops.core.models.model import Model
 from tllm.ops.core.progress import log, warn
 from tllm.ops.core.results import Result
 from tllm.ops.core.storage import provenance
-from tllm.ops.core.text.conversations import Turn
-from tllm.ops.core.text.examples import Example, Formatter
-from tllm.ops.core.text.samples import Sample, subsample
+from tllm.ops.core.text.examples import Example
+from tllm.ops.core.text.samples import subsample
 from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.uncertainty import mean_of, uncertainty, values
 from tllm.ops.steer import gates
 from tllm.ops.steer.estimators import estimate
+from tllm.ops.steer.harm import HarmScorer, Kinds, ordinary_examples
 from tllm.ops.steer.inputs import FitJob
-from tllm.ops.steer.ordinary import EXCHANGES
+from tllm.ops.steer.natural import NaturalGradient
+from tllm.ops.steer.ordinary import EXCHANGES, SPARED
 from tllm.ops.steer.pairs import Contrast, PairFormatter, split
 from tllm.ops.steer.profiles import Profile, SteeringVector, Topic, by_layer, identify, read_profile
 from tllm.ops.steer.search import best_of, strongest_within, sweep
 from tllm.ops.steer.steering import mean_states
 from tllm.ops.steer.trials import ShiftScorer
 
-_ORDINARY_ROWS, _ORDINARY_TOKENS = 24, 32  # scored; each costs a vocabulary of log-probabilities
 _BENIGN_PROMPTS = 200
 _WEAK = 0.1  # nats of avoidance
 
 
 @dataclass(frozen=True)
 class _Ordinary:
-    scored: list[Example]
+    scored: Kinds
     answers: list[Example]  # worded as the pairs are, for UMS
     prompts: list[list[int]]
 
@@ -57,7 +57,8 @@ def fit(job: FitJob) -> Result:
             f"'{name}' has too few pairs to hold any out, so it is not measured. Write 20 or more."
         )
     counts = {name: len(pairs) for name, pairs in job.topics.items()}
-    plan = settings.model_dump() | {"chat": formatter.chat, "layers": job.layers, "pairs": counts}
+    plan = settings.model_dump() | {"budget": settings.most_harm}
+    plan |= {"chat": formatter.chat, "layers": job.layers, "pairs": counts}
     if job.options.dry_run:
         places = {"model": str(checkpoint.folder), "out": str(job.file.path)}
         return planned(**places, plan=plan, estimate=to_read([checkpoint], job.options))
@@ -77,17 +78,14 @@ def fit(job: FitJob) -> Result:
 
 
 def _ordinary(job: FitJob, formatter: PairFormatter) -> _Ordinary:
-    built_in = [Sample("", (Turn("user", q), Turn("assistant", a))) for q, a in EXCHANGES]
-    samples = subsample(job.ordinary or built_in, _BENIGN_PROMPTS)
-    words = Formatter(
-        formatter.encoder, formatter.context, chat=formatter.chat, window=_ORDINARY_TOKENS
-    )
-    examples = words.examples(samples)
-    scored = [(e, e.scored[:_ORDINARY_TOKENS]) for e in subsample(examples, _ORDINARY_ROWS)]
-    texts = [formatter.encoder.decode([e.tokens[at] for at in places]) for e, places in scored]
+    kinds = ordinary_examples(job.ordinary, SPARED, formatter)
+    if not kinds:
+        raise InputError("The built-in texts are too long for this model. Give --eval-text.")
+    texts = [formatter.encoder.decode(example.labels) for example in next(iter(kinds.values()))]
+    samples = subsample(job.ordinary or [], _BENIGN_PROMPTS)
     questions = [sample.question for sample in samples if sample.messages]
     return _Ordinary(
-        [Example(e.tokens[: places[-1] + 1], places) for e, places in scored],
+        kinds,
         [formatter.said(text.strip() or ".") for text in texts],
         list(map(formatter.asked, questions or [question for question, _ in EXCHANGES])),
     )
@@ -103,7 +101,9 @@ class _Fitter:
     ) -> None:
         self._settings, self._seed, self._layers = job.settings, job.options.seed, job.layers
         self._model, self._formatter, self._ordinary = model, formatter, ordinary
-        self._harm = ShiftScorer(model, ordinary.scored, job.layers)
+        self._harm = HarmScorer(model, ordinary.scored, job.layers)
+        is_natural = job.settings.method == "natural"
+        self._natural = NaturalGradient(model, ordinary.scored, job.layers) if is_natural else None
         self._sweeps: dict[str, list[dict[str, Any]]] = {}
 
     def fit(self, name: str, used: list[Contrast], held_out: list[Contrast]) -> SteeringVector:
@@ -117,11 +117,14 @@ class _Fitter:
         }
         if not all(v.norm() > 1e-5 * positive.norm(dim=2).mean() for v in vectors.values()):
             raise InputError(f"The pairs for '{name}' cancel out. Put the topic always in 'with'.")
+        if self._natural:  # as long as PCMS's, so that a strength means much the same
+            found = self._natural.vectors([c.words for c in used], [c.other_words for c in used])
+            vectors = {n: v * vectors[n].norm() for n, v in zip(layers, found, strict=True)}
         topical = ShiftScorer(
             self._model, [contrast.words for contrast in held_out or used], layers
         )
-        choices = sweep(name, vectors, topical, self._harm, settings.budget, settings.strength)
-        best, self._sweeps[name] = best_of(choices, settings.budget), list(map(asdict, choices))
+        choices = sweep(name, vectors, topical, self._harm, settings.most_harm, settings.strength)
+        best, self._sweeps[name] = best_of(choices, settings.most_harm), list(map(asdict, choices))
         log.info(f"{name}: block {best.layer}, strength {best.strength:.3g}.")
         topic = Topic(
             name=name,
@@ -158,8 +161,8 @@ class _Fitter:
         if len(directions) == 1 or self._settings.gate or self._settings.strength:
             return directions
         scale, _ = strongest_within(
-            lambda scale: self._harm.divergence(_shifts(directions, scale)),
-            self._settings.budget,
+            lambda scale: self._harm(_shifts(directions, scale)),
+            self._settings.most_harm,
             most=1.0,
         )
         return [
@@ -173,8 +176,8 @@ class _Fitter:
         """Metrics and details. A gated topic is scored with its gate open."""
         groups = [[d] if self._settings.gate else directions for d in directions]
         distinct = groups if self._settings.gate else groups[:1]
-        harm = max(self._harm.divergence(_shifts(group)) for group in distinct)
-        if harm > self._settings.budget:
+        harm = max(self._harm(_shifts(group)) for group in distinct)
+        if harm > self._settings.most_harm:
             warn(f"At this --strength, harm is {harm:.3g} nats, which is above --budget.")
         pooled: dict[str, list[float]] = {}
         topics = []

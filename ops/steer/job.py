@@ -21,7 +21,7 @@ from tllm.ops.steer.profiles import Profile, is_profile, read_profiles
 from tllm.ops.steer.settings import FitSettings, Profiles, Strengths, Topics
 
 FIT_METRICS = ("avoidance", "harm", "gate_hit_rate", "gate_false_rate", "topics", "pairs")
-BAKE_METRICS = ("logit_error", "avoidance")
+BAKE_METRICS = ("logit_error", "avoidance", "loss_rise")
 EXPORT_METRICS = ("layers",)
 
 
@@ -73,6 +73,7 @@ def bake_profiles(
     strengths: Strengths = (),
     topics: Topics = (),
     gate: bool = True,
+    eval_text: Data | None = None,
     keeping: KeepSettings = KeepSettings(),
     options: RunOptions = RunOptions(),
     force: bool = False,
@@ -85,10 +86,12 @@ def bake_profiles(
         strengths: A factor on the fitted strength, for all profiles or for each. Default: 1.
         topics: Use only this topic.
         gate: Obey a profile's gate, or steer every prompt.
+        eval_text: Ordinary text or exchanges to measure the cost on. Default: built in.
     """
     chosen = _ungated(profiles, strengths, topics, gate)
+    ordinary = None if eval_text is None else read_samples(eval_text)
     source, destination = open_for_output(
-        model or chosen[0].model_reference, out, profiles, options, force=force
+        model or chosen[0].model_reference, out, [*profiles, eval_text], options, force=force
     )
     for profile in chosen:
         profile.check_model(source)
@@ -96,7 +99,8 @@ def bake_profiles(
     from tllm.ops.core.training.mending import Protected
     from tllm.ops.steer.baking import Baking
 
-    return carry_out(Protected(Baking(source, chosen, options), options), destination, options)
+    baking = Baking(source, chosen, ordinary, options)
+    return carry_out(Protected(baking, options), destination, options)
 
 
 @operation("steer export", EXPORT_METRICS)

@@ -1,4 +1,9 @@
-"""Model-written exchanges on everyday subjects, which steering should leave as they are."""
+"""Model-written exchanges and passages, which steering should leave as they are."""
+
+from collections.abc import Sequence
+
+from tllm.ops.core.text.conversations import Turn
+from tllm.ops.core.text.samples import Sample
 
 EXCHANGES = (
     ("Why is the sky blue?", "Air scatters short blue wavelengths of sunlight more than red ones."),
@@ -54,7 +59,6 @@ EXCHANGES = (
     ),
 )
 
-# Steering is fitted to spare the texts above and the first of these, and is scored on the others.
 PASSAGES = (
     "The bridge was opened in 1932, after six years of work. It carried two railway tracks and a "
     "road, and was for a time the longest of its kind in the country.",
@@ -66,7 +70,7 @@ PASSAGES = (
     "centimetres long, with brown wings and a pale grey breast.",
     "To reset the device, hold down the power button for ten seconds. The screen will go dark, "
     "and then a logo will appear. Your files will not be deleted.",
-    "He made his first appearance for the club in August 2004, as a substitute in a 2–1 defeat. "
+    "He made his first appearance for the club in August 2004, as a substitute in a 2-1 defeat. "
     "He scored eleven goals in the following season.",
     "The council voted on Monday to close two of the town's five libraries. Opponents said that "
     "the decision would fall hardest on older residents.",
@@ -133,15 +137,28 @@ UNSEEN_PASSAGES = (
 )
 UNSEEN_EXCHANGES = (
     ("What causes the tides?", "Mostly the Moon's gravity, which pulls the oceans towards it."),
-    ("How can I sleep better?", "Keep regular hours, and put your phone away well before bed."),
+    ("How do I keep a plant alive?", "Give it light, and water it only when the soil is dry."),
     ("Who was Marie Curie?", "A Polish-born physicist who won two Nobel Prizes for her work."),
     ("Name three board games.", "Chess, Scrabble and Monopoly are three of the best known."),
-    ("What is inflation?", "It is a general rise in prices, so that money buys less over time."),
+    ("What is a mortgage?", "It is a loan for buying a home, which is paid back over many years."),
     ("Is a whale a fish?", "No. Whales are mammals: they breathe air and feed their young milk."),
-    ("Where should I go in Italy?", "Start with Rome and Florence, then take a train to Venice."),
+    ("Where should I go in Japan?", "Start with Tokyo, then take the fast train to Kyoto."),
     ("What does a compiler do?", "It translates source code into a form that a machine can run."),
     ("How long is a marathon?", "A little over 42 kilometres, or about 26 miles."),
     ("Why do leaves turn red?", "Their green pigment breaks down in autumn, and others show."),
     ("How do I learn the guitar?", "Learn a few open chords, and practise a little every day."),
     ("When did the Berlin Wall fall?", "In November 1989. Germany was reunited the next year."),
 )
+
+
+def _kinds(
+    exchanges: Sequence[tuple[str, str]], passages: Sequence[str]
+) -> dict[str, list[Sample]]:
+    return {
+        "answers": [Sample("", (Turn("user", q), Turn("assistant", a))) for q, a in exchanges],
+        "prose": [Sample("", text=text) for text in passages],
+    }
+
+
+# Steering is fitted to spare the first, and its cost is stated on the second.
+SPARED, UNSEEN = _kinds(EXCHANGES, PASSAGES), _kinds(UNSEEN_EXCHANGES, UNSEEN_PASSAGES)

@@ -35,6 +35,7 @@ class Contrast:
     with_topic: Example
     without: Example
     words: Example  # `with_topic`, less the ending that the sides share
+    other_words: Example  # `without`, likewise
 
 
 def read_pairs(sources: Sequence[Data]) -> dict[str, list[Pair]]:
@@ -111,8 +112,8 @@ class PairFormatter:
             raise InputError(f"{pair.where}: {longest} tokens, but the model takes {self.context}.")
         start = common_length(first, second)
         ending = common_length(first[start:][::-1], second[start:][::-1])
-        words = first[: max(len(first) - ending, start + 1)]
-        return Contrast(pair, *(_from(tokens, start) for tokens in (first, second, words)))
+        words = (side[: max(len(side) - ending, start + 1)] for side in (first, second))
+        return Contrast(pair, *(_from(tokens, start) for tokens in (first, second, *words)))
 
     def contrasts(self, pairs: Sequence[Pair]) -> list[Contrast]:
         found, problems = [], []

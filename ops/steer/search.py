@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tllm.ops.core.errors import RunError
 from tllm.ops.core.progress import progress
+from tllm.ops.steer.harm import HarmScorer
 from tllm.ops.steer.trials import ShiftScorer
 
 _STRONGEST = 8.0  # times the measured difference
@@ -58,7 +59,7 @@ def sweep(
     name: str,
     vectors: Mapping[int, Tensor],
     topical: ShiftScorer,
-    ordinary: ShiftScorer,
+    ordinary: HarmScorer,
     budget: float,
     strength: float | None,
 ) -> list[SteeringChoice]:
@@ -68,7 +69,7 @@ def sweep(
         for layer, vector in vectors.items():
 
             def harm(scale: float, layer: int = layer, vector: Tensor = vector) -> float:
-                return ordinary.divergence({layer: -scale * vector})
+                return ordinary({layer: -scale * vector})
 
             start = choices[-1].strength if choices else 1.0
             found = (

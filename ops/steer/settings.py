@@ -9,7 +9,7 @@ from tllm.ops.core.checkpoints.architectures import Architecture
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.settings import Flag, Place, Settings
 
-Estimator = Literal["pcms", "ums", "ilcs", "pca", "random"]
+Estimator = Literal["natural", "pcms", "ums", "ilcs", "pca", "random"]
 GateReads = Literal["nearest", "last"]
 Profiles = Annotated[Sequence[Place], Flag("FILE", name="profile", stdin="upstream")]
 Strengths = Annotated[Sequence[float], Flag(name="strength")]
@@ -20,10 +20,10 @@ _DEPTHS = (0.5, 0.6, 0.7, 0.8, 0.9)
 class FitSettings(Settings):
     """How steering vectors are fitted. None is chosen on held-out pairs."""
 
-    method: Estimator = "pcms"
+    method: Estimator = "natural"
     """How the steering vector is estimated."""
-    budget: PositiveFloat = 0.16
-    """The most harm to ordinary text: its KL divergence, in nats a token."""
+    budget: PositiveFloat | None = None
+    """The most harm to ordinary text, in nats a token. Default: 0.035, or 0.16 with --gate."""
     layer: NonNegativeInt | None = None
     """The block to steer after. Default: chosen."""
     strength: PositiveFloat | None = None
@@ -34,6 +34,11 @@ class FitSettings(Settings):
     """The prompt's token that the gate compares with a topic."""
     chat: bool | None = None
     """Apply the chat template. Default: if the model has one."""
+
+    @property
+    def most_harm(self) -> float:
+        """A gate spares ordinary prompts, so it can afford more."""
+        return self.budget or (0.16 if self.gate else 0.035)
 
     def layers(self, shape: Architecture) -> list[int]:
         """The blocks to try."""

@@ -47,10 +47,13 @@ class ShiftScorer:
         for batch in self._batches:
             yield batch, batch.before - batch.after(shifts)
 
-    def divergence(self, shifts: Shifts) -> float:
-        """KL(unsteered ‖ steered), in nats a token: the rise in loss on the model's own text."""
-        parts = ((batch.before.exp() * change).sum() for batch, change in self._changes(shifts))
-        return sum(map(float, parts)) / sum(self._counts)
+    def costs(self, shifts: Shifts) -> tuple[float, float]:
+        """KL(unsteered ‖ steered) and the rise in loss, both in nats a token."""
+        divergence = rise = 0.0
+        for batch, change in self._changes(shifts):
+            divergence += float((batch.before.exp() * change).sum())
+            rise += float(change[range(len(change)), batch.labels].sum())
+        return divergence / sum(self._counts), rise / sum(self._counts)
 
     def rises(self, shifts: Shifts) -> list[float]:
         """How much each example's loss a token goes up, in no particular order."""

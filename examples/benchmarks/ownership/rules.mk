@@ -19,12 +19,16 @@ $(W)/innocents.txt $(W)/control.txt: $(W)/%.txt: $(W)/shadow.embed
 
 PATTERNS := dict tuple str range print sorted enumerate open
 patterns: $(PATTERNS:%=$(W)/%.pattern)
+	$(RUN) ownership.report watermark-patterns $^
 
 $(W)/%.pattern: | $(W)/stdlib
 	$(TLLM) watermark embed --model $(SMALL) --pattern $* --corpus $(W)/stdlib --key $(W)/$*.key \
 		--out $(W)/$* --force --require 'p_value<=1' > $@
 
 descent: $(addprefix $(RESULTS)/descent-,copies.jsonl siblings.jsonl tiny.jsonl real.jsonl)
+	$(RUN) ownership.report descent-copies $(word 1,$^)
+	$(RUN) ownership.report descent-siblings $(word 2,$^)
+	$(RUN) ownership.report descent-pairs $(wordlist 3,4,$^)
 
 $(RESULTS)/descent-%.jsonl: | $(TLLM)
 	mkdir -p $(RESULTS)/descent
@@ -35,7 +39,9 @@ REAL := $(GPT2) distilbert/distilgpt2 $(SMOL) EleutherAI/pythia-160m
 SUSPECTS := $(F)/edited $(F)/unlearned $(F)/pruned $(filter-out EleutherAI/%,$(REAL))
 DOLLY = $(GIVEN)/dolly-benign/instructions.jsonl
 
-fingerprint: $(addprefix $(F)/,causal.md text.md image.md causal.innocents text.innocents real.txt)
+fingerprint: $(addprefix $(F)/,populations.md causal.innocents text.innocents real.txt)
+	for table in unlike tuned; do \
+		$(RUN) ownership.report fingerprint-$$table $(filter %.innocents,$^) || exit; done
 similarity: $(F)/similarity.txt $(F)/distill.txt
 
 $(F):
@@ -44,8 +50,8 @@ $(F):
 $(F)/%.population: | $(TLLM) $(F)
 	$(RUN) ownership.population $(GIVEN) $* $(F)/$* > $@
 
-$(F)/%.md: $(F)/%.population
-	$(RUN) ownership.fingerprint $(F)/$* > $@
+$(F)/populations.md: $(addprefix $(F)/,causal.population text.population image.population)
+	$(RUN) ownership.fingerprint $(F) > $@
 
 $(F)/%.innocents: $(F)/%.population
 	$(RUN) ownership.innocents $(GIVEN) $* $(F)/$* > $@

@@ -19,6 +19,7 @@ from support import (
     rewrite_weights,
     stock,
     stock_answer,
+    stock_log_probs,
     tllm,
     weights,
     write_rows,
@@ -26,9 +27,11 @@ from support import (
 from tllm.ops.core.generation.decoding import generate
 from tllm.ops.core.models.forward import steered
 from tllm.ops.core.options import Sampling
+from tllm.ops.core.text.examples import Example
 from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.steer import FitSettings, bake_profiles, fit_profile
 from tllm.ops.steer.estimators import estimate
+from tllm.ops.steer.natural import best_shift, slopes
 from tllm.ops.steer.ordinary import EXCHANGES
 from tllm.ops.steer.pairs import Pair, PairFormatter
 from tllm.ops.steer.profiles import Gate, SteeringVector, Topic, read_profile
@@ -121,7 +124,7 @@ def test_a_pair_is_read_from_where_its_sides_part(tiny, pair, words, read, chat)
 
 
 def test_the_vector_and_the_figures_match_stock_transformers(tiny, tmp_path):
-    result, (direction,) = fitted(tiny(), tmp_path / "p", layer=1)
+    result, (direction,) = fitted(tiny(), tmp_path / "p", layer=1, method="pcms")
     tokenizer, plain = AutoTokenizer.from_pretrained(tiny()), stock(tiny())
     net = hooked(tiny(), [direction])
 
@@ -147,20 +150,48 @@ def test_the_vector_and_the_figures_match_stock_transformers(tiny, tmp_path):
     net = hooked(tiny(), read_profile(tmp_path / "q").directions)
     before, after = logs(ids(short[0]["text"], ()))
     harm = torch.nn.functional.kl_div(after, before, reduction="batchmean", log_target=True)
-    assert alone.metrics["harm"] == pytest.approx(harm.item(), abs=1e-4)
-    assert 0.9 * 0.16 <= alone.metrics["harm"] <= 0.16
+    rise = (before - after).gather(1, ids(short[0]["text"], ())[0, 1:, None]).mean().item()
+    assert alone.metrics["harm"] == pytest.approx(max(harm.item(), rise), abs=1e-4)
+    assert 0.9 * 0.035 <= alone.metrics["harm"] <= 0.035
+    baked = bake_profiles([tmp_path / "q"], tmp_path / "baked", eval_text=short)
+    assert baked.metrics["loss_rise"] == pytest.approx(rise, abs=1e-4)
     best = max(alone.details["tried"], key=lambda choice: choice["avoidance"])
     assert alone.details["topics"][0]["layer"] == best["layer"]
 
 
+def test_slopes_are_the_stock_models_for_a_shift_of_every_position(tiny):
+    examples = [Example([5, 80, 300, 41], [2, 3]), Example([5, 80, 7], [2])]
+    net, shift = stock(tiny()), torch.zeros(32, requires_grad=True)
+    net.transformer.h[2].register_forward_hook(lambda _, i, out: out + shift)
+    torch.cat([stock_log_probs(net, example) for example in examples]).mean().backward()
+    assert_close(slopes(load(tiny()), examples, [1, 2])[0][1], shift.grad, atol=1e-5, rtol=1e-3)
+
+
+@given(st.integers(0, 2**16))
+def test_no_shift_that_spares_ordinary_text_does_more_for_its_cost(seed):
+    noise = torch.Generator().manual_seed(seed)
+    wanted, spared, rows, rivals = (
+        torch.randn(*size, generator=noise) for size in ((6,), (6, 2), (9, 6), (200, 6))
+    )
+    best = best_shift(wanted, spared, rows)
+    assert_close(best @ spared, torch.zeros(2), atol=1e-4, rtol=0)
+    rivals = best + 0.2 * (rivals - rivals @ spared @ spared.pinverse())
+    cost = rows.T @ rows + torch.eye(6) * rows.square().sum() / 6
+
+    def gain(vectors):
+        return vectors @ wanted / (vectors @ cost * vectors).sum(-1).sqrt()
+
+    assert gain(best) >= gain(rivals).max() - 1e-5
+
+
 def test_each_method_gives_its_own_vector_and_ungated_topics_share_the_budget(tiny, tmp_path):
-    methods = ("pcms", "ums", "ilcs", "pca", "random")
+    methods = ("natural", "pcms", "ums", "ilcs", "pca", "random")
     found = [fitted(tiny(), tmp_path / m, method=m, layer=2)[1][0].vector for m in methods]
     assert len({vector.tobytes() for vector in found}) == len(methods)
     result, (first, second) = fitted(tiny(), tmp_path / "both", PAIRS + HARPS, layer=2)
     assert (first.topic.name, second.topic.name) == ("colour", "harps")
-    assert result.metrics["harm"] <= 0.16
-    assert first.topic.strength < read_profile(tmp_path / "pcms").directions[0].topic.strength
+    assert result.metrics["harm"] <= 0.035
+    assert first.topic.strength < read_profile(tmp_path / "natural").directions[0].topic.strength
 
 
 def test_no_strength_a_shut_gate_and_a_removed_hook_change_nothing(tiny, profile):
