@@ -77,7 +77,7 @@ class _Creator:
                 queries = inputs.optimised_images(queries, held[0], held[1], settings, self._chance)
             probes = [iter(side) for side in held]
         else:
-            count = max(settings.pool * (settings.method == "liteguard"), settings.queries)
+            count = max(settings.pool * (settings.method != "distance"), settings.queries)
             queries = inputs.strings(count, corpus, self._chance)
             probes = [self._probes(side, queries) for side in sides]
         found: tuple[list[Outputs], list[Outputs]] = [], []

@@ -100,7 +100,7 @@ def create(
         "fitted_on": [subject.name for subject in fitting],
         "base": base and base.name,
     }
-    if settings.method == "distance" or (settings.method == "metav" and not _images(protected)):
+    if settings.method == "distance":
         details["queries_by"] = "chance"
     if options.dry_run:
         _warn_if_short(len(others) - len(fitting), base.name if base else None)
@@ -145,10 +145,6 @@ def _memory(
     models = [Footprint(s.checkpoint, exact) for s in subjects if s.checkpoint]
     peaks = [model.reading() + 5 * varies * model.weights for model in models]
     return {"estimate": estimate(*peaks)} if peaks else {}
-
-
-def _images(subject: ModelSource) -> bool:
-    return subject.kind == "image-classifier"
 
 
 def _export(path: Path, queries: Mapping[str, str], arrays: Arrays) -> Path:

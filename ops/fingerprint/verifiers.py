@@ -79,13 +79,14 @@ def fit(
 ) -> Verifier:
     """From [models, pool, width]. The first positive is the protected model.
 
-    LiteGuard keeps the queries with the lowest loss, and the baselines the first ones.
+    LiteGuard keeps the queries with the lowest loss, and MetaV is given the same ones.
     """
     first = torch.arange(count)
     if method == "distance":
         return Verifier(first, positives[0, :count], torch.ones(count, 1), {})
     if method == "metav":
-        positives, negatives = positives[:, :count], negatives[:, :count]
+        first = fit("liteguard", positives, negatives, count, steps, seed).chosen
+        positives, negatives = positives[:, first], negatives[:, first]
     centre = (positives.mean(0) + negatives.mean(0)) / 2
     features = torch.cat([positives, negatives]) - centre
     scale = features.square().sum(2, keepdim=True).mean(0).sqrt().clamp(min=1e-6)

@@ -1,4 +1,4 @@
-"""Bytes, rounds, time and memory by role: mpc_infer.costs DATA MODEL PROTOCOL PROMPT_TOKENS
+"""Bytes, rounds, time and memory by role: mpc_infer.costs DATA MODEL PROTOCOL PROMPT_TOKENS [SILU]
 
 After the prompt, eight tokens are decoded from the cache.
 """
@@ -24,8 +24,9 @@ def peak_gib(process: psutil.Process) -> float:
     return round(int(status.partition("VmHWM:")[2].split()[0]) / 2**20, 2)
 
 
-def main(data: Path, model: str, protocol: Any, length: str) -> None:
-    with serving(model, ServeSettings(protocol=protocol)) as sessions, sessions() as session:
+def main(data: Path, model: str, protocol: Any, length: str, silu: Any = "sigma") -> None:
+    settings = ServeSettings(protocol=protocol, silu=silu)
+    with serving(model, settings) as sessions, sessions() as session:
         tokens = session.encoder.ids(wikitext(data)[:10_000])[: int(length)]
         for _ in range(1 + STEPS):
             tokens = session.next_tokens(tokens)

@@ -42,10 +42,11 @@ def test_untrained_verifiers_score_half_and_pairs_are_separate():
     torch.testing.assert_close(weights["weight"].grad, expected)
 
 
-def test_selection_keeps_the_queries_that_separate():
+@pytest.mark.parametrize("method", ["liteguard", "metav"])
+def test_selection_keeps_the_queries_that_separate(method):
     features = torch.randn(16, 30, 4, generator=torch.Generator().manual_seed(0))
     features[:8, [3, 11, 20]] += 5
-    fitted = verifiers.fit("liteguard", features[:8], features[8:], 3, 60, 0)
+    fitted = verifiers.fit(method, features[:8], features[8:], 3, 60, 0)
     assert sorted(fitted.chosen.tolist()) == [3, 11, 20]
 
 
