@@ -94,7 +94,7 @@ def weights(
     if file:
         from tllm.ops.fingerprint.descent.plot import draw
 
-        details["plot"] = str(file.publish(draw(finding, names, WRITER)))
+        details["plot"] = str(file.publish(draw(finding, names, WRITER, has_base=bool(base))))
     metrics, more = _reported(finding)
     result = Result(None, metrics, details | more, shown=_SHOWN)
     return suspects.judged(result, finding.verdict, finding.reason, Doubts())
