@@ -24,6 +24,7 @@ from tllm.ops.fingerprint.descent.adapters import lora_updates
 
 _NUMBERED = re.compile(r"(.*?(?:^|[._]))(\d+)\.(.*)")
 _HEAD = re.compile("head|out")
+_RUN, _REPEATS = 32, 0.07  # in a run this long, bfloat16 repeats 2% of its values
 NARROWEST = 16  # half of the coordinates are tested, and fewer than eight prove too little
 
 
@@ -84,6 +85,13 @@ class Layers:
         if not torch.stack(matrix.aminmax()).isfinite().all():
             raise InputError(f"{self.name}: {key} holds NaN or infinite values.")
         yield from (m.flatten(0, -2) for m in (matrix, matrix.mT) if m.shape[-1] == self.width)
+
+    @cached_property
+    def is_compressed(self) -> bool:
+        """Whether neighbouring weights repeat, as they do once they are quantised or pruned."""
+        corner = next(self.units(self.oblong(self.testable[0])[0]))[:_RUN, :_RUN].float()
+        repeats = ((corner.sort(dim).values.diff(dim=dim) == 0).float().mean() for dim in (0, 1))
+        return bool(max(repeats) > _REPEATS)
 
     @cached_property
     def embedding(self) -> StoredTensor | None:

@@ -96,15 +96,19 @@ def in_bands(change: Tensor) -> Tensor:
     return torch.stack([change @ basis @ basis.T for basis in bases], 2)
 
 
-def carried(ours: Tensor, base: Tensor, theirs: Tensor) -> Carried:
-    """From the same units in the three models, each of length 1."""
+def carried(ours: Tensor, base: Tensor, rounded: Tensor, theirs: Tensor) -> Carried:
+    """From the same units, each of length 1. `rounded` is the base in my number type.
+
+    Whoever saves in that type shares some of its rounding errors. Measured from there, along my
+    change from the exact base, they count for nothing.
+    """
 
     def away(units: Tensor) -> Tensor:
         # At the length at which they have as much of my unit as mine has: noise would shorten them.
         return units / (units * ours).sum(1, keepdim=True).clamp(min=_LEAST_COSINE) - ours
 
-    change, moved = -away(base), away(theirs) - away(base)
-    details = in_bands(change)
+    change, moved = -away(rounded), away(theirs) - away(rounded)
+    details = in_bands(-away(base))
     # Each model's coordinates were rescaled a little differently, which is no change either.
     along = (
         torch.einsum("ucb,uc->cb", details, ours) / ours.square().sum(0).clamp(min=1e-30)[:, None]
@@ -142,7 +146,9 @@ def _twins(
     return twins
 
 
-def _in_layer(ways: list[list[Tensor]], olds: Twins, others: Twins) -> Iterator[Carried]:
+def _in_layer(
+    ways: list[list[Tensor]], exact: Twins, olds: Twins, others: Twins
+) -> Iterator[Carried]:
     start = 0
     for choices in ways:
         spans = []
@@ -152,7 +158,7 @@ def _in_layer(ways: list[list[Tensor]], olds: Twins, others: Twins) -> Iterator[
         units, span = max(spans, key=lambda pair: float(others.cosines[pair[1]].mean()))
         is_there = others.cosines[span].median() >= _LOST * olds.cosines[span].median()
         if is_there and (units - olds.units[span]).norm(dim=1).max() > _UNCHANGED:
-            yield carried(units, olds.units[span], others.units[span])
+            yield carried(units, exact.units[span], olds.units[span], others.units[span])
 
 
 def carried_by_layer(
@@ -169,10 +175,11 @@ def carried_by_layer(
             if not ways:
                 continue
             units = torch.cat([units for choices in ways for units in choices])
-            # Whoever saves the base in my number type makes the same rounding errors.
             dtype = mine.dtype(mine.matrices[before.layer][0])
-            olds = _twins(units, base, before.their_layer, alignment.mine, dtype)
+            olds = exact = _twins(units, base, before.their_layer, alignment.mine)
+            if dtype not in {torch.float32, base.dtype(base.matrices[before.their_layer][0])}:
+                olds = _twins(units, base, before.their_layer, alignment.mine, dtype)
             others = _twins(units, theirs, after.their_layer, alignment.theirs)
-            if parts := list(_in_layer(ways, olds, others)):
+            if parts := list(_in_layer(ways, exact, olds, others)):
                 found[before.layer] = Carried.joined(parts)
     return found

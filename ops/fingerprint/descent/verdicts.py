@@ -84,6 +84,12 @@ def _beyond_base(
             f"{mine.name} does not come from {base.name}, or not with its width and order of "
             "coordinates. Give the model that it was tuned from as --base, or --from-scratch."
         )
+    if mine.is_compressed and not before.is_compressed:
+        reason = (
+            f"{shared}. Yours is quantised or pruned, and others who do that make the same "
+            "changes. Give your model as it was before that."
+        )
+        return Finding("inconclusive", reason, None, start)
     changes = carried_by_layer(mine, before, theirs, from_base, start)
     if not changes:
         reason = f"{shared}, and the layers that it has are the same in your model and the base."

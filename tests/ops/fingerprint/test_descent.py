@@ -274,19 +274,29 @@ def test_another_tune_on_my_own_data_is_not_accused(kin, data, tmp_path, rate):
     assert verdict(kin / "mine", again) != "detected"
 
 
-def test_rounding_the_base_as_i_did_is_no_change_of_mine(kin, tmp_path):
+@pytest.mark.parametrize("size", [5e-5, 2e-4, 2e-3])
+def test_rounding_the_base_as_i_did_is_no_change_of_mine(kin, tmp_path, size):
     def tuned_and_rounded(seed):
         def change(net):
             net.model.layers[0].mlp.up_proj.weight.add_(
-                2e-4 * torch.randn(96, 32, generator=noise(seed))
+                size * torch.randn(96, 32, generator=noise(seed))
             )
             net.bfloat16()
 
         return changed(kin / "base", tmp_path / str(seed), change)
 
     mine, sibling = map(tuned_and_rounded, (1, 2))
-    assert verdict(mine, sibling, "--base", kin / "base") != "detected"
+    assert run(mine, sibling, "--base", kin / "base").result["metrics"]["changes_carried"] < 0.25
     assert verdict(mine, mine, "--base", kin / "base") == "detected"
+
+
+def test_compressing_as_i_did_is_no_change_of_mine(kin, tmp_path):
+    for name in ("mine", "sibling"):
+        changed(kin / name, tmp_path / name, compress)
+        write_gguf(kin / name, tmp_path / f"{name}.gguf", "Q8_0")
+    for suffix in ("", ".gguf"):
+        ran = run(tmp_path / f"mine{suffix}", tmp_path / f"sibling{suffix}", "--base", kin / "base")
+        assert (ran.status, "as it was before" in ran.stderr) == (3, True)
 
 
 def test_a_base_that_is_known_but_not_at_hand_gives_no_verdict(kin, tiny, tmp_path, elsewhere):
