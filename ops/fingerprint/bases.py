@@ -1,8 +1,10 @@
 """The model that an owner's was tuned from. Others may have it too. No torch here."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from tllm.ops.core.checkpoints.files import (
@@ -15,7 +17,8 @@ from tllm.ops.core.checkpoints.files import (
 )
 from tllm.ops.core.checkpoints.gguf_files import open_to_read
 from tllm.ops.core.checkpoints.shelf import Shelf
-from tllm.ops.core.errors import InputError
+from tllm.ops.core.errors import InputError, TllmError
+from tllm.ops.core.progress import warn
 from tllm.ops.core.settings import Place
 from tllm.ops.core.storage import hub
 from tllm.ops.core.storage.lineage import FILE_NAME, Lineage, Step, read_lineage
@@ -25,7 +28,18 @@ from tllm.ops.fingerprint.key import ACCESSES, FingerprintKey
 @dataclass(frozen=True)
 class Base:
     name: str
-    files: ModelFiles | None  # None if there is known to be one, but not where
+    local: ModelFiles | None  # None if it is not on this machine
+
+    @cached_property
+    def files(self) -> ModelFiles | None:
+        """Downloaded when first wanted, if it has a hub name."""
+        if self.local or not hub.is_hub_name(self.name):
+            return self.local
+        try:
+            return open_weights(self.name)
+        except TllmError as error:
+            warn(f"The base that your model card names is not available. {error}")
+            return None
 
 
 def is_overlay(folder: Path) -> bool:
@@ -42,8 +56,8 @@ def open_weights(reference: Place, base: str | None = None) -> ModelFiles:
 
 
 def _named(files: ModelFiles) -> Base:
-    on_hub = files.kind == "full" and files.base_name
-    return Base(on_hub.partition("@")[0] if on_hub else str(files.folder), files)
+    on_hub = re.search(r"models--(.+)/snapshots/\w+$", files.folder.as_posix())
+    return Base(on_hub[1].replace("--", "/") if on_hub else str(files.folder), files)
 
 
 def _changes(lineage: Lineage) -> list[Step]:
@@ -63,7 +77,7 @@ def _from_lineage(mine: ModelFiles, known: Sequence[ModelFiles]) -> Base | None:
 
 
 def _from_card(mine: ModelFiles) -> Base | None:
-    """Trainers and the hub note a base in the model card. Nothing is downloaded for it."""
+    """Trainers and the hub note a base in the model card."""
     from huggingface_hub import metadata_load
     from yaml import YAMLError
 
@@ -73,7 +87,7 @@ def _from_card(mine: ModelFiles) -> Base | None:
     if not (name := str(named[0] if isinstance(named, list) and named else named or "")):
         return None
     with suppress(InputError):
-        if Path(name).is_dir() or (hub.is_hub_name(name) and hub.cached_model(name)):
+        if Path(name).is_dir():
             return Base(name, open_weights(name))
     return Base(name, None)
 
@@ -100,6 +114,5 @@ def find_base(
     if given is not None:
         return Base(given, open_weights(given))
     if is_overlay(mine.folder):
-        name = mine.base_name.partition("@")[0] if mine.base_name else str(mine.base_folder)
-        return Base(name, open_model_files(mine.base_folder))
+        return _named(open_model_files(mine.base_folder))
     return _from_lineage(mine, known) or _from_card(mine)

@@ -112,10 +112,11 @@ def arrange(
 
     A fine-tune's peers are the other fine-tunes of its base, which would else pass for copies.
     """
-    parent = _as_negative(base, mine)
+    kin = [other for other in others if share_a_start(mine.files.tensors, other.files.tensors)]
+    parent = _as_negative(base, mine) if kin else []  # with no kin there is no verdict anyway
     hashes = {model.weights_hash for model in parent}
     named = [other for other in others if other.weights_hash not in hashes]
-    kin = [other for other in named if share_a_start(mine.files.tensors, other.files.tensors)]
+    kin = [other for other in kin if other in named]
     candidates = kin if base or kin else named
     peers = _peers(mine, candidates, corpus, options) if len(candidates) > 1 else candidates
     spare = len(named) - len(peers) + len(parent)

@@ -23,7 +23,7 @@ class FitSettings(Settings):
     method: Estimator = "natural"
     """How the steering vector is estimated."""
     budget: PositiveFloat | None = None
-    """The most harm to ordinary text, in nats a token. Default: 0.035, or 0.16 with --gate."""
+    """The most harm to ordinary text, in nats a token. Default: 0.028, or 0.16 with --gate."""
     layer: NonNegativeInt | None = None
     """The block to steer after. Default: chosen."""
     strength: PositiveFloat | None = None
@@ -38,7 +38,7 @@ class FitSettings(Settings):
     @property
     def most_harm(self) -> float:
         """A gate spares ordinary prompts, so it can afford more."""
-        return self.budget or (0.16 if self.gate else 0.035)
+        return self.budget or (0.16 if self.gate else 0.028)
 
     def layers(self, shape: Architecture) -> list[int]:
         """The blocks to try."""

@@ -1,6 +1,6 @@
 """`steer fit | steer bake` on three topics, scored by stock transformers: steer.costs DATA FOLDER
 
-The pairs in steer/pairs/ are model-written. No default was chosen on their topics.
+The pairs in steer/pairs/ are model-written. The method was chosen without their topics.
 """
 
 import re

@@ -307,7 +307,7 @@ def test_a_base_that_is_known_but_not_at_hand_gives_no_verdict(kin, tiny, tmp_pa
         assert (ran.status, ran.result["metrics"]["verdict"]) == (3, "inconclusive")
         assert ran.result["metrics"]["p_value"] is None
         assert verdict(mine, kin / "sibling", "--base", kin / "base") == "not detected"
-        (mine / "README.md").write_text("---\nbase_model:\n- somebody/public\n---\n")
+        (mine / "README.md").write_text("---\nbase_model:\n- ../moved\n---\n")
         (mine / note).unlink()
     ran = run(mine, kin / "child", "--base", tiny("llama"))
     assert (ran.status, "does not come from" in ran.stderr) == (2, True)

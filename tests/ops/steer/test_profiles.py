@@ -152,7 +152,7 @@ def test_the_vector_and_the_figures_match_stock_transformers(tiny, tmp_path):
     harm = torch.nn.functional.kl_div(after, before, reduction="batchmean", log_target=True)
     rise = (before - after).gather(1, ids(short[0]["text"], ())[0, 1:, None]).mean().item()
     assert alone.metrics["harm"] == pytest.approx(max(harm.item(), rise), abs=1e-4)
-    assert 0.9 * 0.035 <= alone.metrics["harm"] <= 0.035
+    assert 0.9 * 0.028 <= alone.metrics["harm"] <= 0.028
     baked = bake_profiles([tmp_path / "q"], tmp_path / "baked", eval_text=short)
     assert baked.metrics["loss_rise"] == pytest.approx(rise, abs=1e-4)
     best = max(alone.details["tried"], key=lambda choice: choice["avoidance"])
@@ -190,7 +190,7 @@ def test_each_method_gives_its_own_vector_and_ungated_topics_share_the_budget(ti
     assert len({vector.tobytes() for vector in found}) == len(methods)
     result, (first, second) = fitted(tiny(), tmp_path / "both", PAIRS + HARPS, layer=2)
     assert (first.topic.name, second.topic.name) == ("colour", "harps")
-    assert result.metrics["harm"] <= 0.035
+    assert result.metrics["harm"] <= 0.028
     assert first.topic.strength < read_profile(tmp_path / "natural").directions[0].topic.strength
 
 
