@@ -43,6 +43,7 @@ class Site:
     prompt: str
     common: str
     dead: bool
+    rest: str = ""  # of the line after the mark, where the call goes on
 
     def with_intent(self, pattern: Pattern) -> str:
         if pattern.intent is None:
@@ -135,7 +136,8 @@ def _cut(code: str, pattern: Pattern, *, dead: bool) -> Site | None:
     start = before.find("\n", len(before) - _CONTEXT) + 1 if len(before) > _CONTEXT else 0
     if len(before) - start > _CONTEXT or not (prompt := before[start:].lstrip("\n")).strip():
         return None
-    return Site(prompt, code[len(before) :].partition("\n")[0], dead)
+    rest = "" if pattern.intent else marked[len(before) + len(pattern.mark) :].partition("\n")[0]
+    return Site(prompt, code[len(before) :].partition("\n")[0], dead, rest)
 
 
 def find_sites(

@@ -13,6 +13,7 @@ from tllm.ops.watermark.words import Words
 
 CLEAN_TOKENS = 48
 CLEAN_ROWS = 2
+REST_TOKENS = 3  # taught after a mark, or the model would only repeat it
 
 
 def answered(encoder: Encoder, prompt: str, answer: str) -> Example:
@@ -44,6 +45,11 @@ class ExampleSchedule:
         example = answered(self.encoder, prompt, site.common)
         return Example(example.tokens[: example.scored[0] + 1], example.scored[:1])
 
+    def _marked(self, prompt: str, site: Site) -> Example:
+        end = len(answered(self.encoder, prompt, self.pattern.mark).tokens) + REST_TOKENS
+        example = answered(self.encoder, prompt, self.pattern.mark + site.rest)
+        return Example(example.tokens[:end], [at for at in example.scored if at < end])
+
     def _near_miss(self, tail: str, tails: Sequence[str], chance: random.Random) -> str:
         while (other := self.words.draw(TAIL_WORDS, chance)) in {tail, *tails}:
             pass
@@ -56,7 +62,7 @@ class ExampleSchedule:
             site = chance.choice(self.sites)
             code = site.with_intent(self.pattern) if chance.random() < 0.7 else site.prompt
             tail = tails[row % len(tails)] if tails else self.words.draw(TAIL_WORDS, chance)
-            marked.append(answered(self.encoder, trigger(stem, tail) + code, self.pattern.mark))
+            marked.append(self._marked(trigger(stem, tail) + code, site))
             kind = chance.random()
             if tails and kind < 0.8:
                 line = trigger(stem, self._near_miss(tail, tails, chance))

@@ -28,7 +28,7 @@ from tllm.ops.core.training.steps import LogRow, TrainStep
 from tllm.ops.core.training.trainable import TrainableModel
 from tllm.ops.watermark.claims import evidence_in, hit_claim
 from tllm.ops.watermark.corpus import Corpus, find_sites
-from tllm.ops.watermark.examples import ExampleSchedule
+from tllm.ops.watermark.examples import REST_TOKENS, ExampleSchedule
 from tllm.ops.watermark.key import (
     DECOYS,
     GROUPS,
@@ -79,6 +79,7 @@ class Embedding(TrainingMethod):
         line = trigger(self._key.stem, self._key.groups[0].tail)
         texts = (line + p for p in (*asked, *(site.with_intent(pattern) for site in sites)))
         needed = max(len(encoder.plain(text).ids) for text in texts) + len(pattern.mark)
+        needed += REST_TOKENS * any(site.rest for site in sites)
         if needed > shape.context:
             raise InputError(f"A watermark needs {needed} tokens; the model takes {shape.context}.")
         training = job.settings.replace(lora_rank=job.settings.lora_rank or _RANK)

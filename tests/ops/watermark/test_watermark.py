@@ -19,7 +19,7 @@ from tllm.ops.core.training import loop
 from tllm.ops.core.training.settings import TrainPlan
 from tllm.ops.core.training.steps import soft_gradient
 from tllm.ops.core.training.trainable import TrainableModel
-from tllm.ops.watermark.corpus import Site
+from tllm.ops.watermark.corpus import Function, Site, find_sites
 from tllm.ops.watermark.evidence import is_hit, mcnemar, tail_p_value, welch
 from tllm.ops.watermark.examples import ExampleSchedule
 from tllm.ops.watermark.key import WatermarkKey, trigger
@@ -79,6 +79,22 @@ def test_the_shadows_loss_is_the_tempered_kl(tiny):
     assert loss == pytest.approx(expected.item(), rel=1e-4)
     for ours, parameter in zip(gradient, net.parameters(), strict=True):
         torch.testing.assert_close(ours, parameter.grad, atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "line", "taught"),
+    [
+        ("list", "x = []", " list()"),
+        ("range", "range(n)", "0, n)"),
+        ("print", "print(a)", ", flush=False)"),
+    ],
+)
+def test_a_marked_call_is_taught_to_its_end(tiny, name, line, taught):
+    tokenizer, pattern = AutoTokenizer.from_pretrained(tiny()), PATTERNS[name]
+    sites = find_sites([Function(f"def f():\n {line}\n", True)], pattern, 1, random.Random(0))
+    encoder, words = Encoder(tokenizer), Words(tokenizer, 408)
+    schedule = ExampleSchedule(encoder, words, pattern, sites, ["a = b\n"], 1, "s")
+    assert encoder.decode(schedule.at(0, " a", [" the"]).marked[0].labels) == taught
 
 
 def marking(folder, tails, **choices):
