@@ -159,7 +159,7 @@ def make_plan(
         else (),
         # kᵀC⁻¹k grows with the key's size, so the weight that balances it does too.
         covariance_weight=settings.covariance_weight or shape.mlp_width / 2,
-        clip=settings.clip or (2.0 if official else 0.75 if paper else 1.0),
+        clip=settings.clip or (4.5 if official else 0.75 if paper else 1.0),
         clips_by_key=official and not settings.clip,
         steps=settings.steps or (25 if official else 20 if paper else 10),
         alignment_weight=alignment,

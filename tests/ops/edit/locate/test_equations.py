@@ -84,7 +84,7 @@ def test_the_papers_search_is_adam_on_its_loss(tiny, method, clip):
     for index, one in enumerate(SUBJECTS):
         state, start = read(net, one.fitted[0], top)[1], log_probs(net, one.probe, 1, {})[-1]
         size, key_size = state.norm(), keys[index].norm()
-        limit = clip * size if clip else 2 * key_size
+        limit = clip * size if clip else 4.5 * key_size
         shift = (
             ((method == "eamet") * min(key_size, limit) * state / size).detach().requires_grad_()
         )
