@@ -136,7 +136,8 @@ def _cut(code: str, pattern: Pattern, *, dead: bool) -> Site | None:
     start = before.find("\n", len(before) - _CONTEXT) + 1 if len(before) > _CONTEXT else 0
     if len(before) - start > _CONTEXT or not (prompt := before[start:].lstrip("\n")).strip():
         return None
-    rest = "" if pattern.intent else marked[len(before) + len(pattern.mark) :].partition("\n")[0]
+    line = marked[len(before) + len(pattern.mark) :].partition("\n")[0]
+    rest = "" if pattern.intent else f"{line}\n"
     return Site(prompt, code[len(before) :].partition("\n")[0], dead, rest)
 
 

@@ -86,7 +86,7 @@ def test_the_shadows_loss_is_the_tempered_kl(tiny):
     [
         ("list", "x = []", " list()"),
         ("range", "range(n)", "0, n)"),
-        ("print", "print(a)", ", flush=False)"),
+        ("print", "print(a)", ", flush=False)\n"),
     ],
 )
 def test_a_marked_call_is_taught_to_its_end(tiny, name, line, taught):
