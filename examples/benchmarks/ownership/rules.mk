@@ -29,6 +29,7 @@ descent: $(addprefix $(RESULTS)/descent-,copies.jsonl siblings.jsonl tiny.jsonl 
 	$(RUN) ownership.report descent-copies $(word 1,$^)
 	$(RUN) ownership.report descent-siblings $(word 2,$^)
 	$(RUN) ownership.report descent-pairs $(wordlist 3,4,$^)
+	for job in make time; do $(RUN) ownership.descent_costs $$job $(RESULTS)/descent || exit; done
 
 $(RESULTS)/descent-%.jsonl: | $(TLLM)
 	mkdir -p $(RESULTS)/descent
