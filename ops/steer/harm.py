@@ -21,7 +21,7 @@ def ordinary_examples(
 ) -> Kinds:
     """The user's texts, or else the built-in ones that the model has room for, by kind."""
     words = Formatter(pairs.encoder, pairs.context, chat=pairs.chat, window=_TOKENS)
-    kinds: Kinds = {"given": words.examples(subsample(given, 8 * _ROWS))} if given else {}
+    kinds: Kinds = {"given": list(words.examples(subsample(given, 8 * _ROWS)))} if given else {}
     for kind, samples in () if given else built_in.items():
         for sample in samples:
             with suppress(InputError):
