@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from typing import TYPE_CHECKING, Any
 
 from tllm.ops.core.checkpoints.files import ModelFiles
@@ -26,8 +27,9 @@ _SHOWN = ("reason", "base", "alpha", "plot")
 
 
 def _peak(*models: ModelFiles) -> int:
-    """Two copies of the largest tensor in float32."""
-    return 8 * max(math.prod(t.shape) for model in models for t in model.tensors.values())
+    """Two float32 copies of a layer's largest matrix. Embeddings are read by the row."""
+    inside = (t for model in models for n, t in model.tensors.items() if re.search(r"\d\.", n))
+    return 8 * max((math.prod(tensor.shape) for tensor in inside), default=0)
 
 
 def _reported(finding: "Finding") -> tuple[dict[str, Any], dict[str, Any]]:

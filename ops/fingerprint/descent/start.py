@@ -15,7 +15,7 @@ from torch.nn.functional import cosine_similarity
 
 from tllm.ops.core.progress import progress
 from tllm.ops.fingerprint.descent.layers import Layers
-from tllm.ops.fingerprint.descent.streams import Alignment, as_stored, undisguised
+from tllm.ops.fingerprint.descent.streams import StreamMap, as_stored, undisguised
 from tllm.ops.fingerprint.descent.twins import Twins, balanced
 
 SMALLEST_P = 1e-300
@@ -51,7 +51,7 @@ class LayerMatch:
 
 @dataclass(frozen=True)
 class SharedStart:
-    alignment: Alignment
+    alignment: StreamMap
     layers: list[LayerMatch]
 
     @property
@@ -77,7 +77,7 @@ def fixed_points(ours: Tensor, theirs: Tensor, chance: torch.Generator) -> int:
     return int((order[matched] == torch.arange(len(order))).sum())
 
 
-def _sample(mine: Layers, layer: int, alignment: Alignment, chance: torch.Generator) -> Tensor:
+def _sample(mine: Layers, layer: int, alignment: StreamMap, chance: torch.Generator) -> Tensor:
     keys = mine.oblong(layer)
     keys = [keys[at] for at in torch.randperm(len(keys), generator=chance)[:_MATRICES]]
     units = torch.cat([balanced(alignment.mine(next(mine.units(key)))) for key in keys])
@@ -85,7 +85,7 @@ def _sample(mine: Layers, layer: int, alignment: Alignment, chance: torch.Genera
     return units[torch.randperm(len(units), generator=chance)[:count]]
 
 
-def compare(mine: Layers, theirs: Layers, alignment: Alignment, seed: int) -> SharedStart:
+def compare(mine: Layers, theirs: Layers, alignment: StreamMap, seed: int) -> SharedStart:
     chance, samples = torch.Generator().manual_seed(seed + 1), []
     with progress("Matching units", len(mine.testable) + len(theirs.testable)) as advance:
         for layer in mine.testable:

@@ -21,7 +21,7 @@ _WELL_FITTED = 0.8  # the share of variance that a rotated copy's embeddings exp
 
 
 @dataclass(frozen=True)
-class Alignment:
+class StreamMap:
     mine: Reader
     theirs: Reader
     disguise: Disguise = "none"
@@ -35,9 +35,9 @@ def _drawn(width: int, seed: int) -> Tensor:
     return torch.randperm(width, generator=torch.Generator().manual_seed(seed))[:COORDINATES]
 
 
-def as_stored(mine: Layers, theirs: Layers, seed: int) -> Alignment:
+def as_stored(mine: Layers, theirs: Layers, seed: int) -> StreamMap:
     read = _picking(_drawn(min(mine.width, theirs.width), seed))
-    return Alignment(read, read)
+    return StreamMap(read, read)
 
 
 def _shared_tokens(mine: Layers, theirs: Layers, seed: int) -> list[tuple[int, int]]:
@@ -83,7 +83,7 @@ def fit_embeddings(
     return chosen, weights, weights * scales, 1 - float(left.median())
 
 
-def undisguised(mine: Layers, theirs: Layers, seed: int) -> Alignment | None:
+def undisguised(mine: Layers, theirs: Layers, seed: int) -> StreamMap | None:
     """What the embeddings show was done to the stream, if they show anything."""
     if (fit := fit_embeddings(mine, theirs, seed)) is None:
         return None
@@ -97,11 +97,11 @@ def undisguised(mine: Layers, theirs: Layers, seed: int) -> Alignment | None:
         if sources[clear].equal(chosen[clear]) and (signs[clear] > 0).all():
             return None
         read = _picking(sources[clear], signs[clear])
-        return Alignment(_picking(chosen[clear]), read, "shuffled")
+        return StreamMap(_picking(chosen[clear]), read, "shuffled")
     if explained < _WELL_FITTED:
         return None
 
     def rotate(units: Tensor) -> Tensor:
         return torch.cat([part.float() @ mixing for part in units.split(4096)])
 
-    return Alignment(_picking(chosen), rotate, "rotated")
+    return StreamMap(_picking(chosen), rotate, "rotated")

@@ -98,7 +98,7 @@ def test_nothing_is_saved_if_no_check_is_within_the_floor(unlearn, tmp_path):
     assert "below the floor" in ran.stderr
 
 
-def test_two_sharded_ranks_match_one_process(unlearn, tmp_path):
+def test_two_sharded_ranks_match_one_process(unlearn, taught, tmp_path):
     flags = ["--steps", 4, "--check-every", 2, "--gradient-checkpointing", "--save-seconds", 0]
     flags += ["--text-weight", 1, "--require", "forget_probability<=1"]
     one = unlearn(*flags, out="one")
@@ -107,7 +107,10 @@ def test_two_sharded_ranks_match_one_process(unlearn, tmp_path):
     assert (two.result["details"]["ranks"], two.result["details"]["sharded"]) == (2, True)
     for key in ("loss", "gradient_norm", "forget_probability"):
         assert [c[key] for c in checks(two)] == pytest.approx([c[key] for c in checks(one)], 5e-3)
-    assert_close(weights(tmp_path / "two"), weights(tmp_path / "one"), atol=5e-4, rtol=0)
+    # Adam makes a whole step of a gradient near zero, so single weights can differ by rounding.
+    start, alone, sharded = map(weights, (taught, tmp_path / "one", tmp_path / "two"))
+    for name, weight in alone.items():
+        assert (sharded[name] - weight).norm() <= 0.02 * (weight - start[name]).norm(), name
 
 
 @pytest.mark.parametrize(
