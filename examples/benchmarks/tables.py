@@ -15,7 +15,9 @@ def markdown(rows: list[dict[str, str]]) -> str:
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
-def record(name: str, target: str, rows: list[dict[str, str]], seeds: Sequence[int] = (0,)) -> None:
+def record(
+    name: str, target: str, rows: list[dict[str, str]], seeds: Sequence[int] = (0,), **more: object
+) -> None:
     """Replace the committed result of that name, which the Make target gave, and print it."""
     commit = subprocess.check_output(["git", "rev-parse", "--short", "HEAD"], cwd=ROOT, text=True)
     result = {
@@ -23,6 +25,7 @@ def record(name: str, target: str, rows: list[dict[str, str]], seeds: Sequence[i
         "commit": commit.strip(),
         "seeds": list(seeds),
         "versions": {library: version(library) for library in _LIBRARIES},
+        **more,
         "rows": rows,
     }
     path = ROOT / f"docs/benchmarks/results/{name}.json"

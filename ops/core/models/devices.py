@@ -64,12 +64,14 @@ def to_float64(tensor: Tensor) -> Tensor:
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """Whether an accelerator has bfloat16 in hardware. Emulated, it is slower than float32."""
+    """Whether a device has bfloat16 in hardware. Emulated, it is slower than float32."""
+    if device.type == "cpu":  # only on request, so that by default every CPU gives the same result
+        return os.environ.get("TLLM_CPU_BFLOAT16") == "1"
     if device.type == "mps":
         mps = torch.backends.mps
         return mps.is_macos_or_newer(14, 0) and not re.match(r"Apple M1\b", mps.get_name())
     supported = getattr(torch.get_device_module(device), "is_bf16_supported", None)
-    if device.type == "cpu" or supported is None:
+    if supported is None:
         return False
     if "including_emulation" not in inspect.signature(supported).parameters:
         return bool(supported())
@@ -82,9 +84,10 @@ def compute_dtype(device: torch.device, weights: str, asked: str = "auto") -> to
 
     A GPU that only emulates bfloat16 gets it when `--dtype` has `asked` for it, to save memory.
     """
-    if device.type == "cpu" or weights not in {"bfloat16", "float16"}:
+    if weights not in {"bfloat16", "float16"}:
         return torch.float32
-    return torch.bfloat16 if asked == "bfloat16" or has_bfloat16(device) else torch.float32
+    forced = asked == "bfloat16" and device.type != "cpu"
+    return torch.bfloat16 if forced or has_bfloat16(device) else torch.float32
 
 
 def autocast(device: torch.device) -> AbstractContextManager[object]:

@@ -22,7 +22,8 @@ _SMALLEST_WEIGHT = 2**16  # below this, so does compiling a kernel for each numb
 
 def _suits(x: Tensor, weight: Tensor) -> bool:
     large = weight.numel() >= _SMALLEST_WEIGHT and x.numel() >= _FEWEST_ROWS * x.shape[-1]
-    return large and _AVAILABLE and x.is_cpu and x.dtype == torch.float32
+    exact = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return large and _AVAILABLE and x.is_cpu and exact
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

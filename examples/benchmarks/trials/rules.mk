@@ -1,0 +1,8 @@
+# One fair trial for each paper. A module's docstring is its design, fixed before it first ran.
+TRIALS := $(filter-out trial,$(basename $(notdir $(wildcard trials/*.py))))
+trials: $(TRIALS:%=trial-%)
+
+# Mixed precision halves the time on a CPU that has bfloat16. On another, give BFLOAT16=0.
+BFLOAT16 ?= 1
+trial-%: | $(TLLM)
+	TLLM_CPU_BFLOAT16=$(BFLOAT16) $(RUN) trials.$* $(GIVEN) $(RESULTS)/trials/$*
