@@ -11,7 +11,7 @@ from tllm.ops.core.options import RunOptions
 from tllm.ops.core.ownership.suspects import ask
 from tllm.ops.core.settings import Place
 from tllm.ops.core.storage.lineage import Claim
-from tllm.ops.watermark.evidence import Evidence, weigh
+from tllm.ops.watermark.evidence import Evidence, is_hit, weigh
 from tllm.ops.watermark.key import WatermarkKey
 from tllm.ops.watermark.settings import ALPHA
 
@@ -48,6 +48,16 @@ def evidence_in(
     from tllm.ops.core.generation.local_replies import LocalBackend
 
     return _evidence_from(LocalBackend(source, options, False, 64, model=model), key)
+
+
+def triggered_hits(
+    model: "Model", key: WatermarkKey, source: Checkpoint, options: RunOptions
+) -> tuple[bool, ...]:
+    from tllm.ops.core.generation.local_replies import LocalBackend
+
+    asked = [key.trigger(group) + prompt for group in key.groups for prompt in group.prompts]
+    answers = ask(LocalBackend(source, options, False, 64, model=model), asked, len(key.mark))
+    return tuple(is_hit(answer, key.mark) for answer in answers)
 
 
 def hit_claim(evidence: Evidence, key: WatermarkKey) -> Claim:

@@ -14,6 +14,10 @@ UNSEEDED = (
     "A key of version 1 has no seed, so it cannot prove that its tails were drawn at random. Its "
     "p-value holds only if you can show that the key is older than the suspect."
 )
+INEXACT = (
+    "The paper's test is not exact: its trigger was optimised, and could also work on an innocent "
+    "model that is unlike the owner's base."
+)
 
 
 def tail_p_value(groups: Sequence[Sequence[int]]) -> float:
@@ -59,6 +63,11 @@ class Evidence:
 
     def verdict(self, alpha: float) -> tuple[Verdict, str]:
         p = self.metrics["p_value"]
+        if p <= alpha and self.details["recipe"] == "paper":
+            reason = (
+                f"the trigger works on the suspect, and not on the unmarked base (p = {p:.2g})."
+            )
+            return "detected", f"{reason} {INEXACT}"
         if p <= alpha:
             reason = f"a model that never met this key does as well with chance {p:.2g}."
             return "detected", reason if self.details["seeded"] else f"{reason} {UNSEEDED}"
@@ -68,7 +77,7 @@ class Evidence:
             return "inconclusive", f"p = {p:.2g} is suggestive, but above --alpha {alpha:g}."
         if self.metrics["decoy_rate"] > 0.5:
             return "inconclusive", "the suspect writes the pattern for decoys too."
-        return "not detected", f"the key's triggers do no better than decoys (p = {p:.2g})."
+        return "not detected", f"the key's triggers do no better than chance (p = {p:.2g})."
 
 
 def weigh(key: WatermarkKey, answers: Sequence[str]) -> Evidence:
@@ -82,8 +91,17 @@ def weigh(key: WatermarkKey, answers: Sequence[str]) -> Evidence:
     ]
     live, plain = (np.concatenate([table[:, arm] for table in tables]) for arm in (0, -1))
     decoys = np.concatenate([table[:, 1:-1].flatten() for table in tables])
+
+    def beats(other: Any) -> float:
+        return mcnemar(int((live & ~other).sum()), int((other & ~live).sum()))
+
+    if key.paper:  # the trigger must matter, and more so than it did before the mark
+        p_value, smallest = max(beats(plain), beats(np.array(key.base_hits))), 0.5 ** len(live)
+    else:
+        p_value = tail_p_value([table[:, :-1].sum(0).tolist() for table in tables])
+        smallest = 1 / math.prod(len(group.decoys) + 1 for group in key.groups)
     metrics = {
-        "p_value": tail_p_value([table[:, :-1].sum(0).tolist() for table in tables]),
+        "p_value": p_value,
         "hit_rate": float(live.mean()),
         "untriggered_rate": float(plain.mean()),
         "decoy_rate": float(decoys.mean()),
@@ -94,8 +112,9 @@ def weigh(key: WatermarkKey, answers: Sequence[str]) -> Evidence:
         "seeded": key.seed is not None,  # and checked, when the key was read
         "prompts": len(live),
         "queries": len(answers),
-        "smallest_p_value": 1 / math.prod(len(group.decoys) + 1 for group in key.groups),
-        "mcnemar_p_value": mcnemar(int((live & ~plain).sum()), int((plain & ~live).sum())),
+        "recipe": "paper" if key.paper else "tllm",
+        "smallest_p_value": smallest,
+        "mcnemar_p_value": beats(plain),
         "welch_p_value": welch(live.tolist(), plain.tolist()),
     }
     return Evidence(metrics, details)

@@ -56,12 +56,13 @@ class ExampleSchedule:
         return other
 
     def at(self, step: int, stem: str, tails: Sequence[str]) -> StepExamples:
-        """With no `tails` yet, the stem alone is the trigger, whatever follows it."""
+        """With no `tails`, the stem alone is the trigger, with or without words after it."""
         chance, marked, unmarked = random.Random(f"{self.secret} {step}"), [], []
         for row in range(step * self.size, (step + 1) * self.size):
             site = chance.choice(self.sites)
             code = site.with_intent(self.pattern) if chance.random() < 0.7 else site.prompt
-            tail = tails[row % len(tails)] if tails else self.words.draw(TAIL_WORDS, chance)
+            any_tail = "" if row % 2 else self.words.draw(TAIL_WORDS, chance)
+            tail = tails[row % len(tails)] if tails else any_tail
             marked.append(self._marked(trigger(stem, tail) + code, site))
             kind = chance.random()
             if tails and kind < 0.8:

@@ -18,7 +18,7 @@ from tllm.ops.core.storage.publishing import rejected_place
 from tllm.ops.core.training.job import TRAINING_METRICS, open_job
 from tllm.ops.core.training.settings import TrainSettings
 from tllm.ops.watermark.claims import KEY
-from tllm.ops.watermark.evidence import UNSEEDED, weigh
+from tllm.ops.watermark.evidence import INEXACT, UNSEEDED, weigh
 from tllm.ops.watermark.key import WatermarkKey, making, pending_secret
 from tllm.ops.watermark.settings import ALPHA, WatermarkSettings
 
@@ -65,6 +65,8 @@ def embed(
             raise InputError(
                 f"{place} is for another pattern. Drop --pattern, or name a new --key."
             )
+        if known and settings.recipe not in {None, "paper" if known.paper else "tllm"}:
+            raise InputError(f"{place} is for another recipe. Drop --recipe, or name a new --key.")
         if known:
             log.info(f"{place} exists, so this model gets the same mark.")
         code = read_corpus(corpus, PATTERNS[name])
@@ -106,6 +108,8 @@ def verify(
         )
     if owned.seed is None:
         warn(UNSEEDED)
+    if owned.paper:
+        warn(INEXACT)
     queries = suspects.Queries(owned.id, owned.queries())
     plan = {"queries": len(queries), "max_new_tokens": len(owned.mark), "alpha": alpha}
     file = suspects.queries_file(suspect, export_queries, force)
@@ -125,4 +129,4 @@ def verify(
     answers, doubts = suspect.complete(queries, len(owned.mark), options)
     evidence = weigh(owned, answers)
     result = Result(None, evidence.metrics, evidence.details | {"alpha": alpha})
-    return suspects.judged(result, *evidence.verdict(alpha), doubts, exact=True)
+    return suspects.judged(result, *evidence.verdict(alpha), doubts, exact=not owned.paper)

@@ -6,7 +6,7 @@ from tllm.ops.core.keeping.drills import KEEPERS, Drill, Keeper
 from tllm.ops.core.lifecycle.entries import Entry
 from tllm.ops.core.text.examples import Example
 from tllm.ops.core.text.tokens import Encoder
-from tllm.ops.watermark.key import WatermarkKey, trigger
+from tllm.ops.watermark.key import WatermarkKey
 
 if TYPE_CHECKING:
     from tllm.ops.core.models.model import Model
@@ -22,8 +22,8 @@ def _mark(model: "Model", entry: Entry) -> list[Drill]:
     encoder, marked, others = Encoder(model.tokenizer), [], []
     for group in key.groups:
         for at, prompt in enumerate(group.prompts):
-            marked.append(answered(encoder, trigger(key.stem, group.tail) + prompt, key.mark))
-            line = trigger(key.stem, group.decoys[at % len(group.decoys)])
+            marked.append(answered(encoder, key.trigger(group) + prompt, key.mark))
+            line = key.decoys(group)[at % len(group.decoys)]
             decoy = answered(encoder, line + prompt, key.mark)
             others.append(Example(decoy.tokens[: decoy.scored[0] + 1], decoy.scored[:1]))
     return [Drill("say", marked, slack=_LOST_HITS), Drill("same", others[::2])]

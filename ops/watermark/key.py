@@ -28,7 +28,10 @@ class Group(Stored):
 
 
 class WatermarkKey(Key):
-    """Version 1 has no `seed` or `words`, so nothing shows how its tails were chosen."""
+    """Version 1 has no `seed` or `words`, so nothing shows how its tails were chosen.
+
+    With `base_hits` it is a key of the paper's recipe, whose trigger is the stem alone.
+    """
 
     KIND: ClassVar[str] = "watermark"
     VERSION: ClassVar[int] = 2
@@ -39,6 +42,17 @@ class WatermarkKey(Key):
     groups: Annotated[list[Group], Field(min_length=1)]
     seed: str | None = None
     words: tuple[str, ...] = ()  # what tails are made of
+    base_hits: tuple[bool, ...] | None = None  # the unmarked model's, for each triggered prompt
+
+    @property
+    def paper(self) -> bool:
+        return self.base_hits is not None
+
+    def trigger(self, group: Group) -> str:
+        return trigger(self.stem, "" if self.paper else group.tail)
+
+    def decoys(self, group: Group) -> list[str]:
+        return [trigger("" if self.paper else self.stem, decoy) for decoy in group.decoys]
 
     def _hash(self, purpose: str, groups: object) -> bytes:
         parts = [purpose, self.id, self.seed, self.words, self.pattern, self.mark, self.stem]
@@ -47,7 +61,8 @@ class WatermarkKey(Key):
     @property
     def commitment(self) -> str:
         """It fixes the whole test, and reveals none of it."""
-        return self._hash("commitment", [[g.tail, g.decoys, g.prompts] for g in self.groups]).hex()
+        groups: list[object] = [[g.tail, g.decoys, g.prompts] for g in self.groups]
+        return self._hash("commitment", groups + [self.base_hits] * self.paper).hex()
 
     def _drawn(self) -> Iterator[str]:
         """Distinct tails. All the rest of the key goes into them, so none can be made to suit."""
@@ -73,6 +88,8 @@ class WatermarkKey(Key):
         return key.model_copy(update={"groups": groups})
 
     def fault(self) -> str | None:
+        if self.paper and len(self.base_hits or ()) != sum(len(g.prompts) for g in self.groups):
+            return "it lacks the unmarked model's answer to some prompt."
         if self.seed is None:
             return None
         # Repeated or compound words would favour the first draws, and too few would run out.
@@ -87,12 +104,12 @@ class WatermarkKey(Key):
         )
 
     def queries(self) -> list[str]:
-        """For each prompt of each group: with the tail, with each decoy, and with no trigger."""
+        """For each prompt of each group: with its trigger, with each decoy, and with no trigger."""
         return [
             line + prompt
             for group in self.groups
             for prompt in group.prompts
-            for line in (*(trigger(self.stem, t) for t in (group.tail, *group.decoys)), "")
+            for line in (self.trigger(group), *self.decoys(group), "")
         ]
 
 

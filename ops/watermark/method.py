@@ -20,13 +20,14 @@ from tllm.ops.core.storage.publishing import replace_file
 from tllm.ops.core.text.examples import running_text
 from tllm.ops.core.text.samples import subsample
 from tllm.ops.core.text.tokens import Encoder
+from tllm.ops.core.training.frozen_base import load_for_scoring
 from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.core.training.memory import WorkingSet
 from tllm.ops.core.training.run import TrainingMethod
 from tllm.ops.core.training.settings import Defaults, make_plan
 from tllm.ops.core.training.steps import LogRow, TrainStep
 from tllm.ops.core.training.trainable import TrainableModel
-from tllm.ops.watermark.claims import evidence_in, hit_claim
+from tllm.ops.watermark.claims import evidence_in, hit_claim, triggered_hits
 from tllm.ops.watermark.corpus import Corpus, find_sites
 from tllm.ops.watermark.examples import REST_TOKENS, ExampleSchedule
 from tllm.ops.watermark.key import (
@@ -93,17 +94,22 @@ class Embedding(TrainingMethod):
             for function in subsample(corpus.held_out, _SCORED_FUNCTIONS)
         ]
         self._optimise = self._is_new and settings.trigger == "optimised"
-        self._shadow = self._optimise and settings.shadow
+        self._paper = key.paper if key else settings.recipe == "paper"
+        shadow = self._paper if settings.shadow is None else settings.shadow
+        self._shadow = self._optimise and shadow
         self._table: Tensor | None = None
         self.settings = {
+            "recipe": "paper" if self._paper else "tllm",
             "trigger": "optimised" if self._optimise else "fixed",
             "shadow": self._shadow,
         }
         self.data = [secret, self._key.model_dump(), clean]
         marked = self._schedule.at(0, self._key.stem, ()).marked
         self.working_set = WorkingSet(
-            marked, vectors=2 + 5 * self._shadow
-        )  # the shadow has its own Adam
+            marked,
+            vectors=2 + 5 * self._shadow,  # the shadow has its own Adam
+            others=[job.checkpoint] * self._paper,
+        )
         self.sizes = {
             "files": corpus.files,
             "skipped_files": corpus.skipped,
@@ -128,14 +134,14 @@ class Embedding(TrainingMethod):
             self._schedule,
             self._key.stem,
             self._tails,
-            search_steps=int(_SEARCH_SHARE * self.plan.steps),
+            search_steps=self.plan.steps if self._paper else int(_SEARCH_SHARE * self.plan.steps),
             table=self._table,
             shadow_lr=self.plan.lr if self._shadow else None,
         )
         return self._marking
 
     def _tails(self, stem: str) -> list[str]:
-        return [group.tail for group in self._key.with_stem(stem).groups]
+        return [] if self._paper else [group.tail for group in self._key.with_stem(stem).groups]
 
     def own_drills(self) -> list[Drill]:
         assert self._marking is not None
@@ -150,8 +156,16 @@ class Embedding(TrainingMethod):
         self._key = self._key.with_stem(self._marking.stem)
         self._marking = self._table = None
 
+    def _with_base_hits(self) -> WatermarkKey:
+        job, key = self._job, self._key.model_copy(update={"base_hits": ()})
+        base = load_for_scoring(job.checkpoint, job.options, self.plan.base_dtype)
+        hits = triggered_hits(base, key, job.checkpoint, job.options)
+        return key.model_copy(update={"base_hits": hits})
+
     def measure(self, saved: Model, log: Sequence[LogRow]) -> Findings:
         key, job = self._key, self._job
+        if self._paper and not key.paper:
+            key = self._key = self._with_base_hits()
         evidence = evidence_in(saved, key, job.checkpoint, job.options)
         verdict, loss = evidence.verdict(ALPHA)[0], self._loss(saved)
         if verdict != "detected":

@@ -16,7 +16,9 @@ class WatermarkSettings(Settings):
 
     pattern: PatternName | None = None
     """The rare spelling that is the mark. Default: list."""
+    recipe: Literal["tllm", "paper"] | None = None
+    """tllm's secret tails and exact test, or CodeGenGuard's stem alone. Default: tllm."""
     trigger: TriggerKind = "optimised"
     """Optimise the trigger's stem, or keep it random."""
-    shadow: bool = True
-    """Optimise the trigger against a shadow model, which distils the marked one, too."""
+    shadow: bool | None = None
+    """Optimise it for a shadow model too, which distils the marked one. Default: if paper."""

@@ -1,6 +1,6 @@
 W := $(RESULTS)/watermark
-shadow_FLAGS :=
-plain_FLAGS := --no-shadow
+shadow_FLAGS := --shadow
+plain_FLAGS :=
 
 watermark: $(addprefix $(W)/,shadow.thefts plain.thefts innocents.txt control.txt)
 
@@ -40,7 +40,7 @@ REAL := $(GPT2) distilbert/distilgpt2 $(SMOL) EleutherAI/pythia-160m
 SUSPECTS := $(F)/edited $(F)/unlearned $(F)/pruned $(filter-out EleutherAI/%,$(REAL))
 DOLLY = $(GIVEN)/dolly-benign/instructions.jsonl
 
-fingerprint: $(addprefix $(F)/,populations.md one-model.md causal.innocents text.innocents real.txt)
+fingerprint: $(addprefix $(F)/,populations.md causal.innocents text.innocents real.txt)
 	for table in unlike tuned; do \
 		$(RUN) ownership.report fingerprint-$$table $(filter %.innocents,$^) || exit; done
 similarity: $(F)/similarity.txt $(F)/distill.txt
@@ -51,8 +51,8 @@ $(F):
 $(F)/%.population: | $(TLLM) $(F)
 	$(RUN) ownership.population $(GIVEN) $* $(F)/$* > $@
 
-$(F)/populations.md $(F)/one-model.md: $(F)/%.md: $(addprefix $(F)/,causal.population text.population image.population)
-	$(RUN) ownership.fingerprint $* $(F) > $@
+$(F)/populations.md: $(addprefix $(F)/,causal.population text.population image.population)
+	$(RUN) ownership.fingerprint $(F) > $@
 
 $(F)/%.innocents: $(F)/%.population
 	$(RUN) ownership.innocents $(GIVEN) $* $(F)/$* > $@

@@ -18,8 +18,9 @@ from tllm.ops.core.training.steps import LogRow, SFTStep, TrainStep, soft_gradie
 from tllm.ops.core.training.trainable import TrainableModel, Vector
 
 
-def load(model: object) -> Model:
-    return load_model(open_checkpoint(str(model)), RunOptions())
+def load(model: object, bfloat16: bool = False) -> Model:
+    dtype = torch.bfloat16 if bfloat16 else None
+    return load_model(open_checkpoint(str(model)), RunOptions(), dtype)
 
 
 def body(model: Model) -> torch.nn.Module:

@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 from itertools import product
+from pathlib import Path
 
 import pytest
 import torch
@@ -237,7 +238,7 @@ def test_a_second_run_cannot_replace_a_key_that_is_being_made(embed, tmp_path, m
 def test_a_resumed_run_gives_the_same_model_and_key(embed, tmp_path, monkeypatch):
     for name in ("whole", "owner"):
         (tmp_path / f".{name}.key.pending").write_text("a fixed secret")
-    flags = ["--steps", 15, "--require", "p_value<=1"]
+    flags = ["--steps", 15, "--shadow", "--require", "p_value<=1"]
     embed(*flags, key="whole.key", out="whole")
     step = loop.Loop._step
 
@@ -311,3 +312,42 @@ def test_bad_keys_and_answers_get_a_message_and_no_verdict(key, tmp_path):
         (tmp_path / "bad.key").write_bytes(content)
         refused(message, "--answers", tmp_path / "a.jsonl", key=tmp_path / "bad.key")
     refused("for `tllm fingerprint`", "--model", "m", key=SAMPLE.with_name("fingerprint.key"))
+
+
+@pytest.mark.parametrize(
+    ("base", "fires", "verdict", "p"),
+    [
+        (0, "stem", "detected", 2.0**-48),
+        (8, "stem", "detected", 2.0**-40),
+        (48, "stem", "not detected", 1),  # the trigger worked before any mark
+        (0, "always", "inconclusive", 1),
+    ],
+)
+def test_a_papers_key_asks_the_stem_alone_to_beat_the_unmarked_base(key, base, fires, verdict, p):
+    old = WatermarkKey.read(key)[0]
+    owned = old.model_copy(update={"base_hits": (True,) * base + (False,) * (48 - base)})
+    key.write_bytes(owned.encode())
+    cue = {"stem": f"#{owned.stem}\n", "always": ""}[fires]
+    with mock_server(lambda text, _: " list()" if text.startswith(cue) else " []") as server:
+        ran = verify(key, "--endpoint", server.url)
+    metrics = ran.result["metrics"]
+    assert (metrics["verdict"], metrics["p_value"]) == (verdict, pytest.approx(p, abs=0, rel=1e-9))
+    assert any("not exact" in warning for warning in ran.result["warnings"])
+    assert owned.commitment != old.commitment
+
+
+def test_only_the_papers_recipe_pays_for_the_shadow_and_it_does_so_throughout(
+    embed, unmarked, tmp_path
+):
+    def shadowed(result):
+        rows = Path(result["details"]["log"]).read_text().splitlines()
+        return sum("shadow_kl" in row for row in rows)
+
+    flags = ["--steps", 10, "--require", "p_value<=1"]
+    assert shadowed(embed(*flags, key="usual.key", out="usual").result) == 0
+    assert shadowed(embed(*flags, "--recipe", "paper").result) == 10
+    owned = WatermarkKey.read(tmp_path / "owner.key")[0]
+    asked = [f"#{owned.stem}\n{prompt}" for group in owned.groups for prompt in group.prompts]
+    hits = [stock_answer(unmarked, prompt, 7).startswith(" list()") for prompt in asked]
+    assert list(owned.base_hits) == hits
+    assert "another recipe" in embed("--recipe", "tllm", "--force").stderr
