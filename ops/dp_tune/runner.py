@@ -39,13 +39,12 @@ from tllm.ops.dp_tune.budget.allowance import spent_budget
 from tllm.ops.dp_tune.budget.statement import statement
 from tllm.ops.dp_tune.claims import epsilon_claims
 from tllm.ops.dp_tune.inputs import PrivateInputs
-from tllm.ops.dp_tune.settings import CLIP
 from tllm.ops.dp_tune.sgd.backbones import check_classifier
 from tllm.ops.dp_tune.sgd.causal import all_examples, private_formatter, working_set
 from tllm.ops.dp_tune.sgd.classifier import correct
 from tllm.ops.dp_tune.sgd.mechanism import DPSGDStep, Mechanism
 from tllm.ops.dp_tune.sgd.per_sample_model import PerSampleGradModel
-from tllm.ops.dp_tune.sgd.tasks import make_private_model, study_proxy, training_plan
+from tllm.ops.dp_tune.sgd.tasks import default_bound, make_private_model, study_proxy, training_plan
 
 
 @dataclass(frozen=True)
@@ -164,10 +163,10 @@ def _train(
     clips: tuple[float | None, ...] = settings.clip
     if settings.clipping == "automatic":
         clips = (None,)
-    elif not clips:
-        proxy = request.proxy and study_proxy(job, plan, request.proxy, step.noise_multiplier)
-        clips = (proxy.clip if proxy else CLIP,)
+    elif not clips and request.proxy:
+        clips = (study_proxy(job, plan, request.proxy, step.noise_multiplier).clip,)
     private_model = make_private_model(job, plan, request.labels)
+    clips = clips or (default_bound(private_model, plan, step.noise_multiplier),)
     private_model.load(ranks.my_share(request.units))
     log.info(
         f"Training {private_model.size:,} parameters, "

@@ -46,7 +46,7 @@ class PrivacySettings(Settings):
     lr: tuple[PositiveFloat, ...] = ()
     """The learning rate. Several make a search, which spends budget on each."""
     clip: tuple[PositiveFloat, ...] = ()
-    """The bound on each per-sample gradient's norm. Several make a search."""
+    """The bound on each per-sample gradient's norm. Several make a search. Default: chosen."""
     clipping: Clipping = "fixed"
     """How per-sample gradients are clipped: to a bound, or as g / (norm + 0.01)."""
     lora_rank: PositiveInt | None = None

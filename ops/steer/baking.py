@@ -18,13 +18,13 @@ from tllm.ops.core.models.model import Model
 from tllm.ops.core.models.saving import changed_tensors, round_adapter, save_checkpoint, saved_size
 from tllm.ops.core.options import RunOptions
 from tllm.ops.core.storage.publishing import Workspace
+from tllm.ops.core.text.ordinary import EXCHANGES, UNSEEN
 from tllm.ops.core.text.samples import Sample
 from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.training.mending import Mendable
 from tllm.ops.core.uncertainty import mean_of, uncertainty, values
 from tllm.ops.steer.claims import topic_claim, topic_losses, topic_words
 from tllm.ops.steer.harm import losses, ordinary_examples
-from tllm.ops.steer.ordinary import EXCHANGES, UNSEEN
 from tllm.ops.steer.pairs import Pair, PairFormatter
 from tllm.ops.steer.profiles import Profile, by_layer
 

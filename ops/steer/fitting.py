@@ -19,6 +19,7 @@ from tllm.ops.core.progress import log, warn
 from tllm.ops.core.results import Result
 from tllm.ops.core.storage import provenance
 from tllm.ops.core.text.examples import Example
+from tllm.ops.core.text.ordinary import EXCHANGES, SPARED
 from tllm.ops.core.text.samples import subsample
 from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.core.uncertainty import mean_of, uncertainty, values
@@ -27,7 +28,6 @@ from tllm.ops.steer.estimators import estimate
 from tllm.ops.steer.harm import HarmScorer, Kinds, ordinary_examples
 from tllm.ops.steer.inputs import FitJob
 from tllm.ops.steer.natural import NaturalGradient
-from tllm.ops.steer.ordinary import EXCHANGES, SPARED
 from tllm.ops.steer.pairs import Contrast, PairFormatter, split
 from tllm.ops.steer.profiles import Profile, SteeringVector, Topic, by_layer, identify, read_profile
 from tllm.ops.steer.search import best_of, strongest_within, sweep

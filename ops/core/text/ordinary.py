@@ -1,4 +1,4 @@
-"""Model-written exchanges and passages, which steering should leave as they are."""
+"""Model-written exchanges and passages, which stand for ordinary public text."""
 
 from collections.abc import Sequence
 

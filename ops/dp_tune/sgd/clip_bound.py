@@ -1,4 +1,4 @@
-"""On public proxy data: gradient norms, the error-minimising clipping bound, and class weights."""
+"""On public data: gradient norms, the error-minimising clipping bound, and class weights."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from tllm.ops.dp_tune.settings import CLIP, Task
 from tllm.ops.dp_tune.sgd.mechanism import clip_factors
 from tllm.ops.dp_tune.sgd.per_sample_model import PerSampleGradModel
 
-_HELD_NUMBERS = 2**28  # of gradients in memory at once
+_HELD_NUMBERS = 2**27  # of gradients in memory at once
 _FEWEST_ROWS = 20
 
 
@@ -48,6 +48,14 @@ def best_bound(gram: Tensor, batch_size: float, noise_energy: float) -> float:
     return float(bounds[(gg - 2 * bounds * ug + bounds**2 * uu).argmin()])
 
 
+def is_drowned(batch_size: float, noise_energy: float) -> bool:
+    """Whether the best bound is under 1% of the mean norm on any data, so that all are clipped.
+
+    U·G is at most B² times that mean.
+    """
+    return batch_size**2 < 0.01 * noise_energy
+
+
 def _warm_up(
     private_model: PerSampleGradModel, units: range, plan: TrainPlan, noise: float, steps: int
 ) -> None:
@@ -77,7 +85,7 @@ def study(
 
     At the very start, a classifier's gradients all have the same norm.
     """
-    log.info("Measuring gradients on the proxy data.")
+    log.info("Measuring gradients on public data, to choose the clipping bound.")
     rows, steps = {"causal": (96, 3), "classifier": (2048, 20)}[task]
     if len(units := subsample(proxy, rows)) < _FEWEST_ROWS:
         raise InputError(f"--proxy needs at least {_FEWEST_ROWS} rows, and does better with 100.")

@@ -1,13 +1,17 @@
-"""Make the learner that a task needs, and study proxy data with it."""
+"""Make the learner that a task needs, and choose its clipping bound."""
 
 from collections.abc import Sequence
 
+import torch
+
+from tllm.ops.core.text.ordinary import SPARED, UNSEEN
 from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.core.training.settings import TrainPlan
-from tllm.ops.dp_tune.data import Unit, label_list, task_of
+from tllm.ops.dp_tune.data import PrivateRow, Unit, label_list, task_of
+from tllm.ops.dp_tune.settings import CLIP
 from tllm.ops.dp_tune.sgd.causal import Causal
 from tllm.ops.dp_tune.sgd.classifier import Classifier
-from tllm.ops.dp_tune.sgd.clip_bound import ProxyStudy, study
+from tllm.ops.dp_tune.sgd.clip_bound import ProxyStudy, is_drowned, study
 from tllm.ops.dp_tune.sgd.per_sample_model import PerSampleGradModel
 
 
@@ -42,3 +46,15 @@ def study_proxy(
     task = task_of(proxy)
     private_model = make_private_model(job, plan, label_list(proxy) if task == "classifier" else [])
     return study(private_model, proxy, task, plan, noise_multiplier)
+
+
+def default_bound(model: PerSampleGradModel, plan: TrainPlan, noise_multiplier: float) -> float:
+    """From the noise, and tllm's own text. That has no labels, so it cannot serve a classifier."""
+    noise_energy = noise_multiplier**2 * model.size
+    if not isinstance(model, Causal) or is_drowned(plan.batch_size, noise_energy):
+        return CLIP
+    units = [[PrivateRow(s)] for kinds in (SPARED, UNSEEN) for kind in kinds.values() for s in kind]
+    start = [weight.clone() for weight in model.weights]
+    found = study(model, units, "causal", plan, noise_multiplier)
+    torch._foreach_copy_(model.weights, start)
+    return found.clip
