@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Sequence
 from dataclasses import replace
+from statistics import stdev
 
 import torch
 
@@ -28,6 +29,9 @@ from tllm.ops.core.training.memory import WorkingSet
 from tllm.ops.core.training.parameters import unfreeze
 from tllm.ops.core.training.steps import LogRow
 from tllm.ops.core.training.trainable import TrainableModel
+from tllm.ops.core.uncertainty import Estimate, uncertainty
+
+_HALVES = 50
 
 
 def answered(
@@ -54,6 +58,19 @@ def answered(
     if silent := len(prompts) - len(found):
         warn(f"{source.folder} answered {silent} prompt(s) with nothing, so they were left out.")
     return found
+
+
+def _lead_error(
+    teacher: torch.Tensor, student: torch.Tensor, control: torch.Tensor, k: int
+) -> float | None:
+    if len(teacher) < 4:
+        return None
+    chance = torch.Generator().manual_seed(0)
+    orders = [torch.randperm(len(teacher), generator=chance) for _ in range(_HALVES)]
+    halves = (similarity.half_graphs(states, k, orders) for states in (teacher, student, control))
+    return stdev(
+        similarity.jaccard(t, s) - similarity.jaccard(t, c) for t, s, c in zip(*halves, strict=True)
+    )
 
 
 class Distillation(SFT):
@@ -125,4 +142,10 @@ class Distillation(SFT):
             for name, student in states.items()
         }
         alignment = {name: similarity.cka(teacher, student) for name, student in states.items()}
-        return replace(found, metrics=found.metrics | metrics, details={"k": k, "cka": alignment})
+        details = {"k": k, "cka": alignment}
+        if self._control:
+            lead = metrics["similarity_after"] - metrics["similarity_control"]
+            error = _lead_error(teacher, states["after"], states["control"], k)
+            metrics["similarity_lead"] = lead
+            details |= uncertainty({"similarity_lead": Estimate(lead, len(teacher), error)})
+        return replace(found, metrics=found.metrics | metrics, details=details)

@@ -19,7 +19,7 @@ from tllm.ops.core.training.job import TRAINING_METRICS, open_job
 from tllm.ops.core.training.settings import TrainSettings
 
 _PREFERRED = ("loss", "accuracy", "margin")
-_SIMILARITIES = ("similarity_before", "similarity_after", "similarity_control")
+_SIMILARITIES = ("similarity_before", "similarity_after", "similarity_control", "similarity_lead")
 _FEWEST_HELD_OUT, _MOST_HELD_OUT = 8, 1000
 
 

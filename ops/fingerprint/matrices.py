@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tllm.ops.core.models.similarity import cka, jaccard, neighbours, overlap
+from tllm.ops.core.models.similarity import cka, half_graphs, jaccard, neighbours, overlap
 
 PROFILE = (0.2, 0.4, 0.6, 0.8, 1.0)
 _SHUFFLES, _HALVES = 199, 20
@@ -50,9 +50,7 @@ def compare(
     orders = [torch.randperm(count, generator=noise) for _ in range(_SHUFFLES)]
     by_depth = [{at: neighbours(x, k) for at, x in model.items()} for model in states]
     graphs, chosen = ([model[depth] for model in part] for part in (by_depth, states))
-    # Halves drawn without replacement vary about as much as the whole would between samples.
-    half_k = min(max(k // 2, 1), count // 2 - 1)
-    halves = [[neighbours(x[o[: count // 2]], half_k) for o in orders[:_HALVES]] for x in chosen]
+    halves = [half_graphs(x, k, orders[:_HALVES]) for x in chosen]
     scores, pairs = _matrix(graphs, jaccard), []
     for a, b in combinations(range(len(names)), 2):
         null = [jaccard(graphs[a], shuffled(graphs[b], order)) for order in orders]

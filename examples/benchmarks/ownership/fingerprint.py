@@ -1,8 +1,4 @@
-"""Each method on populations' unseen runs and copies: ownership.fingerprint TABLE FOLDER
-
-`populations` uses the default flags. `one-model` is the paper's setting: each of five known models
-in turn is the only one to fit on, and the methods are compared by the mean of their five AUCs.
-"""
+"""Each method on the populations' unseen runs and copies: ownership.fingerprint FOLDER"""
 
 import sys
 from collections.abc import Iterator
@@ -12,7 +8,7 @@ import numpy as np
 import transformers
 
 from tables import record
-from tllm.ops.core.uncertainty import auroc, mean_of
+from tllm.ops.core.uncertainty import auroc
 from tllm.ops.fingerprint import FingerprintSettings, Suspect, create, verify
 
 KINDS = {
@@ -26,7 +22,7 @@ ARMS = {
     "`metav`": FingerprintSettings(method="metav"),
     "`distance`": FingerprintSettings(method="distance"),
 }
-ACCESSES, REPEATS = ("scores", "answers"), 5
+ACCESSES = ("scores", "answers")
 
 
 class Suspects:
@@ -65,24 +61,6 @@ def populations(folder: Path) -> Iterator[dict[str, str]]:
             yield row
 
 
-def one_model(folder: Path) -> Iterator[dict[str, str]]:
-    for kind in ("causal", "image"):  # on the text classifiers, every method has an AUC of 1
-        suspects, known = Suspects(folder / kind), sorted((folder / kind / "known").iterdir())
-        areas = {
-            name: np.array([[a for a, _ in suspects.tested(m, settings)] for m in known[:REPEATS]])
-            for name, settings in list(ARMS.items())[:3]
-        }
-        ours = areas.pop("`liteguard`")
-        for at, access in enumerate(ACCESSES):
-            row = {"Population": KINDS[kind], "Access": f"`{access}`"}
-            row["LiteGuard's AUC"] = f"{ours[:, at].mean():.3f}"
-            for name, theirs in areas.items():
-                lead = mean_of((ours - theirs)[:, at].tolist())
-                row[f"Lead over {name}"] = f"{lead.value:.3f} ± {lead.standard_error:.3f}"
-            yield row
-
-
 if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
-    table = {"populations": populations, "one-model": one_model}[sys.argv[1]]
-    record(f"fingerprint-{sys.argv[1]}", "fingerprint", list(table(Path(sys.argv[2]))))
+    record("fingerprint-populations", "fingerprint", list(populations(Path(sys.argv[1]))))

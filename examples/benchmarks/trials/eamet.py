@@ -29,7 +29,7 @@ def main(trial: Trial) -> None:
         )
         ratio = f"{result['metrics']['perplexity_ratio']:.2f}"
         rows.append({"Method": NAMES[arm], "Efficacy": cell(held[arm]), "Perplexity ratio": ratio})
-    trial.report(rows, held["eamet"] - held["memit"])
+    trial.report(rows, {"Efficacy, over MEMIT": held["eamet"] - held["memit"]})
 
 
 if __name__ == "__main__":

@@ -64,12 +64,13 @@ def main(trial: Trial) -> None:
                 "Forget probability": f"{metrics['forget_probability']:.3f}",
                 "Retain kept": f"{metrics['retain_kept']:.3f}",
                 "After relearning": cell(back[arm]),
-                "Less than NPO's by": "",
             }
         )
-    for arm, row in zip(list(ARMS)[:-1], rows, strict=False):
-        row["Less than NPO's by"] = cell(back["npo"] - back[arm])
-    trial.report(rows, back["npo"] - back["prism"])
+    leads = {
+        "Probability relearned, below NPO's": back["npo"] - back["prism"],
+        "below that without the probe": back["no-probe"] - back["prism"],
+    }
+    trial.report(rows, leads)
 
 
 if __name__ == "__main__":

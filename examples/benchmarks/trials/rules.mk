@@ -6,3 +6,5 @@ trials: $(TRIALS:%=trial-%)
 BFLOAT16 ?= 1
 trial-%: | $(TLLM)
 	TLLM_CPU_BFLOAT16=$(BFLOAT16) $(RUN) trials.$* $(GIVEN) $(RESULTS)/trials/$*
+
+trial-liteguard: $(addprefix $(RESULTS)/fingerprint/,causal.population image.population)

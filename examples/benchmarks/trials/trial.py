@@ -3,7 +3,7 @@
 import json
 import subprocess
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +12,16 @@ from scipy.stats import t
 
 from inputs import Row, write
 from tables import record
-from tllm.ops.core.uncertainty import mean_of
+from tllm.ops.core.uncertainty import Estimate, mean_of
 
 SMALL = "distilbert/distilgpt2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+Leads = Iterable[float] | Estimate
 
 
-def interval(values: Iterable[float]) -> tuple[float, float, float]:
+def interval(values: Leads) -> tuple[float, float, float]:
     """The mean, and Student's 95% interval for it."""
-    mean = mean_of(list(map(float, values)))
+    mean = values if isinstance(values, Estimate) else mean_of(list(map(float, values)))
     half = float(t.ppf(0.975, mean.n - 1)) * (mean.standard_error or 0)
     return mean.value, mean.value - half, mean.value + half
 
@@ -59,9 +60,15 @@ class Trial:
         return found
 
     def report(
-        self, rows: list[dict[str, str]], leads: Iterable[float], seeds: Sequence[int] = (0,)
+        self,
+        rows: list[dict[str, str]],
+        leads: Mapping[str, Leads],
+        seeds: Sequence[int] = (0,),
     ) -> None:
-        """`leads` are the paper's method less its baseline, signed so that more is better."""
-        effect = dict(zip(("value", "low", "high"), interval(leads), strict=True))
-        record(f"trial-{self.name}", f"trial-{self.name}", rows, seeds, effect=effect)
-        print(effect)
+        """`leads` are the paper's method over a baseline, signed so that more is better.
+
+        The first is the one by which the trial is judged.
+        """
+        effects = {name: interval(values) for name, values in leads.items()}
+        record(f"trial-{self.name}", f"trial-{self.name}", rows, seeds, effects=effects)
+        print(effects)

@@ -110,6 +110,13 @@ def jaccard(first: Tensor, second: Tensor) -> float:
     return shared / (2 - shared)
 
 
+def half_graphs(states: Tensor, k: int, orders: Sequence[Tensor]) -> list[Tensor]:
+    """`neighbours` within the first half of each order. A measure's spread over such halves
+    estimates its standard error on the whole."""
+    half = len(states) // 2
+    return [neighbours(states[order[:half]], min(max(k // 2, 1), half - 1)) for order in orders]
+
+
 def cka(first: Tensor, second: Tensor) -> float:
     """Linear centred kernel alignment of [n, d] and [n, d']."""
     x, y = (states.double() - states.double().mean(0) for states in (first, second))

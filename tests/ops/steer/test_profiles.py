@@ -28,11 +28,11 @@ from tllm.ops.core.generation.decoding import generate
 from tllm.ops.core.models.forward import steered
 from tllm.ops.core.options import Sampling
 from tllm.ops.core.text.examples import Example
+from tllm.ops.core.text.ordinary import EXCHANGES
 from tllm.ops.core.text.tokens import Encoder
 from tllm.ops.steer import FitSettings, bake_profiles, fit_profile
 from tllm.ops.steer.estimators import estimate
 from tllm.ops.steer.natural import best_shift, slopes
-from tllm.ops.steer.ordinary import EXCHANGES
 from tllm.ops.steer.pairs import Pair, PairFormatter
 from tllm.ops.steer.profiles import Gate, SteeringVector, Topic, read_profile
 from tllm.ops.steer.search import strongest_within
