@@ -30,4 +30,4 @@ def record(
     }
     path = ROOT / f"docs/benchmarks/results/{name}.json"
     path.write_text(json.dumps(result, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
-    print(markdown(rows))
+    print(markdown(rows) if rows else "")

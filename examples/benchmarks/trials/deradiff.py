@@ -28,7 +28,7 @@ from vision.data import FASHION
 
 SIDE, BATCH, BETA, TASTE = 12, 32, 200, 10  # the odds of a preference are exp(TASTE · brightness)
 SCHEDULE = DDPMScheduler(beta_schedule="squaredcos_cap_v2")
-SAMPLING = ["--scheduler", "ddim", "--steps", 20, "--samples", 128]
+SAMPLING = ["--scheduler", "ddim", "--steps", 20, "--samples", 128, "--batch-size", 128]
 
 
 def train(

@@ -8,3 +8,5 @@ trial-%: | $(TLLM)
 	TLLM_CPU_BFLOAT16=$(BFLOAT16) $(RUN) trials.$* $(GIVEN) $(RESULTS)/trials/$*
 
 trial-liteguard: $(addprefix $(RESULTS)/fingerprint/,causal.population image.population)
+trial-pcms: $(foreach arm,none pcms ums ilcs pca,$(RESULTS)/steer-report/$(arm).json)
+trial-soal: $(foreach protocol,soal baseline,$(RESULTS)/mpc-infer/smollm2-$(protocol)-128.costs)

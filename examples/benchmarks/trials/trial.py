@@ -22,7 +22,7 @@ Leads = Iterable[float] | Estimate
 def interval(values: Leads) -> tuple[float, float, float]:
     """The mean, and Student's 95% interval for it."""
     mean = values if isinstance(values, Estimate) else mean_of(list(map(float, values)))
-    half = float(t.ppf(0.975, mean.n - 1)) * (mean.standard_error or 0)
+    half = float(t.ppf(0.975, mean.n - 1)) * mean.standard_error if mean.standard_error else 0
     return mean.value, mean.value - half, mean.value + half
 
 
