@@ -1,4 +1,4 @@
-"""A vision-language model as a frozen source of visual tokens, and an ordinary language model."""
+"""A vision-language model as a source of visual tokens, and an ordinary language model."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from PIL.Image import Resampling
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AutoModelForImageTextToText, LlamaForCausalLM
 
 from tllm.ops.core.checkpoints.files import ModelFiles
@@ -41,19 +41,34 @@ class VisionBackbone:
         self.encoder = Encoder(tokenizer)
         self._pieces = _template_pieces(tokenizer, files)
 
-    def _visual(self, pictures: Sequence[Picture]) -> Sequence[Tensor]:
+    def adapt(self, rank: int, seed: int) -> dict[str, Tensor]:
+        """Give the vision encoder LoRA, and return its parameters."""
+        from peft import LoraConfig, inject_adapter_in_model
+
+        encoder = self._sees.vision_model
+        layers = [name for name, module in encoder.named_modules() if type(module) is nn.Linear]
+        with torch.random.fork_rng([]):
+            torch.manual_seed(seed)
+            inject_adapter_in_model(
+                LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=layers), encoder
+            )
+        return {f"vision.{n}": p for n, p in encoder.eval().named_parameters() if p.requires_grad}
+
+    def see(self, pictures: Sequence[Picture]) -> Sequence[Tensor]:
+        """For each picture, [tokens, d], as the language model reads them."""
         size = (self._tile, self._tile)
         arrays = np.stack([p.open().resize(size, Resampling.LANCZOS) for p in pictures]) / 255
         arrays = (arrays - self._scaling["image_mean"]) / self._scaling["image_std"]
         pixels = torch.from_numpy(arrays).float().permute(0, 3, 1, 2).to(self.model.device)
         states = self._sees.vision_model(pixel_values=pixels).last_hidden_state
         tokens: Tensor = self._sees.connector(states)
-        return tokens.unbind()
+        return tokens.float().unbind()
 
-    def visual(self, pictures: Sequence[Picture]) -> Tensor:
-        """[pictures, tokens, d], as the language model reads them."""
-        key, names = ("tile", self._files.weights_hash, self._tile), [p.digest for p in pictures]
-        return torch.stack(cached_features(key, pictures, names, self._visual, "Encoding images"))
+    def visual(self, pictures: Sequence[Picture], *, tuned: bool) -> list[Tensor]:
+        """As `see`, with no gradient. An encoder that is not `tuned` has its outputs cached."""
+        key = None if tuned else ("tile", self._files.weights_hash, self._tile)
+        names = [picture.digest for picture in pictures]
+        return cached_features(key, pictures, names, self.see, "Encoding images")
 
     def prompt(self, visual: Sequence[int], question: str) -> list[int]:
         before, between, after = self._pieces

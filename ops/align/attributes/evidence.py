@@ -1,31 +1,56 @@
-"""Confusion and accuracy."""
+"""Confusion, accuracy, and how well questions are answered."""
 
 import math
+import re
+from collections import Counter
 from collections.abc import Sequence
 from itertools import product
 
+import torch
 from torch import Tensor
 
 from tllm.ops.core.lifecycle.plots import png
-from tllm.ops.core.uncertainty import Estimate, Estimates
+from tllm.ops.core.uncertainty import Estimate, Estimates, mean_of
 
 _NUMBERED = 15
 
 
-def confusion(truths: Tensor, guesses: Tensor, count: int) -> Tensor:
-    """Rows are the true attributes."""
-    return (truths * count + guesses).bincount(minlength=count**2).view(count, count)
+def confusion(truths: Tensor, chosen: Tensor) -> Tensor:
+    """Rows are the true attributes. A missed one counts for each that its image wrongly got."""
+    missed, wrong = (truths & ~chosen).long(), (chosen & ~truths).long()
+    return (truths & chosen).sum(0).diag() + missed.T @ wrong
 
 
-def accuracies(matrix: Tensor) -> Estimates:
-    """Balanced accuracy is the mean recall of the attributes that occur."""
-    total, sizes = int(matrix.sum()), matrix.sum(1)
-    plain, recalls = int(matrix.trace()) / total, (matrix.diag().double() / sizes)[sizes > 0]
+def accuracies(truths: Tensor, chosen: Tensor, *, several: bool) -> Estimates:
+    """Balanced accuracy is the mean recall of the attributes that occur.
+
+    With `several` a row, their absences are recalled too, or choosing all would be perfect.
+    """
+    total, plain = len(truths), (truths == chosen).all(1).double().mean().item()
+    if several:
+        truths, chosen = (
+            torch.cat([x, ~x], 1)[:, truths.any(0).repeat(2)] for x in (truths, chosen)
+        )
+    sizes = truths.sum(0)
+    recalls = ((truths & chosen).sum(0).double() / sizes)[sizes > 0]
     error = float((recalls * (1 - recalls) / sizes[sizes > 0]).sum().sqrt()) / len(recalls)
     return {
         "accuracy": Estimate(plain, total, math.sqrt(plain * (1 - plain) / total)),
         "balanced_accuracy": Estimate(float(recalls.mean()), total, error),
     }
+
+
+def words(answer: str) -> list[str]:
+    """Case, punctuation and articles do not count."""
+    found = re.findall(r"\w+", answer.casefold())
+    return [word for word in found if word not in {"a", "an", "the"}] or found
+
+
+def answer_scores(expected: Sequence[str], given: Sequence[str]) -> Estimates:
+    """Exact match, and the F1 of the words."""
+    pairs = [(words(a), words(b)) for a, b in zip(expected, given, strict=True)]
+    overlaps = [2 * (Counter(a) & Counter(b)).total() / (len(a + b) or 1) for a, b in pairs]
+    return {"answer_accuracy": mean_of([a == b for a, b in pairs]), "answer_f1": mean_of(overlaps)}
 
 
 def draw(matrix: Tensor, names: Sequence[str]) -> bytes:

@@ -1,6 +1,7 @@
 """The attributes operations: check everything that can be checked without torch, then work."""
 
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 from typing import Annotated
 
@@ -22,7 +23,8 @@ from tllm.ops.core.storage.lineage import read_stored
 from tllm.ops.core.text.samples import hold_out
 
 _MEASURES = ("accuracy", "balanced_accuracy")
-_METRICS = (*_MEASURES, *(f"{name}_before" for name in _MEASURES), "loss", "steps")
+_ANSWERS = ("answer_accuracy", "answer_f1")
+_METRICS = (*_MEASURES, *(f"{name}_before" for name in _MEASURES), *_ANSWERS, "loss", "steps")
 _MOST_HELD_OUT = 300
 
 
@@ -39,10 +41,10 @@ def teach_attributes(
     force: bool = False,
     resume: bool = False,
 ) -> Result:
-    """Write to `out` a bundle with which `model` names an image's attribute before it answers.
+    """Write to `out` a bundle with which `model` names an image's attributes, then answers.
 
     Args:
-        data: Rows with image and attribute, or a folder for each.
+        data: Rows with image and attribute or attributes; or a folder for each attribute.
         model: A SmolVLM or an Idefics3.
         attributes: Rows with attribute and keyword. Default: from --data.
         eval_data: Rows to test on. Default: a fifth of --data.
@@ -61,7 +63,7 @@ def teach_attributes(
         taught, unseen = ([r for r in taught if (r.picture.digest in held) == x] for x in (0, 1))
         if not unseen:
             raise InputError("Fewer than 5 images leave none to test on. Give --eval-data.")
-    base = open_model_files(model)
+    base, counts = open_model_files(model), [len(row.attributes) for row in taught]
     description = AttributeManifest(
         tile=data_rows.choose_tile(base, settings.tile),
         base=base_reference(base),
@@ -70,6 +72,9 @@ def teach_attributes(
         method=settings.method,
         lora_rank=settings.lora_rank,
         question=question,
+        per_row=(min(counts), max(counts)),
+        refit=settings.refit,
+        tune_vision=settings.tune_vision,
     )
     from tllm.ops.align.attributes.teaching import AttributeTuning  # torch is slow to import
 
@@ -108,20 +113,23 @@ def predict_attributes(
     tagger, seen = open_tagger(base, described, rows, options, folder)
     names, hits = [attribute.name for attribute in described.attributes], []
     for part in tagger.parts(seen):
-        chances = tagger.logits(part).softmax(1)
-        numbers = chances.argmax(1).tolist()
-        answers = tagger.answers(part, numbers, max_new_tokens)
-        for one, number, own, answer in zip(part, numbers, chances.tolist(), answers, strict=True):
+        guesses = tagger.guess(part)
+        answers = tagger.answers(part, guesses.chosen, max_new_tokens)
+        found = zip(part, guesses.chosen.tolist(), guesses.chances.tolist(), answers, strict=True)
+        for one, marks, own, answer in found:
+            chances, chosen = dict(zip(names, own, strict=True)), list(compress(names, marks))
+            best = max(chosen, key=chances.__getitem__)
             emit(
                 {
                     "image": str(one.row.picture.path),
                     "question": one.row.question or described.question,
-                    "attribute": names[number],
-                    "probability": own[number],
+                    "attribute": best,
+                    "probability": chances[best],
+                    **({"attributes": chosen} if described.several else {}),
                     "answer": answer,
-                    "probabilities": dict(zip(names, own, strict=True)),
+                    "probabilities": chances,
                 }
             )
-            hits += [names[number] == one.row.attribute] if one.row.attribute else []
+            hits += [set(chosen) == set(one.row.attributes)] if one.row.attributes else []
     metrics = {"images": len(rows), "accuracy": sum(hits) / len(hits) if hits else None}
     return Result(None, metrics)

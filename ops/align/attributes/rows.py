@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from pydantic import PositiveInt
+
 from tllm.ops.align.attributes.settings import DEFAULT_QUESTION, Method
 from tllm.ops.core.checkpoints.files import ModelFiles
 from tllm.ops.core.data.images import Picture, is_image, read_pictured, read_pictures
@@ -16,7 +18,8 @@ from tllm.ops.core.errors import InputError, refuse_all, suggestion
 from tllm.ops.core.settings import Place
 from tllm.ops.core.storage.lineage import Stored
 
-FILE_NAME, WEIGHTS, FORMAT_VERSION = "tllm-attributes.json", "attributes.safetensors", 1
+FILE_NAME, WEIGHTS, FORMAT_VERSION = "tllm-attributes.json", "attributes.safetensors", 2
+_ONE = ("attribute", "label")
 _TYPES = ("idefics3", "smolvlm")
 
 
@@ -38,12 +41,20 @@ class AttributeManifest(Stored):
     tile: int
     lora_rank: int
     question: str  # the commonest in training, for rows that bring none
+    # Version 1 has none of these.
+    per_row: tuple[PositiveInt, PositiveInt] = (1, 1)  # the fewest and the most attributes
+    refit: bool = False
+    tune_vision: bool = False
+
+    @property
+    def several(self) -> bool:
+        return self.per_row[1] > 1
 
 
 @dataclass(frozen=True)
 class ImageRow:
     picture: Picture
-    attribute: str | None = None
+    attributes: tuple[str, ...] = ()
     question: str | None = None
     answer: str | None = None
 
@@ -52,13 +63,19 @@ def read_rows(source: Place) -> list[ImageRow]:
     """Records, one image, or a folder for each attribute."""
     place = Path(source).expanduser()
     if place.is_dir() or is_image(place):
-        return [ImageRow(picture, picture.label) for picture in read_pictures(source)]
+        return [ImageRow(p, (p.label,) if p.label else ()) for p in read_pictures(source)]
 
-    def fields(record: Record) -> list[str | None]:
-        names = (("attribute", "label"), ("question", "prompt"), ("answer", "response"))
-        return [(record.optional_text(*aliases) or "").strip() or None for aliases in names]
+    def fields(record: Record) -> tuple[tuple[str, ...], str | None, str | None]:
+        def text(*aliases: str) -> str | None:
+            return (record.optional_text(*aliases) or "").strip() or None
 
-    found = read_pictured(source, fields, ("attribute", "label", "question", "answer"))
+        is_list = isinstance(record.get(*_ONE), list)
+        names = record.texts(*_ONE) if is_list else [text(*_ONE) or ""]
+        names += record.texts("attributes", "labels")
+        distinct = dict.fromkeys(name.strip() for name in names if name.strip())
+        return tuple(distinct), text("question", "prompt"), text("answer", "response")
+
+    found = read_pictured(source, fields, (*_ONE, "attributes", "labels", "question", "answer"))
     return [ImageRow(picture, *texts) for picture, texts in found]
 
 
@@ -71,8 +88,8 @@ def read_attributes(
     source: Place | None, taught: Sequence[ImageRow], others: Sequence[ImageRow]
 ) -> list[Attribute]:
     """Without a list, each attribute in the taught rows is its own keyword."""
-    refuse_lookalikes((row.attribute, row.picture.where) for row in taught if row.attribute)
-    names = sorted({row.attribute for row in taught if row.attribute})
+    refuse_lookalikes((name, row.picture.where) for row in taught for name in row.attributes)
+    names = sorted({name for row in taught for name in row.attributes})
     attributes = (
         [Attribute(name=name, keyword=name) for name in names]
         if source is None
@@ -81,12 +98,12 @@ def read_attributes(
     known = [attribute.name for attribute in attributes]
     refuse_all(
         [
-            f"{row.picture.where}: unknown attribute {row.attribute!r}. "
-            + suggestion(row.attribute, known)
-            if row.attribute
+            f"{row.picture.where}: unknown attribute {name!r}. {suggestion(name, known)}"
+            if name
             else f"{row.picture.where}: 'attribute' is missing."
             for row in (*taught, *others)
-            if row.attribute not in known
+            for name in row.attributes or ("",)
+            if not name or name not in known
         ]
     )
     for kind in ("token", "keyword"):

@@ -26,6 +26,8 @@ class AttributeSettings(Settings):
     """Rows in a step."""
     lora_rank: PositiveInt = 16
     """LoRA's rank."""
+    tune_vision: bool = False
+    """Give the vision encoder LoRA too. Its outputs then cannot be cached."""
     balance: bool = True
     """Draw every attribute equally often."""
     refit: bool = True

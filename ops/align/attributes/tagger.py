@@ -6,15 +6,18 @@ packing and generation treat an image as they treat text.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
 
 from tllm.ops.align.attributes.backbone import VisionBackbone
 from tllm.ops.align.attributes.books import Books
+from tllm.ops.align.attributes.readout import Guesses, decide
 from tllm.ops.align.attributes.rows import AttributeManifest, ImageRow
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.generation.decoding import generate
+from tllm.ops.core.models.devices import autocast
 from tllm.ops.core.models.forward import final_states
 from tllm.ops.core.models.likelihood import log_probs, token_scores
 from tllm.ops.core.models.packing import pack
@@ -83,6 +86,8 @@ class Tagger:
         tuned = {name: p for name, p in net.named_parameters() if p.requires_grad}
         self.readout = torch.zeros_like(self.trained_rows), torch.zeros(len(self._names))
         self.parameters = tuned | {f"books.{n}": p for n, p in self.books.named_parameters()}
+        if description.tune_vision:
+            self.parameters |= backbone.adapt(description.lora_rank, seed)
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -91,8 +96,17 @@ class Tagger:
         books = {f"books.{name}": buffer for name, buffer in self.books.named_buffers()}
         return self.parameters | books | {"readout.weight": weight, "readout.bias": bias}
 
-    def number(self, seen: Seen) -> int:
-        return self._names.index(seen.row.attribute or "")
+    def look(self, rows: Sequence[ImageRow], *, trained: bool) -> list[Seen]:
+        tuned = trained and self.description.tune_vision
+        return list(map(Seen, rows, self._backbone.visual([r.picture for r in rows], tuned=tuned)))
+
+    def numbers(self, seen: Seen) -> list[int]:
+        """A reply names its attributes in this order."""
+        return sorted(map(self._names.index, seen.row.attributes))
+
+    def truths(self, seen: Sequence[Seen]) -> Tensor:
+        """Whether each row has each attribute: [rows, attributes]."""
+        return torch.tensor([[name in one.row.attributes for name in self._names] for one in seen])
 
     def _pages(self) -> Tensor:
         return self.books.pages(self._embedding.rows[len(MARKERS) :])
@@ -107,24 +121,30 @@ class Tagger:
         questions = [(seen.row.question or self.description.question) + hint for seen in batch]
         return list(map(self._backbone.prompt, ids.tolist(), questions))
 
-    def _lead(self, number: int) -> list[int]:
-        """How a reply names its attribute."""
-        if self.description.method == "text":
-            return self._keywords[number]
-        return [self._start, self._first + number, self._start + 1]
+    def _naming(self, numbers: Sequence[int]) -> list[int]:
+        """How a reply starts to name its attributes."""
+        if self.description.method != "text":
+            return [self._start, *(self._first + number for number in numbers)]
+        comma = self._encoder.ids(",")
+        return [token for n in numbers for token in comma + self._keywords[n]][len(comma) :]
+
+    def _lead(self, numbers: Sequence[int]) -> list[int]:
+        return self._naming(numbers) + [self._start + 1] * (self.description.method != "text")
 
     def _reply(self, seen: Seen) -> list[int]:
-        number, answer = self.number(seen), seen.row.answer
+        numbers, answer = self.numbers(seen), seen.row.answer
         if self.description.method == "text":
             rest = self._encoder.ids(f": {answer}") if answer else []
         else:
-            rest = self._encoder.ids(f" {answer}") if answer else self._keywords[number]
-        return self._lead(number) + rest + self._encoder.end
+            keywords = ", ".join(self.description.attributes[n].keyword for n in numbers)
+            rest = self._encoder.ids(f" {answer or keywords}")
+        return self._lead(numbers) + rest + self._encoder.end
 
     def check_lengths(self, seen: Sequence[Seen]) -> None:
         for one in seen:
             size = len(one.visual) + len(self._backbone.prompt([], one.row.question or ""))
-            size += len(self._encoder.ids(one.row.answer or "")) + max(map(len, self._keywords)) + 4
+            size += len(self._encoder.ids(one.row.answer or "")) + 2
+            size += (max(map(len, self._keywords)) + 2) * self.description.per_row[1]
             if size > self.model.architecture.context:
                 raise InputError(f"{one.row.picture.where}: too long for the model. Shorten it.")
 
@@ -132,39 +152,63 @@ class Tagger:
         size = max(_TOKENS_AT_ONCE // (len(seen[0].visual) + 32), 1)
         return (seen[at : at + size] for at in range(0, len(seen), size))
 
-    def losses(self, batch: Sequence[Seen]) -> Iterator[Tensor]:
-        """The parts of the mean next-token loss on the replies, plus the mean matching loss."""
-        tokens = sum(len(self._reply(seen)) for seen in batch)
-        for part in self.parts(batch):
-            prompts, replies = self._prompts(part), list(map(self._reply, part))
-            tree = pack([(p + r)[:-1] for p, r in zip(prompts, replies, strict=True)])
-            final = final_states(self.model, tree)
-            nodes = [path[len(p) - 1 :] for path, p in zip(tree.paths, prompts, strict=True)]
-            logits = self.model.logits(final[[node for own in nodes for node in own]])
-            labels = torch.tensor([token for reply in replies for token in reply]).to(logits.device)
-            loss = -log_probs(logits, labels).sum() / tokens
-            if self.description.method in {"atttok", "acm"}:
-                # The opening marker's state predicts the attribute, and cannot see it.
-                states, numbers = final[[own[1] for own in nodes]], list(map(self.number, part))
+    def _loss(self, part: Sequence[Seen], tokens: int, rows: int) -> Tensor:
+        prompts, replies = self._prompts(part), list(map(self._reply, part))
+        tree = pack([(p + r)[:-1] for p, r in zip(prompts, replies, strict=True)])
+        final = final_states(self.model, tree)
+        nodes = [path[len(p) - 1 :] for path, p in zip(tree.paths, prompts, strict=True)]
+        logits = self.model.logits(final[list(chain(*nodes))])
+        labels = torch.tensor(list(chain(*replies))).to(logits.device)
+        loss = -log_probs(logits, labels).sum() / tokens
+        if self.description.method in {"atttok", "acm"}:
+            # The state before an attribute's token predicts it, and cannot see it.
+            for own, numbers in zip(nodes, map(self.numbers, part), strict=True):
+                states = final[own[1 : 1 + len(numbers)]]
                 mismatch = self.books.mismatch(states, self._pages(), labels.new_tensor(numbers))
-                loss = loss + mismatch / len(batch)
+                loss = loss + mismatch / len(numbers) / rows
+        return loss
+
+    def losses(self, batch: Sequence[Seen]) -> Iterator[Tensor]:
+        """The parts of the mean next-token loss on the replies, plus the mean matching loss.
+
+        The prototypes then move towards the batch's images.
+        """
+        tokens, shown = sum(len(self._reply(seen)) for seen in batch), []
+        for part in self.parts(batch):
+            fresh = part
+            with autocast(self.model.device):
+                if self.description.tune_vision:
+                    rows = [seen.row for seen in part]
+                    fresh = list(map(Seen, rows, self._backbone.see([r.picture for r in rows])))
+                loss = self._loss(fresh, tokens, len(batch))
+            shown += fresh
             yield loss
+        for seen in shown:
+            for number in self.numbers(seen):
+                self.books.remember(number, seen.visual.to(self.model.device))
+
+    @torch.no_grad()
+    def _scores(
+        self, starts: Sequence[list[int]], options: Sequence[Sequence[list[int]]]
+    ) -> Tensor:
+        """The log-probability of each of a row's options after its start: [rows, options]."""
+        examples = [
+            Example(start + ids, list(range(len(start), len(start) + len(ids))))
+            for start, own in zip(starts, options, strict=True)
+            for ids in own
+        ]
+        sums = [scores.sum() for scores in token_scores(self.model, examples, None)]
+        return torch.stack(sums).view(len(starts), -1).float().cpu()
 
     @torch.no_grad()
     def keyword_logits(self, part: Sequence[Seen], hint: str = "") -> Tensor:
         """Each keyword's log-probability as the reply: [rows, attributes]."""
-        examples = [
-            Example(prompt + ids, list(range(len(prompt), len(prompt) + len(ids))))
-            for prompt in self._prompts(part, hint)
-            for ids in self._keywords
-        ]
-        sums = [scores.sum() for scores in token_scores(self.model, examples, None)]
-        return torch.stack(sums).view(len(part), -1)
+        return self._scores(self._prompts(part, hint), [self._keywords] * len(part))
 
     @torch.no_grad()
     def states(self, part: Sequence[Seen]) -> Tensor:
-        """Those that predict the attribute: [rows, d]."""
-        tree = pack([[*prompt, self._start] for prompt in self._prompts(part)])
+        """Those that predict the first attribute: [rows, d]."""
+        tree = pack([prompt + self._naming([]) for prompt in self._prompts(part)])
         return final_states(self.model, tree)[[path[-1] for path in tree.paths]].float().cpu()
 
     @property
@@ -174,17 +218,55 @@ class Tagger:
         return rows.float().cpu()
 
     @torch.no_grad()
-    def logits(self, part: Sequence[Seen]) -> Tensor:
-        """[rows, attributes]."""
-        if self.description.method == "text":
-            return self.keyword_logits(part)
-        return nn.functional.linear(self.states(part), *self.readout)
+    def spoken(self, part: Sequence[Seen]) -> Guesses:
+        """The model's own choice, an attribute at a time, with no readout.
+
+        An attribute's probability is its highest at any point of the reply.
+        """
+        prompts, count, (fewest, most) = (
+            self._prompts(part),
+            len(self._names),
+            self.description.per_row,
+        )
+        chosen, chances = (
+            torch.zeros(len(part), count, dtype=torch.bool),
+            torch.zeros(len(part), count),
+        )
+        said: dict[int, list[int]] = {row: [] for row in range(len(part))}
+        text = self.description.method == "text"
+        stops = [self._encoder.ids(":"), self._encoder.end] if text else [[self._start + 1]]
+        for turn in range(most):
+            rows, starts = list(said), [self._naming(own) for own in said.values()]
+            options = [
+                [self._naming([*own, n])[len(start) :] for n in range(count)]
+                + stops * (turn >= fewest)
+                for own, start in zip(said.values(), starts, strict=True)
+            ]
+            scores = self._scores(
+                [prompts[r] + s for r, s in zip(rows, starts, strict=True)], options
+            )
+            scores[:, :count].masked_fill_(chosen[rows], -torch.inf)
+            chances[rows] = chances[rows].maximum(scores.softmax(1)[:, :count])
+            picks = zip(rows, scores.argmax(1).tolist(), strict=True)
+            if not (said := {row: [*said[row], pick] for row, pick in picks if pick < count}):
+                break
+            chosen[list(said), [own[-1] for own in said.values()]] = True
+        return Guesses(chosen, chances)
+
+    def guess(self, part: Sequence[Seen]) -> Guesses:
+        described = self.description
+        if not described.refit and (described.several or described.method == "text"):
+            return self.spoken(part)
+        return decide(nn.functional.linear(self.states(part), *self.readout), described.per_row)
 
     @torch.no_grad()
-    def answers(self, part: Sequence[Seen], numbers: Sequence[int], longest: int) -> list[str]:
-        """The text that follows each row's attribute."""
-        leads = list(map(self._lead, numbers))
+    def answers(self, part: Sequence[Seen], chosen: Tensor, longest: int) -> list[str]:
+        """The text that follows each row's `chosen` attributes, or else their keywords."""
+        leads = [self._lead(own.nonzero().flatten().tolist()) for own in chosen]
         prompts = [prompt + lead for prompt, lead in zip(self._prompts(part), leads, strict=True)]
+
+        def text(ids: Sequence[int]) -> str:
+            return self._encoder.decode([token for token in ids if token < self._start]).strip()
+
         replies = zip(leads, generate(self.model, prompts, Sampling(longest)), strict=True)
-        words = ([token for token in lead + rest if token < self._start] for lead, rest in replies)
-        return [self._encoder.decode(ids).strip() for ids in words]
+        return [text(rest).removeprefix(":").strip() or text(lead) for lead, rest in replies]

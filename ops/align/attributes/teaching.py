@@ -14,7 +14,7 @@ from torch.nn.functional import linear
 
 from tllm.ops.align.attributes import evidence
 from tllm.ops.align.attributes.backbone import VisionBackbone
-from tllm.ops.align.attributes.readout import fit_readout
+from tllm.ops.align.attributes.readout import decide, fit_readout
 from tllm.ops.align.attributes.rows import FILE_NAME, WEIGHTS, AttributeManifest, ImageRow
 from tllm.ops.align.attributes.settings import AttributeSettings
 from tllm.ops.align.attributes.tagger import MARKERS, Seen, Tagger
@@ -37,10 +37,11 @@ from tllm.ops.core.training.batching import batch_at
 from tllm.ops.core.training.descent import Descent
 from tllm.ops.core.training.loop import Loop
 from tllm.ops.core.training.settings import TrainPlan
-from tllm.ops.core.uncertainty import uncertainty, values
+from tllm.ops.core.uncertainty import Estimates, uncertainty, values
 
 _PLOT = "confusion.png"
 _SAVE_SECONDS = 300
+_SPARE_TOKENS = 4  # so that an answer that runs on is seen to
 
 
 def open_tagger(
@@ -52,9 +53,7 @@ def open_tagger(
 ) -> tuple[Tagger, list[Seen]]:
     """With the weights of the bundle in `folder`, or else untrained."""
     backbone = VisionBackbone(base, description.tile, choose_device(options.device))
-    seen = list(map(Seen, rows, backbone.visual([row.picture for row in rows])))
     tagger = Tagger(backbone, description, options.seed)
-    tagger.check_lengths(seen)
     if folder:
         stored, own = load_tensors(folder / WEIGHTS), tagger.tensors
         if odd := [
@@ -65,6 +64,8 @@ def open_tagger(
             raise InputError(f"{folder / WEIGHTS}: {min(odd)} does not fit the model.")
         for name, tensor in own.items():
             tensor.data.copy_(stored[name])
+    seen = tagger.look(rows, trained=folder is not None)
+    tagger.check_lengths(seen)
     return tagger, seen
 
 
@@ -98,7 +99,8 @@ def _train(
 ) -> list[dict[str, Any]]:
     groups: dict[int, list[Seen]] = {}
     for one in seen:
-        groups.setdefault(tagger.number(one), []).append(one)
+        for number in tagger.numbers(one):
+            groups.setdefault(number, []).append(one)
     for number, group in groups.items():
         tagger.books.prototypes[number] = torch.cat([one.visual for one in group]).mean(0)
 
@@ -110,8 +112,6 @@ def _train(
         else:
             batch = [seen[row] for row in batch_at(step, len(seen), size, seed)]
         yield from tagger.losses(batch)
-        for one in batch:
-            tagger.books.remember(tagger.number(one), one.visual.to(tagger.model.device))
         descent.kept["prototypes"] = tagger.books.prototypes
 
     descent = Descent(tagger.parameters.values(), losses)
@@ -123,6 +123,19 @@ def _train(
     log = Loop(descent, plan, resume_state, _SAVE_SECONDS).run()
     tagger.books.prototypes = descent.kept["prototypes"]
     return log
+
+
+def _answer_scores(tagger: Tagger, tests: Sequence[Seen], chosen: Tensor) -> Estimates:
+    """On the rows that have an answer, after the attributes that the model itself chose."""
+    if not (rows := [at for at, seen in enumerate(tests) if seen.row.answer]):
+        return {}
+    expected, given = [tests[row].row.answer or "" for row in rows], list[str]()
+    longest = max(map(len, tagger.model.tokenizer(expected).input_ids)) + _SPARE_TOKENS
+    with progress("Answering", len(rows)) as advance:
+        for part in tagger.parts([tests[row] for row in rows]):
+            given += tagger.answers(part, chosen[rows[len(given) :][: len(part)]], longest)
+            advance(len(part))
+    return evidence.answer_scores(expected, given)
 
 
 def _save_tokenizer(
@@ -150,7 +163,6 @@ class AttributeTuning(Method[Origin]):
         self._base, self._description = base, description
         self._taught, self._unseen = taught, unseen
         self._settings, self._options, self._resume = settings, options, resume
-        self._refits = settings.refit and settings.method != "text"
         self.source, self.settings = Origin(base.weights_hash), settings.model_dump()
 
     def plan(self) -> dict[str, Any]:
@@ -161,32 +173,33 @@ class AttributeTuning(Method[Origin]):
     def run(self, space: Workspace) -> Origin:
         base, description, settings = self._base, self._description, self._settings
         taught, unseen, options = self._taught, self._unseen, self._options
-        rows = [(row.picture.digest, row.attribute, row.question, row.answer) for row in taught]
+        rows = [(row.picture.digest, row.attributes, row.question, row.answer) for row in taught]
         key = cache.digest(description.model_dump(), rows, settings.model_dump(), options.seed)
         resume_state = ResumeState(space.progress, key, resume=self._resume)
         tagger, seen = open_tagger(base, description, [*taught, *unseen], options)
         _save_tokenizer(base, description, tagger.model.architecture.vocabulary, space.staged)
-        examples, tests, count = (
-            seen[: len(taught)],
-            seen[len(taught) :],
-            len(description.attributes),
-        )
-        known = torch.tensor(list(map(tagger.number, examples)))
-        self._guesses = guesses = {"majority": known.bincount().argmax().expand(len(tests))}
+        examples, tests, per_row = seen[: len(taught)], seen[len(taught) :], description.per_row
+        known = tagger.truths(examples)
+        common = (known.float().mean(0) - 0.5).expand(len(tests), -1)
+        self._guesses = guesses = {"majority": decide(common, per_row).chosen}
         if settings.baselines:
             hint = f" Choose from: {', '.join(a.keyword for a in description.attributes)}."
-            untuned = partial(tagger.keyword_logits, hint=hint)
-            guesses["zero-shot"] = _in_parts(tagger, tests, untuned, "Zero-shot").argmax(1)
-            del untuned
+            untuned = _in_parts(
+                tagger, tests, partial(tagger.keyword_logits, hint=hint), "Zero-shot"
+            )
+            # A keyword's probability says nothing of how many apply, so it gets the fewest.
+            guesses["zero-shot"] = decide(untuned, per_row).chosen
             features = torch.stack([one.visual.mean(0) for one in seen])
-            probe = fit_readout(features[: len(known)], known, count, balance=True)
-            guesses["linear probe"] = linear(features[len(known) :], *probe).argmax(1)
+            probe = fit_readout(features[: len(known)], known, balance=True)
+            guesses["linear probe"] = decide(linear(features[len(known) :], *probe), per_row).chosen
         self._log = _train(tagger, examples, settings, resume_state, options.seed)
-        tagger.readout = tagger.trained_rows.clone(), torch.zeros(count)
-        if self._refits:
+        tagger.readout = tagger.trained_rows.clone(), torch.zeros(known.shape[1])
+        if settings.refit:
             # Like images give nearly one state, and a short descent does not tell them apart.
-            states = _in_parts(tagger, examples, tagger.states, "Refitting")
-            tagger.readout = fit_readout(states, known, count, balance=settings.balance)
+            states = _in_parts(
+                tagger, tagger.look(taught, trained=True), tagger.states, "Refitting"
+            )
+            tagger.readout = fit_readout(states, known, balance=settings.balance)
         save_tensors(space.staged / WEIGHTS, tagger.tensors)
         write_stored(space.staged / FILE_NAME, description)
         return origin_of(space.staged / WEIGHTS)
@@ -195,25 +208,25 @@ class AttributeTuning(Method[Origin]):
         base, description, settings = self._base, self._description, self._settings
         unseen, options, guesses, log = self._unseen, self._options, self._guesses, self._log
         tagger, tests = open_tagger(base, description, unseen, options, space.staged)
-        truths, count = torch.tensor(list(map(tagger.number, tests))), len(description.attributes)
-        if self._refits:
-            states = _in_parts(tagger, tests, tagger.states, "Testing")
-            guesses["without the refit"] = linear(states, tagger.trained_rows).argmax(1)
-            guesses[settings.method] = linear(states, *tagger.readout).argmax(1)
-        else:
-            guesses[settings.method] = _in_parts(tagger, tests, tagger.logits, "Testing").argmax(1)
-        matrices = {
-            name: evidence.confusion(truths, found, count) for name, found in guesses.items()
-        }
-        scores = {name: evidence.accuracies(matrix) for name, matrix in matrices.items()}
-        names, own = (
+        truths, names = (
+            tagger.truths(tests),
             [attribute.name for attribute in description.attributes],
-            matrices[settings.method],
         )
-        (space.staged / _PLOT).write_bytes(evidence.draw(own, names))
-        found = scores[settings.method] | {
-            f"{k}_before": v for k, v in scores.get("zero-shot", {}).items()
+        if settings.refit and settings.baselines:
+            guesses["without the refit"] = _in_parts(
+                tagger, tests, lambda part: tagger.spoken(part).chosen, "Testing without the refit"
+            )
+        guesses[settings.method] = chosen = _in_parts(
+            tagger, tests, lambda part: tagger.guess(part).chosen, "Testing"
+        )
+        scores = {
+            name: evidence.accuracies(truths, found, several=description.several)
+            for name, found in guesses.items()
         }
+        own = evidence.confusion(truths, chosen)
+        (space.staged / _PLOT).write_bytes(evidence.draw(own, names))
+        found = scores[settings.method] | _answer_scores(tagger, tests, chosen)
+        found |= {f"{k}_before": v for k, v in scores.get("zero-shot", {}).items()}
         details = {
             "table": [{"method": name} | values(figures) for name, figures in scores.items()],
             "attributes": names,

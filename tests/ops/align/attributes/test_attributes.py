@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import load_file
 from torch.nn.functional import scaled_dot_product_attention
 from torch.testing import assert_close
 from transformers import AutoModelForImageTextToText, AutoTokenizer
@@ -12,8 +13,8 @@ from transformers import AutoModelForImageTextToText, AutoTokenizer
 from support import ROOT, forked, tllm, write_rows
 from tllm.ops.align.attributes import evidence
 from tllm.ops.align.attributes.books import MOMENTUM, Books
-from tllm.ops.align.attributes.readout import fit_readout
-from tllm.ops.align.attributes.rows import FILE_NAME, AttributeManifest, read_rows
+from tllm.ops.align.attributes.readout import decide, fit_readout
+from tllm.ops.align.attributes.rows import FILE_NAME, WEIGHTS, AttributeManifest, read_rows
 from tllm.ops.align.attributes.teaching import open_tagger
 from tllm.ops.core.checkpoints.files import open_model_files
 from tllm.ops.core.options import RunOptions
@@ -77,7 +78,7 @@ def test_the_readout_is_weighted_least_squares_and_is_unsure_of_noise():
     chance, known = torch.Generator().manual_seed(0), torch.tensor([0] * 40 + [1] * 20)
     noise = torch.randn(60, 30, generator=chance)
     features = 9 + noise + known[:, None] * torch.linspace(0, 1, 30)
-    rows, offsets = fit_readout(features, known, 2, balance=True)
+    rows, offsets = fit_readout(features, torch.eye(2)[known], balance=True)
     roots, scaled = torch.tensor([0.75, 1.5]).sqrt()[known, None], features / features.std(0)
     inputs = torch.cat([scaled, torch.ones(60, 1)], 1)
     system = torch.cat([inputs * roots, 30**0.5 * torch.eye(31)[:30]])
@@ -86,13 +87,16 @@ def test_the_readout_is_weighted_least_squares_and_is_unsure_of_noise():
     logits = features @ rows.T + offsets
     assert_close(logits / logits.norm(), wanted / wanted.norm(), atol=1e-4, rtol=0)
     assert logits.softmax(1).amax(1).mean() > 0.9
-    rows, offsets = fit_readout(noise, known, 2, balance=True)
+    rows, offsets = fit_readout(noise, torch.eye(2)[known], balance=True)
     assert (noise @ rows.T + offsets).softmax(1).amax(1).mean() < 0.6
 
 
 def test_balanced_accuracy_is_the_mean_recall():
-    matrix = evidence.confusion(torch.tensor([0, 0, 0, 1]), torch.tensor([0, 0, 2, 0]), 3)
-    found = evidence.accuracies(matrix)
+    truths, chosen = (torch.eye(3, dtype=bool)[rows] for rows in ([0, 0, 0, 1], [0, 0, 2, 0]))
+    assert evidence.confusion(truths, chosen).tolist() == [[2, 0, 1], [1, 0, 0], [0, 0, 0]]
+    everything = evidence.accuracies(truths, torch.ones_like(truths), several=True)
+    assert [estimate.value for estimate in everything.values()] == [0, 0.5]
+    found = evidence.accuracies(truths, chosen, several=False)
     assert (found["accuracy"].value, found["balanced_accuracy"].value) == pytest.approx(
         (1 / 2, 1 / 3)
     )
@@ -126,10 +130,12 @@ def test_the_matching_loss_is_added_once_a_row_at_the_state_that_predicts_the_at
     rows, losses = read_rows(setting[1])[::7], {}
     tagger, seen = open_tagger(open_model_files(setting[0]), described, rows, RunOptions())
     for method in ("acc", "atttok"):
+        tagger.books.prototypes.zero_()
         tagger.description = described.model_copy(update={"method": method})
         losses[method] = sum(tagger.losses(seen)).item()
+    tagger.books.prototypes.zero_()
     pages = tagger.books.pages(tagger.books.keywords)  # where the tokens start
-    numbers = torch.tensor(list(map(tagger.number, seen)))
+    numbers = torch.tensor([tagger.numbers(one)[0] for one in seen])
     wanted = tagger.books.mismatch(tagger.states(seen), pages, numbers).item() / len(rows)
     assert losses["atttok"] - losses["acc"] == pytest.approx(wanted, abs=1e-4)
 
@@ -172,7 +178,45 @@ def test_bad_input_is_named(setting, tiny, tmp_path):
     assert "multiple of 8" in tllm(*start, setting[0], "--tile", 12).stderr
 
 
-def test_a_version_1_bundle_still_opens(setting):
-    flags = ["--model", SAMPLES / "attributes", "--images", setting[1], "--max-new-tokens", 1]
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_a_stored_bundle_still_opens(setting, version):
+    folder = SAMPLES.with_name(version)
+    flags = ["--model", folder / "attributes", "--images", setting[1], "--max-new-tokens", 1]
     found = tllm("align", "attributes", "predict", *flags).rows[0]["probabilities"]
-    assert found == pytest.approx(json.loads((SAMPLES / "attributes.json").read_text()), abs=1e-4)
+    assert found == pytest.approx(json.loads((folder / "attributes.json").read_text()), abs=1e-4)
+
+
+def test_as_many_attributes_are_chosen_as_a_training_row_has():
+    logits = torch.tensor([[-1.0, -3, -2], [1, 2, 3], [2, -1, -1]])
+    assert decide(logits, (1, 2)).chosen.int().tolist() == [[1, 0, 0], [0, 1, 1], [1, 0, 0]]
+    assert decide(logits, (2, 2)).chosen.int().tolist() == [[1, 0, 1], [0, 1, 1], [1, 1, 0]]
+
+
+def test_answers_are_scored_by_their_words():
+    found = evidence.answer_scores(["The red hat.", "red hat", "A"], ["red HAT", "red", "B"])
+    assert found["answer_accuracy"].value == pytest.approx(1 / 3)
+    assert found["answer_f1"].value == pytest.approx((1 + 2 / 3 + 0) / 3)
+
+
+@pytest.mark.parametrize(
+    "flags", ["--tune-vision", "--method tokens --no-refit", "--method text --no-refit"]
+)
+def test_a_row_may_have_several_attributes(setting, tmp_path, flags):
+    sets = {"red": ["red", "warm"], "blue": ["blue"]}
+    rows = [json.loads(line) for line in setting[1].read_text().splitlines()]
+    data = write_rows(tmp_path / "r.jsonl", [r | {"attribute": sets[r["attribute"]]} for r in rows])
+    result = teach((setting[0], data), tmp_path / "out", "--epochs", 25, *flags.split())
+    assert [result["metrics"][name] for name in ("accuracy", "answer_accuracy")] == [1, 1]
+    found = tllm("align", "attributes", "predict", "--model", tmp_path / "out", "--images", data)
+    assert [row["attributes"] for row in found.rows] == [sets[row["attribute"]] for row in rows]
+    stored = load_file(tmp_path / "out" / WEIGHTS)
+    moved = [t.any() for name, t in stored.items() if name.startswith("vision") and "_B" in name]
+    assert bool(moved) == (flags == "--tune-vision")
+    assert all(moved)
+
+
+def test_a_cell_may_list_attributes_but_one_name_is_never_split(setting, tmp_path):
+    image = json.loads(setting[1].read_text().splitlines()[0])["image"]
+    for column, wanted in (("attributes", ("a", "b")), ("attribute", ("a | b",))):
+        (tmp_path / "rows.csv").write_text(f"image,{column}\n{image},a | b\n")
+        assert read_rows(tmp_path / "rows.csv")[0].attributes == wanted
