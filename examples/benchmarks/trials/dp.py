@@ -1,4 +1,4 @@
-"""Hyperparameters for DP: do a clipping bound and a batch size chosen from the budget beat fixed ones?
+"""Hyperparameters for DP: do a bound and a batch size that suit the budget beat fixed ones?
 
 Clipping: distilgpt2 learns 1,280 BANKING77 requests with LoRA, in two epochs of 128-row batches, at
 a tight and at a loose ε. The bound is the default, or the usual 1, or 10, and the rate is the
