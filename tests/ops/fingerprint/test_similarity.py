@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 
 from support import stock, stock_answer, tllm, write_rows
 from tllm.ops.align import distillation
+from tllm.ops.core.models import similarity
 from tllm.ops.core.models import similarity as core
 from tllm.ops.core.text.seed_prompts import TEXT_STARTS
 from tllm.ops.core.uncertainty import auroc
@@ -192,3 +193,15 @@ def test_distilling_teaches_the_teachers_answers(
     for name, student in (("before", tiny()), ("after", out), ("control", control)):
         expected = slow_jaccard(teacher, stock_states(student, TEXT_STARTS, ""), 10)
         assert metrics[f"similarity_{name}"] == pytest.approx(expected)
+    assert metrics["similarity_lead"] == metrics["similarity_after"] - metrics["similarity_control"]
+
+
+def test_the_error_of_a_lead_is_its_spread_between_samples_of_prompts():
+    chance, leads, errors = torch.Generator().manual_seed(0), [], []
+    for _ in range(30):
+        teacher, near, far = torch.randn(3, 120, 6, generator=chance)
+        states = teacher, teacher + 0.5 * near, teacher + far
+        graph, student, control = (similarity.neighbours(x, 10) for x in states)
+        leads.append(similarity.jaccard(graph, student) - similarity.jaccard(graph, control))
+        errors.append(distillation._lead_error(*states, 10))
+    assert 0.8 < torch.tensor(errors).mean() / torch.tensor(leads).std() < 1.8

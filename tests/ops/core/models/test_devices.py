@@ -6,6 +6,7 @@ import torch
 from pretend_accelerator import plugged_in, products
 from tllm.ops.core.errors import InputError
 from tllm.ops.core.models import devices
+from tllm.ops.core.models.matmul import speed_up
 
 pytestmark = pytest.mark.devices
 CPU = torch.device("cpu")
@@ -113,3 +114,14 @@ def test_batches_shrink_to_fit_the_device():
 )
 def test_running_out_of_memory_is_known_by_its_message(message, expected):
     assert devices.is_out_of_memory(RuntimeError(message)) == expected
+
+
+def test_a_cpu_computes_in_bfloat16_only_on_request(monkeypatch):
+    layer, x = torch.nn.Linear(256, 256), torch.ones(16, 256)
+    speed_up(layer)
+    for asked, usual in (("0", torch.float32), ("1", torch.bfloat16)):
+        monkeypatch.setenv("TLLM_CPU_BFLOAT16", asked)
+        assert devices.compute_dtype(CPU, "bfloat16") == usual
+        assert devices.compute_dtype(CPU, "float32") == torch.float32
+        with devices.autocast(CPU):
+            assert layer(x).dtype == usual

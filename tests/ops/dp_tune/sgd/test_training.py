@@ -31,10 +31,12 @@ from tllm.ops.dp_tune import PrivacySettings
 from tllm.ops.dp_tune.budget.accounting import Charge, spent
 from tllm.ops.dp_tune.budget.ledger import read_ledger
 from tllm.ops.dp_tune.data import read_units
+from tllm.ops.dp_tune.settings import CLIP
 from tllm.ops.dp_tune.sgd import causal
+from tllm.ops.dp_tune.sgd.clip_bound import best_bound, is_drowned
 from tllm.ops.dp_tune.sgd.mechanism import Mechanism, clip_factors
 from tllm.ops.dp_tune.sgd.per_sample_model import PerSampleGradModel, row_norms
-from tllm.ops.dp_tune.sgd.tasks import make_private_model, training_plan
+from tllm.ops.dp_tune.sgd.tasks import default_bound, make_private_model, training_plan
 
 LONG = {"text": " ".join(TEXT_STARTS[:9])}  # several windows
 ROWS = [*FORGET, *RETAIN, LONG]
@@ -422,3 +424,20 @@ def test_a_search_is_charged_for_every_trial_and_a_proxy_sets_the_clip(tmp_path)
     assert norms["p5"] / 10 < trials[0]["clip"] == trials[1]["clip"] <= 2**0.5  # not the default
     private = tllm("dp-tune", "plan", "--records", 300, "--epsilon", 4, "--proxy", files[0])
     assert "marks this data as private" in private.stderr
+
+
+def test_the_default_bound_falls_as_the_noise_rises_and_the_study_leaves_no_trace(tiny):
+    private_model, job, _ = private_model_of(tiny(), ROWS)
+    start, plan = [w.clone() for w in private_model.weights], training_plan(job, 20, 4096)
+    loose, tight, drowned = (default_bound(private_model, plan, noise) for noise in (0.1, 30, 1e4))
+    assert loose > 2 * tight > 0
+    assert drowned == CLIP
+    assert_close(private_model.weights, start, atol=0, rtol=0)
+
+
+@given(st.integers(0, 99), st.integers(2, 500))
+def test_a_bound_that_is_called_drowned_is_tiny_whatever_the_gradients(seed, batch):
+    rows = 3 + torch.randn(8, 5, generator=torch.Generator().manual_seed(seed))
+    assert is_drowned(batch, energy := 101 * batch**2)
+    assert not is_drowned(batch, 99 * batch**2)
+    assert best_bound(rows @ rows.T, batch, energy) < 0.01 * rows.norm(dim=1).mean()
