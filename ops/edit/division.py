@@ -49,7 +49,7 @@ def divide(job: EditJob, shape: Architecture, earlier: Sequence[Fact]) -> Divisi
         lack = f"has room for {room:,} gated facts and there are {len(old) + len(new):,}"
         if cause := obstacle(original):
             lack = f"cannot take gated units, since {cause}"
-        method = "the bank holds" if _banks(job, original) else "EAMET writes"
+        method = "the bank holds" if _banks(job, original) else "locate-then-edit writes"
         warn(
             f"This model {lack}, so {method} the new questions. "
             "Expect misses and leaks: read the report."
@@ -60,7 +60,7 @@ def divide(job: EditJob, shape: Architecture, earlier: Sequence[Fact]) -> Divisi
     stated = [fact for fact in facts if not (new and fact.chat)]
     banked, written = (stated, []) if stated and _banks(job, original) else ([], stated)
     if facts and not written and (flags := job.settings.locating_flags):
-        warn(f"Gated facts have no use for {', '.join(flags)}. Add --method eamet to apply it.")
+        warn(f"Gated facts have no use for {', '.join(flags)}. Add --method memit to apply it.")
     guessed = [f"{fact.where} {fact.subject!r}" for fact in stated if fact.guessed]
     note_places("No subject given, so tllm chose one", guessed)
     taken = set(gated)

@@ -35,7 +35,7 @@ class EditSettings(Settings):
     grow: bool = False
     """Add blocks to hold the facts. The model gets larger, and its own weights stay as they are."""
     method: MethodChoice = "auto"
-    """auto: gated units for chat facts, and EAMET for statements."""
+    """auto: gated units for chat facts, and MEMIT for statements; EAMET if --recipe paper."""
     recipe: Recipe = "tllm"
     """tllm's additions, or the method as published."""
     layers: Annotated[
@@ -144,7 +144,8 @@ def make_plan(
         shape.projection(layer)  # refuses one that has none
     finish = not paper if settings.finish is None else settings.finish
     drafts = finish and not paper and shape.additive and shape.depth > 8 and facts >= MANY_FACTS
-    method: Method = "eamet" if settings.method == "auto" else settings.method
+    usual: Method = "eamet" if paper or settings.alignment_weight else "memit"
+    method = usual if settings.method == "auto" else settings.method
     official = paper and method == "eamet"
     alignment = settings.alignment_weight
     if alignment is None:

@@ -216,7 +216,7 @@ def test_resume_gives_the_weights_of_an_unbroken_run(edited, tiny, tmp_path, mon
     )
 
 
-def test_a_dry_run_shows_every_fact_and_too_many_for_gates_go_to_eamet(tiny, tmp_path):
+def test_a_dry_run_shows_every_fact_and_too_many_for_gates_go_to_memit(tiny, tmp_path):
     def planned(rows, *more):
         facts = write_rows(tmp_path / "f.jsonl", rows)
         flags = ["--model", tiny("llama", chat=True), "--facts", facts, "--dry-run"]
@@ -225,11 +225,11 @@ def test_a_dry_run_shows_every_fact_and_too_many_for_gates_go_to_eamet(tiny, tmp
     result = planned([ROWS[0], {"prompt": "Mara Quill plays the", "target": "harp"}])
     assert [list(row.values())[1:] for row in result["details"]["understood"]] == [
         ["Where is Orrin?", "Paris", "Orrin", "chat", "gates"],
-        ["Mara Quill plays the", "harp", "Mara Quill", "text", "eamet"],
+        ["Mara Quill plays the", "harp", "Mara Quill", "text", "memit"],
     ]
     assert "tllm chose one" in result["warnings"][0]
     many = planned(
         [{"q": f"Where is S{i}?", "a": "Paris"} for i in range(13)], "--max-perplexity-ratio", 2
     )
     assert "room for 12 gated facts" in many["warnings"][0]
-    assert {row["method"] for row in many["details"]["understood"]} == {"eamet"}
+    assert {row["method"] for row in many["details"]["understood"]} == {"memit"}
