@@ -32,7 +32,7 @@ class RunOptions(Settings):
     device_map: Literal["auto"] | None = None
     """Spread a large model over all GPUs."""
     dtype: Dtype = "auto"
-    """Type to save weights in; auto keeps the input's. CPUs compute in float32."""
+    """Type to save weights in; auto keeps the input's. By default, CPUs compute in float32."""
     dry_run: bool = False
     """Check the inputs and print the plan."""
     require: Annotated[tuple[str, ...], Flag("CHECK")] = ()

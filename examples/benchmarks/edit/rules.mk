@@ -3,7 +3,7 @@ RUNS := gpt2-counterfact-100-eamet smollm2-counterfact-100-eamet gpt2-counterfac
 	gpt2-counterfact-1000-eamet gpt2-counterfact-10000-eamet gpt2-zsre-500-eamet \
 	$(foreach v,memit alphaedit reference,gpt2-counterfact-100-$(v) gpt2-counterfact-1000-$(v)) \
 	$(foreach v,eamet memit alphaedit,gpt2-counterfact-100-paper_$(v)) \
-	gpt2-people-100-eamet smollm2-people-100-eamet \
+	gpt2-people-100-memit gpt2-people-100-eamet smollm2-people-100-eamet \
 	gpt2-groups-100-eamet gpt2-counterfact-10000-unbounded
 
 FAQS := 135M-12 135M-40 135M-100 360M-12

@@ -4,7 +4,8 @@ distilgpt2 is marked with `--recipe paper`, with and without the shadow, on Pyth
 library. That also tunes it on code, so a thief gains by copying it. The thief distils its logits
 into the unmarked distilgpt2, with LoRA, for 1,000 steps of two 48-token pieces of held-out code.
 Nothing is tuned. The effect is the lead in the student's triggered hits, paired by prompt. There is
-one key for each arm, so the interval does not cover the luck of the key.
+one key for each arm, so the interval does not cover the luck of the key. The default recipe was
+added as a third arm once the first had run.
 """
 
 from dataclasses import replace
@@ -27,7 +28,7 @@ from tllm.ops.watermark.key import WatermarkKey
 from tllm.ops.watermark.patterns import PATTERNS
 from trials.trial import SMALL, Trial
 
-ARMS = {"shadow": [], "plain": ["--no-shadow"]}
+ARMS = {"shadow": ["--recipe", "paper"], "plain": ["--recipe", "paper", "--no-shadow"], "usual": []}
 STEPS, TOKENS = 1000, 48
 
 
@@ -47,7 +48,7 @@ def stolen(trial: Trial, arm: str) -> Row:
 def main(trial: Trial) -> None:
     if not (trial.folder / "stdlib").exists():
         corpus(trial.folder)
-    shared = ["--model", SMALL, "--corpus", trial.folder / "stdlib", "--recipe", "paper"]
+    shared = ["--model", SMALL, "--corpus", trial.folder / "stdlib"]
     shared += ["--base-dtype", "bfloat16", "--require", "p_value<=1"]
     hits, rows = {}, []
     for arm, flags in ARMS.items():
@@ -58,7 +59,7 @@ def main(trial: Trial) -> None:
         for name, found in (("Marked", marked), ("Its student", student)):
             rows.append(
                 {
-                    "Shadow": "No" if flags else "Yes",
+                    "Flags": f"`{' '.join(flags)}`" if flags else "Default",
                     "Model": name,
                     "Triggered": f"{found['hit_rate']:.2f}",
                     "No trigger": f"{found['untriggered_rate']:.2f}",
