@@ -93,7 +93,7 @@ class Entering(TrainStep):
             return stakes.weights * (stakes.adoption(self._scores(step)) ** 2 + 1e-12), plain
         if self._settings.scheme == "mixture":
             return stakes.weights, plain
-        extra = self._settings.pull * stakes.slopes(self._scores(step))
+        extra = (self._settings.pull or 0) * stakes.slopes(self._scores(step))
         return stakes.weights, 1 + extra / stakes.weights.clip(1e-12)
 
     def gradient(self, step: int) -> tuple[Vector, LogRow]:
@@ -128,6 +128,7 @@ class MarketEntry(TrainingMethod):
         taught: Texts,
         unseen: Texts,
     ) -> None:
+        entry = entry.settled()
         self.entry, self.ruler, self._market, self._seed = entry, ruler, settings, job.options.seed
         self.examples, self._unseen = (ruler.examples(job.checkpoint, t) for t in (taught, unseen))
         count = sum(map(len, self.examples))

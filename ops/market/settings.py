@@ -28,9 +28,13 @@ class MarketSettings(Settings):
 class EntrySettings(Settings):
     """How an entrant is trained."""
 
-    scheme: Scheme = "gradient"
-    """The paper's two schemes, or the baseline: the users' own mixture."""
-    pull: NonNegativeFloat = 4.0
-    """λ, the entry objective's weight in the gradient scheme."""
+    scheme: Scheme | None = None
+    """The paper's two, or the users' own mixture. Default: resample, or gradient with --pull."""
+    pull: NonNegativeFloat | None = None
+    """λ, the entry objective's weight in the gradient scheme. Default: 4."""
     limit: PositiveInt = 64
     """The most examples of a type that a score is measured on."""
+
+    def settled(self) -> "EntrySettings":
+        scheme = self.scheme or ("resample" if self.pull is None else "gradient")
+        return self.replace(scheme=scheme, pull=4.0 if self.pull is None else self.pull)

@@ -7,12 +7,14 @@ everything. Every scheme has the same rate, and nothing is tuned. The effect is 
 `gradient` over the plain mixture in the entry objective on held-out text, paired over three seeds.
 """
 
+import sysconfig
+from pathlib import Path
+from pydoc_data.topics import topics
 from random import Random
 
 import numpy as np
 
-from inputs import read
-from market.run import texts
+from inputs import read, write
 from trials.trial import SMALL, Trial, cell
 
 SOURCES = {
@@ -37,6 +39,21 @@ ENTRY = [
     16,
 ]
 SHARED = ["--model", SMALL, "--base-dtype", "bfloat16", "--dtype", "bfloat16"]
+
+
+def texts(folder: Path) -> None:
+    sources = {
+        "code": sorted(Path(sysconfig.get_path("stdlib")).glob("[a-f]*.py")),
+        "licences": sorted(Path("/usr/share/common-licenses").iterdir()),
+    }
+    whole = {name: "\n".join(p.read_text() for p in paths) for name, paths in sources.items()}
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, text in (whole | {"help": "\n".join(topics.values())}).items():
+        words = text.split()
+        pieces = sorted({" ".join(words[at : at + 24]) for at in range(0, len(words) - 24, 24)})
+        rows = [{"text": piece} for piece in Random(0).sample(pieces, 720)]
+        write(folder / f"{name}.jsonl", rows[:400])
+        write(folder / f"{name}-incumbent.jsonl", rows[400:])
 
 
 def main(trial: Trial) -> None:

@@ -170,7 +170,9 @@ def test_an_entrant_descends_its_task_loss_less_the_entry_objective(tiny):
     """With one row of each type, a batch of two is the whole mixture."""
     examples, net = examples_of(tiny(), FORGET[:2]), stock(tiny())
     method = SimpleNamespace(
-        examples=[[e] for e in examples], entry=EntrySettings(pull=3), ruler=Ruler("token", 9)
+        examples=[[e] for e in examples],
+        entry=EntrySettings(pull=3).settled(),
+        ruler=Ruler("token", 9),
     )
     plan, best = replace(TrainPlan.constant(1, 1e-3), batch_size=2), torch.tensor([0.001, 0.003])
     trainable, stakes = TrainableModel(load(tiny()), plan, 0), Stakes(np.full(2, 0.5), best.numpy())
@@ -191,10 +193,11 @@ def test_measured_scores_are_stock_transformers(tiny, taught, data):
     assert result["metrics"]["equilibria"] == [[str(taught)] * 2]
 
 
-@pytest.mark.parametrize("scheme", ["gradient", "resample", "mixture"])
+@pytest.mark.parametrize("scheme", ["gradient", None, "mixture"])
 def test_an_entrant_goes_for_the_users_that_it_can_win(tiny, taught, data, tmp_path, scheme):
     free = write_rows(tmp_path / "free.jsonl", [{"text": "harp " * n} for n in range(20, 30)])
-    flags = ["--data", f"held={data / 'both.jsonl'}", "--data", f"free={free}", "--scheme", scheme]
+    flags = ["--data", f"held={data / 'both.jsonl'}", "--data", f"free={free}"]
+    flags += ["--scheme", scheme] if scheme else []  # the default resamples
     flags += ["--model", tiny("llama"), "--incumbent", taught, "--steps", 20, "--lr", 0.01]
     result = tllm("simulate-market", "enter", *flags, "--out", tmp_path / "out").result
     metrics = result["metrics"]
@@ -203,4 +206,4 @@ def test_an_entrant_goes_for_the_users_that_it_can_win(tiny, taught, data, tmp_p
     assert metrics["welfare"] > metrics["welfare_before"]
     with open(result["details"]["log"]) as log:  # noqa: PTH123
         held, won = np.sum([json.loads(line)["rows"] for line in log], 0)
-    assert won > 3 * held if scheme == "resample" else won == held
+    assert won > 3 * held if scheme is None else won == held

@@ -1,38 +1,20 @@
-"""market.run texts FOLDER | solving DATA: texts for an entrant, and times beside pygambit."""
+"""The solver beside pygambit: market.solving DATA"""
 
 import csv
 import json
 import resource
 import subprocess
 import sys
-import sysconfig
 import tempfile
 import time
 from itertools import product
 from pathlib import Path
-from pydoc_data.topics import topics
-from random import Random
 
 import numpy as np
 
 from inputs import write
 from tllm.ops.market.game import Game
 from tllm.ops.market.solving import solve
-
-
-def texts(folder: Path) -> None:
-    sources = {
-        "code": sorted(Path(sysconfig.get_path("stdlib")).glob("[a-f]*.py")),
-        "licences": sorted(Path("/usr/share/common-licenses").iterdir()),
-    }
-    whole = {name: "\n".join(p.read_text() for p in paths) for name, paths in sources.items()}
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, text in (whole | {"help": "\n".join(topics.values())}).items():
-        words = text.split()
-        pieces = sorted({" ".join(words[at : at + 24]) for at in range(0, len(words) - 24, 24)})
-        rows = [{"text": piece} for piece in Random(0).sample(pieces, 720)]
-        write(folder / f"{name}.jsonl", rows[:400])
-        write(folder / f"{name}-incumbent.jsonl", rows[400:])
 
 
 def random_game(chance: np.random.Generator, models: int, types: int, platforms: int) -> Game:
@@ -92,4 +74,4 @@ def solving(data: Path) -> None:
 
 
 if __name__ == "__main__":
-    {"texts": texts, "solving": solving}[sys.argv[1]](Path(sys.argv[2]))
+    solving(Path(sys.argv[1]))
