@@ -6,6 +6,10 @@ of 0.8. Every arm takes 150 steps of about 32 prompts, so a loss that reads more
 fewer rows. A pilot of `sft` alone, on other test rows, showed that the noise leaves room. Nothing
 is tuned. The effect is the lead of the authors' loss, `released`, over `sft` in noisy accuracy,
 paired over 240 unseen requests.
+
+Only `sft` learnt the tasks in that time. So a second stage was added, to choose the default and not
+to judge the paper: it starts from the `sft` model, and takes 50 more steps at a quarter of the
+rate.
 """
 
 from functools import partial
@@ -67,29 +71,39 @@ def main(trial: Trial) -> None:
     train, test = (
         rows(read(trial.data / f"clinc-topics/{p}.jsonl"), Random(0)) for p in ("train", "val")
     )
-    shared = [
-        "align",
-        "noise",
-        "--model",
-        SMALL,
-        "--data",
-        trial.rows("train", train),
-        "--strength",
-        STRENGTH,
-    ]
-    shared += ["--eval-data", trial.rows("few", test[-8:]), "--steps", STEPS, "--lr", RATE]
-    noisy, table = {}, []
-    for loss, size in BATCHES.items():
-        trial.tllm(loss, *shared, "--loss", loss, "--batch-size", size)
-        scored = trial.once(f"{loss}.scores", partial(accuracies, trial.folder / loss, test[:240]))
-        clean, noisy[loss] = np.array(scored).T
+    shared = ["align", "noise", "--strength", STRENGTH, "--eval-data", trial.rows("few", test[-8:])]
+    table = []
+
+    def run(name: str, loss: str, start: str, *flags: object) -> np.ndarray:
+        trial.tllm(name, *shared, "--loss", loss, "--batch-size", BATCHES[loss], *flags)
+        scored = trial.once(f"{name}.scores", partial(accuracies, trial.folder / name, test[:240]))
+        clean, noisy = np.array(scored).T
         table.append(
             {
+                "From": start,
                 "`--loss`": f"`{loss}`",
                 "Clean accuracy": cell(clean),
-                "Noisy accuracy": cell(noisy[loss]),
+                "Noisy accuracy": cell(noisy),
             }
         )
+        return noisy
+
+    flags = ["--model", SMALL, "--data", trial.rows("train", train), "--steps", STEPS, "--lr", RATE]
+    noisy = {loss: run(loss, loss, "distilgpt2", *flags) for loss in BATCHES}
+    more = trial.rows("more", rows(read(trial.data / "clinc-topics/train.jsonl"), Random(1)))
+    flags = [
+        "--model",
+        trial.folder / "sft",
+        "--data",
+        more,
+        "--steps",
+        50,
+        "--lr",
+        RATE / 4,
+        "--no-keep-claims",
+    ]
+    for loss in ("sft", "noisy-sft", "consistency"):
+        run(f"then-{loss}", loss, "The `sft` model", *flags)
     leads = {
         "Noisy accuracy, over `sft`": noisy["released"] - noisy["sft"],
         "over `noisy-sft`": noisy["released"] - noisy["noisy-sft"],
