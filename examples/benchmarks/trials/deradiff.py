@@ -101,7 +101,7 @@ def main(trial: Trial) -> None:
         "Aligned at 2β": target,
         "The reference": sampled("reference", "anchor", 0),
         "The anchor, aligned at β": sampled("anchor", "anchor", 1),
-        "`deradiff`, λ = 0.5": sampled("deradiff", "anchor", 0.5),
+        "`deradiff`, λ = 0.5": sampled("deradiff", "anchor", 0.5, "--method", "deradiff"),
         "`weights`, λ = 0.5": sampled("weights", "anchor", 0.5, "--method", "weights"),
     }
     misses = [abs((found - target).mean(1)) for found in arms.values()]

@@ -114,8 +114,10 @@ class Gallery(Method[Origin]):
         return {"strengths": self._points, "images": self._images}
 
     def run(self, space: Workspace) -> Origin:
+        sampler = self._sampler()
+        self._method = sampler.method
         self._table = write_gallery(
-            self._sampler(), self._points, self._cases, self._reward, self._settings, space.staged
+            sampler, self._points, self._cases, self._reward, self._settings, space.staged
         )
         return Origin(self.source.weights_hash)
 
@@ -124,4 +126,5 @@ class Gallery(Method[Origin]):
         gain = last["reward"] - first["reward"] if self._reward and last is not first else None
         metrics = {"images": self._images, "reward_gain": gain}
         metrics |= {"reward": last["reward"], "distance": last["distance"]}
-        return Findings(metrics, [], {"table": self._table}, files={"grid": GRID, "csv": TABLE})
+        details = {"method": self._method, "table": self._table}
+        return Findings(metrics, [], details, files={"grid": GRID, "csv": TABLE})

@@ -1,6 +1,7 @@
 """A stock pipeline with its anchors, checked against each other and sampled at any strengths."""
 
 import inspect
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -19,6 +20,7 @@ from tllm.ops.steer.diffusion.settings import DiffusionSettings
 from tllm.ops.steer.diffusion.sources import PipelineFiles
 
 _SHAPE = ("_class_name", "in_channels", "out_channels", "sample_size", "cross_attention_dim")
+_NEAR = 0.02  # of the reference's norm; this close, mixed weights did as well as DeRaDiff
 
 
 def _stock_class(source: PipelineFiles, name: object) -> Any:
@@ -90,6 +92,15 @@ def _load(kind: Any, source: PipelineFiles, folder: Any, device: torch.device) -
         raise InputError(f"{source.name} does not load ({first_line(error)}).") from error
 
 
+@torch.no_grad()
+def _is_near(reference: torch.nn.Module, anchor: torch.nn.Module) -> bool:
+    ours, theirs = (dict(net.named_parameters()) for net in (reference, anchor))
+    if {n: w.shape for n, w in ours.items()} != {n: w.shape for n, w in theirs.items()}:
+        return False
+    moved = math.hypot(*(float((theirs[name] - weight).norm()) for name, weight in ours.items()))
+    return moved <= _NEAR * math.hypot(*(float(weight.norm()) for weight in ours.values()))
+
+
 class Sampler:
     """The pipeline keeps every part that it came with, a safety checker too."""
 
@@ -113,7 +124,13 @@ class Sampler:
         self._anchors = [
             _load(type(self._denoiser), a, a.part(a.denoiser), device) for a in anchors
         ]
-        self._arguments, self._method = arguments, settings.method
+        self._arguments, self.method = arguments, settings.method
+        if self.method is None:
+            between = all(
+                min(1 - sum(point), *point) >= 0 for point in settings.points(len(anchors))
+            )
+            near = between and all(_is_near(self._denoiser, net) for net in self._anchors)
+            self.method = "weights" if near else "deradiff"
 
     @contextmanager
     def _mixed(self, strengths: Sequence[float]) -> Iterator[None]:
@@ -146,7 +163,7 @@ class Sampler:
         prompts = [prompt for prompt, _ in cases]
         wanted = {"batch_size": len(cases)} if prompts[0] is None else {"prompt": prompts}
         generators = [torch.Generator().manual_seed(seed) for _, seed in cases]
-        with (self._mixed if self._method == "deradiff" else self._interpolated)(strengths):
+        with (self._mixed if self.method == "deradiff" else self._interpolated)(strengths):
             made = self.pipeline(
                 generator=generators, num_inference_steps=steps, **wanted, **self._arguments
             )

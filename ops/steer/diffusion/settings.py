@@ -18,8 +18,8 @@ class DiffusionSettings(Settings):
     """λ, once for each anchor: 0 is the reference and 1 the anchor."""
     sweep: Annotated[tuple[float, ...], Flag("0,0.5,1", commas=True)] = ()
     """Sample at each of these times --strength."""
-    method: Method = "deradiff"
-    """deradiff, or the baseline that interpolates weights."""
+    method: Method | None = None
+    """Mix the steps, or the weights. Default: weights if the anchors are near the reference."""
     scheduler: Scheduler = "own"
     """The pipeline's own, or DDIM, which needs fewer steps."""
     steps: PositiveInt = 50

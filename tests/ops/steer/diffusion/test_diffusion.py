@@ -163,3 +163,19 @@ def test_mismatches_are_refused_before_sampling(tiny, tmp_path):
         assert (ran.status, cause in ran.stderr) == (2, True)
     assert "not a diffusers pipeline" in tllm(*start, tiny()).stderr
     assert "takes no --prompt" in tllm(*start, reference, "--prompt", "a harp").stderr
+
+
+def test_weights_are_mixed_by_default_only_between_models_that_are_near(tmp_path):
+    reference, flags = unconditional(tmp_path / "reference", 0), ["--steps", 1, "--samples", 1]
+    for scale, strength, wanted in (
+        (1.01, 0.5, "weights"),
+        (1.03, 0.5, "deradiff"),
+        (1.01, 2, "deradiff"),
+    ):
+        pipeline = DiffusionPipeline.from_pretrained(reference)
+        for weight in pipeline.unet.parameters():
+            weight.data *= scale
+        pipeline.save_pretrained(anchor := tmp_path / f"{scale}-{strength}")
+        pair = ["--model", reference, "--anchor", anchor, "--strength", strength]
+        ran = tllm("steer", "diffusion", *pair, *flags, "--out", tmp_path / "out", "--force")
+        assert ran.result["details"]["method"] == wanted
