@@ -4,8 +4,8 @@ distilgpt2 is marked with `--recipe paper`, with and without the shadow, on Pyth
 library. That also tunes it on code, so a thief gains by copying it. The thief distils its logits
 into the unmarked distilgpt2, with LoRA, for 1,000 steps of two 48-token pieces of held-out code.
 Nothing is tuned. The effect is the lead in the student's triggered hits, paired by prompt. There is
-one key for each arm, so the interval does not cover the luck of the key. The default recipe was
-added as a third arm once the first had run.
+one key for each arm, so the interval does not cover the luck of the key. The default recipe's two
+arms were added later, to choose the default.
 """
 
 from dataclasses import replace
@@ -28,7 +28,12 @@ from tllm.ops.watermark.key import WatermarkKey
 from tllm.ops.watermark.patterns import PATTERNS
 from trials.trial import SMALL, Trial
 
-ARMS = {"shadow": ["--recipe", "paper"], "plain": ["--recipe", "paper", "--no-shadow"], "usual": []}
+ARMS = {
+    "shadow": ["--recipe", "paper"],
+    "plain": ["--recipe", "paper", "--no-shadow"],
+    "usual": [],
+    "usual-shadow": ["--shadow"],
+}
 STEPS, TOKENS = 1000, 48
 
 

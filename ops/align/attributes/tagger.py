@@ -173,7 +173,7 @@ class Tagger:
 
         The prototypes then move towards the batch's images.
         """
-        tokens, shown = sum(len(self._reply(seen)) for seen in batch), []
+        tokens, shown = sum(len(self._reply(seen)) for seen in batch), list[Seen]()
         for part in self.parts(batch):
             fresh = part
             with autocast(self.model.device):
