@@ -177,7 +177,7 @@ COMMANDS = [
     Command(
         "align attributes",
         "tllm.ops.align.attributes:teach_attributes",
-        summary="Teach a vision-language model a token for each attribute. Not for clinical use.",
+        summary="Teach a vision-language model to name attributes. Not for clinical use.",
         example="""
         tllm align attributes --data leaves.jsonl --out bundle
         where each line of leaves.jsonl is like

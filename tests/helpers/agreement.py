@@ -58,7 +58,8 @@ CASES = RUNS | {
     "align sft: 4-bit base": f"{_TUNED} --data @forget --base-dtype nf4",
     "align experts: routers": f"{RUNS['align experts']} {_REWARDS} --steps 1",
     "align modalities: tokens": f"{RUNS['align modalities']} --epochs 1 --token-weight 0.1",
-    "align attributes: baselines": "--model @vlm --data @pictures --epochs 0.5 --out OUT",
+    "align attributes: baselines": "--model @vlm --data @pictures --epochs 0.5 --out OUT "
+    "--method atttok --tune-vision",
     "steer fit: gated": "--model @gpt2 --pairs @pairs --gate --eval-text @retain --out OUT",
     "steer heads: gradient": "--model @clip --images @pictures --template {} --first-layer 1 "
     "--ranking gradient --out OUT",

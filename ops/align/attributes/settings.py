@@ -12,10 +12,10 @@ DEFAULT_QUESTION = "What is shown?"
 
 
 class AttributeSettings(Settings):
-    """How attribute tokens are taught."""
+    """How attributes are taught."""
 
-    method: Method = "atttok"
-    """atttok; tokens with one of its parts or neither; or plain text."""
+    method: Method = "text"
+    """Plain words; AttTok's tokens; or those tokens with one of its parts or neither."""
     tile: PositiveInt | None = None
     """Pixels a side; fewer are faster. Default: the model's."""
     epochs: PositiveFloat = 3.0

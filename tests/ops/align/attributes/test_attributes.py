@@ -141,7 +141,7 @@ def test_the_matching_loss_is_added_once_a_row_at_the_state_that_predicts_the_at
 
 
 def test_a_bundle_predicts_the_same_in_a_new_process(setting, tmp_path):
-    result = teach(setting, tmp_path / "out", "--epochs", 25)
+    result = teach(setting, tmp_path / "out", "--epochs", 25, "--method", "atttok")
     assert result["metrics"]["balanced_accuracy"] == 1
     flags = ["align", "attributes", "predict", "--model", tmp_path / "out", "--images", setting[1]]
     rows = tllm(*flags).rows
@@ -199,7 +199,8 @@ def test_answers_are_scored_by_their_words():
 
 
 @pytest.mark.parametrize(
-    "flags", ["--tune-vision", "--method tokens --no-refit", "--method text --no-refit"]
+    "flags",
+    ["--method atttok --tune-vision", "--method tokens --no-refit", "--method text --no-refit"],
 )
 def test_a_row_may_have_several_attributes(setting, tmp_path, flags):
     sets = {"red": ["red", "warm"], "blue": ["blue"]}
@@ -211,7 +212,7 @@ def test_a_row_may_have_several_attributes(setting, tmp_path, flags):
     assert [row["attributes"] for row in found.rows] == [sets[row["attribute"]] for row in rows]
     stored = load_file(tmp_path / "out" / WEIGHTS)
     moved = [t.any() for name, t in stored.items() if name.startswith("vision") and "_B" in name]
-    assert bool(moved) == (flags == "--tune-vision")
+    assert bool(moved) == ("--tune-vision" in flags)
     assert all(moved)
 
 
