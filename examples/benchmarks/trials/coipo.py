@@ -9,7 +9,7 @@ paired over 240 unseen requests.
 
 Only `sft` learnt the tasks in that time. So a second stage was added, to choose the default and not
 to judge the paper: it starts from the `sft` model, and takes 50 more steps at a quarter of the
-rate.
+rate. Our `staged` loss, which joins the two stages, was added last.
 """
 
 from functools import partial
@@ -34,7 +34,14 @@ DOMAINS = {
     "kitchen_and_dining": "cooking and restaurants",
 }
 WORDINGS = ("Is this about {}?", "Does it concern {}?", "Is the topic {}?")
-BATCHES = {"sft": 32, "noisy-sft": 16, "consistency": 16, "bounded": 11, "released": 8}
+BATCHES = {
+    "sft": 32,
+    "noisy-sft": 16,
+    "consistency": 16,
+    "bounded": 11,
+    "released": 8,
+    "staged": 26,
+}
 STRENGTH, STEPS, RATE = 0.8, 150, 2e-4
 
 

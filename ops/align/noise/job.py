@@ -50,12 +50,12 @@ def tolerate_noise(
     if settings.contrasts and (first := next(unnamed, None)):
         raise InputError(
             f"{first.where}: 'task' is missing. --loss {settings.loss} pushes different tasks "
-            "apart, and would take each wording for one. Add it, or use --loss consistency."
+            "apart, and would take each wording for one. Add it, or drop --loss."
         )
     if settings.contrasts and len({item.task for item in items}) < 2:
         raise InputError(
             f"--loss {settings.loss} contrasts prompts of different tasks, and all rows have "
-            f"the task {items[0].task[:60]!r}. Add another, or use --loss consistency."
+            f"the task {items[0].task[:60]!r}. Add another, or drop --loss."
         )
     job = open_job(model, out, (data, eval_data), training, options, force=force, resume=resume)
     from tllm.ops.align.noise.method import NoiseTolerance  # torch takes seconds to import

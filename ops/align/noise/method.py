@@ -20,7 +20,7 @@ from tllm.ops.core.training.batching import batch_at
 from tllm.ops.core.training.job import TrainingJob
 from tllm.ops.core.training.memory import WorkingSet
 from tllm.ops.core.training.run import TrainingMethod, formatter
-from tllm.ops.core.training.settings import Defaults, make_plan
+from tllm.ops.core.training.settings import Defaults, TrainPlan, make_plan
 from tllm.ops.core.training.steps import LogRow, TrainStep
 from tllm.ops.core.training.trainable import ModelOutput, TrainableModel, Vector
 from tllm.ops.core.uncertainty import uncertainty, values
@@ -34,11 +34,11 @@ class Denoising(TrainStep):
         trainable: TrainableModel,
         items: Sequence[Item],
         noiser: Noiser,
-        batch_size: int,
+        plan: TrainPlan,
         seed: int,
     ) -> None:
         super().__init__(trainable)
-        self._items, self._noiser, self._batch_size, self._seed = items, noiser, batch_size, seed
+        self._items, self._noiser, self._plan, self._seed = items, noiser, plan, seed
 
     def _pair(self, item: Item, chance: Random) -> list[Example]:
         noiser = self._noiser
@@ -47,9 +47,9 @@ class Denoising(TrainStep):
         noisy = noiser.example(noiser.noisy(item, kind, chance), closed=True, fallback=item)
         return [clean, noiser.answering(noisy, clean)]
 
-    def _unit(self, item: Item, chance: Random) -> list[Example]:
+    def _unit(self, item: Item, chance: Random, settings: NoiseSettings) -> list[Example]:
         """The examples that one row's loss reads."""
-        pair, settings = self._pair(item, chance), self._noiser.settings
+        pair = self._pair(item, chance)
         if not settings.contrasts:
             return pair[: 1 if settings.loss == "sft" else 2]
         other = chance.choice([other for other in self._items if other.task != item.task])
@@ -58,10 +58,14 @@ class Denoising(TrainStep):
         return [*pair, self._noiser.answering(self._noiser.example(other, closed=True), pair[0])]
 
     def gradient(self, step: int) -> tuple[Vector, LogRow]:
-        rows = batch_at(step, len(self._items), self._batch_size, self._seed)
-        units = [self._unit(self._items[row], Random(f"{self._seed}-{step}-{row}")) for row in rows]
+        rows = batch_at(step, len(self._items), self._plan.batch_size, self._seed)
+        settings = self._noiser.settings.at(step / self._plan.steps)
+        units = [
+            self._unit(self._items[row], Random(f"{self._seed}-{step}-{row}"), settings)
+            for row in rows
+        ]
         batch, size = [example for unit in units for example in unit], len(units[0])
-        settings, tokens = self._noiser.settings, sum(len(unit[0].scored) for unit in units)
+        tokens = sum(len(unit[0].scored) for unit in units)
 
         def share(found: Sequence[Tensor], unit: Sequence[Example]) -> Tensor:
             if settings.loss == "released":
@@ -107,7 +111,7 @@ class NoiseTolerance(TrainingMethod):
         self._before = answer_all(model, self._noiser, self._held_out, self._seed)
 
     def train_step(self, trainable: TrainableModel) -> TrainStep:
-        return Denoising(trainable, self._items, self._noiser, self.plan.batch_size, self._seed)
+        return Denoising(trainable, self._items, self._noiser, self.plan, self._seed)
 
     def measure(self, saved: Model, log: Sequence[LogRow]) -> Findings:
         after = answer_all(saved, self._noiser, self._held_out, self._seed)

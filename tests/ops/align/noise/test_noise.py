@@ -63,19 +63,27 @@ def test_the_contrast_spares_a_target_s_ending_once_its_label_is_far_enough_apar
     assert not torch.autograd.grad(loss, other)[0].any()
 
 
-def first_step(folder, **settings):
+def first_step(folder, step=0, **settings):
     items = read_items(ROWS[:4])
     noiser = Noiser(formatter(folder), NoiseSettings(**settings), label_sets(items))
-    trainable = TrainableModel(load(folder), TrainPlan.constant(1, 1e-3), 0)
-    gradient, row = Denoising(trainable, items, noiser, 4, 0).gradient(0)
+    plan = replace(TrainPlan.constant(4, 1e-3), batch_size=4)
+    trainable = TrainableModel(load(folder), plan, 0)
+    gradient, row = Denoising(trainable, items, noiser, plan, 0).gradient(step)
     return row["loss"], gradient, [noiser.example(item, closed=True) for item in items]
 
 
 def test_mu_0_is_noisy_sft_and_sft_is_the_stock_loss(tiny):
-    assert_close(first_step(tiny(), mu=0)[1], first_step(tiny(), loss="noisy-sft")[1])
+    assert_close(
+        first_step(tiny(), loss="consistency", mu=0)[1], first_step(tiny(), loss="noisy-sft")[1]
+    )
     loss, _, examples = first_step(tiny(), loss="sft")
     wanted = -torch.cat([stock_log_probs(stock(tiny()), example) for example in examples]).mean()
     assert loss == pytest.approx(wanted.item(), abs=1e-5)
+
+
+def test_the_default_sees_noise_in_the_last_quarter_of_its_steps(tiny):
+    for step, loss in ((2, "sft"), (3, "consistency")):
+        assert_close(first_step(tiny(), step)[1], first_step(tiny(), step, loss=loss)[1])
 
 
 def stock_loss(net, noiser, rows, name):
@@ -117,7 +125,8 @@ def test_each_loss_and_its_gradient_follow_the_equation_on_the_stock_model(tiny,
     rows = read_items([ROWS[0] | {"noisy": "Gvie teh size"}, ROWS[1] | {"noisy": "Deos it rnig"}])
     noiser = Noiser(formatter(tiny()), NoiseSettings(loss=name, mu=0.7, cap=50), {})
     trainable, net = TrainableModel(load(tiny()), TrainPlan.constant(1, 1e-3), 0), stock(tiny())
-    gradient, row = Denoising(trainable, rows, noiser, 2, 0).gradient(0)
+    plan = replace(TrainPlan.constant(1, 1e-3), batch_size=2)
+    gradient, row = Denoising(trainable, rows, noiser, plan, 0).gradient(0)
     wanted = stock_loss(net, noiser, rows, name)
     assert row["loss"] == pytest.approx(wanted.item(), abs=1e-4)
     slopes = torch.autograd.grad(wanted, list(net.parameters()))
@@ -151,4 +160,4 @@ def test_only_named_tasks_are_contrasted(tiny, tmp_path, rows, cause):
     flags += ["--out", tmp_path / "out"]
     ran = tllm("align", "noise", *flags, "--loss", "bounded")
     assert (ran.status, cause in ran.stderr) == (2, True)
-    assert tllm("align", "noise", *flags).result["details"]["plan"]["loss"] == "consistency"
+    assert tllm("align", "noise", *flags).result["details"]["plan"]["loss"] == "staged"
