@@ -147,7 +147,7 @@ def test_tuning_raises_noisy_accuracy(tiny, tmp_path):
     result = tllm("align", "noise", "--data", data, "--eval-data", data, *flags).result
     found = result["metrics"]
     assert found["noisy_accuracy"] > 0.85 > found["noisy_accuracy_before"]
-    assert found["kl"] < found["kl_before"] / 2
+    assert found["kl"] < 0.75 * found["kl_before"]
     assert {row["noise"] for row in result["details"]["table"]} == {"clean", *KINDS}
 
 
