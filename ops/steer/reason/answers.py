@@ -12,6 +12,7 @@ _ALL_INVALID = 5  # times the largest possible entropy
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _MARKER = re.compile(r"(?im)^[^\w\n]*A:|^####|\banswer(?:\W{0,2}:| is\b:?)")
 _NUMBER = re.compile(r"-?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d*\.?\d+)(?:/\d+)?")
+_RESULT = re.compile(rf"\b(?:is|equals) \**({_NUMBER.pattern})[*. ]*$")
 _WRAPPER = re.compile(r"\\(?:text|textbf|mathrm|mathbf|mbox)\s*\{([^{}]*)\}")
 _FRACTION = re.compile(r"\\[dt]?frac\s*(?:\{([\d.-]+)\}|(\d))\s*(?:\{([\d.-]+)\}|(\d))")
 _DRESSING = re.compile(r"\\left|\\right|\\[!,;: ()\[\]]|\\?[$%€£]|\^\{?\\circ\}?|\*\*")
@@ -36,6 +37,8 @@ def extract(solution: str) -> Answer:
 def _stated(sentence: str) -> Answer:
     """A sentence stands for the result of its sum, or for its only number."""
     result = sentence[:_LONGEST].rpartition("=")[2]
+    if said := _RESULT.search(result):
+        return normalise(said[1])
     numbers = _NUMBER.findall(result)
     wordy = re.search(r"[^\W\d]{2,} +\W?\d", result) and not _SCALES.search(result)
     return normalise(numbers[0] if wordy and len(numbers) == 1 else result)

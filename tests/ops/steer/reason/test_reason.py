@@ -75,6 +75,8 @@ def search(backend, seed=0, **settings):
         ("The answer is:\n\n7\nDone", "7"),
         ("Answer: 160 Answer: Mara has $38 left.", "38"),
         ("Final Answer: 9 pens - 2 pens = 7 pens", "7"),
+        ("Final Answer: The product of 68 and 5 is 340.", "340"),
+        ("Answer: 68 is 2 million", "68 is 2 million"),
         ("Answer: New York", "new york"),
     ],
 )
