@@ -15,7 +15,7 @@ MODEL ?= $(SMALL)
 .DELETE_ON_ERROR:
 
 BENCHMARKS := trials model-types data faq faq-grow edit bank unlearn unlearn-rows unlearn-by-name steer dp-tune mpc-infer watermark patterns descent fingerprint similarity \
-	noise masked agent experts heads diffusion modalities attributes market preferences interference keeping memory
+	masked agent experts heads diffusion modalities attributes market preferences interference keeping memory
 .PHONY: all faq-gguf $(BENCHMARKS)
 all: $(BENCHMARKS)
 

@@ -1,49 +1,12 @@
-"""Rows for the align benchmarks: align.data noise|masked|experts DATA FOLDER"""
+"""Rows for the trials of A2D and HoE."""
 
-import sys
 from pathlib import Path
 from random import Random
 
 from inputs import read, write
 
-# The last two wordings of each task are for the test alone.
-WORDINGS = {
-    "polarity": [
-        "Is this movie review positive or negative?",
-        "Classify the sentiment of the following sentence as positive or negative.",
-        "Read the review and say whether it is positive or negative.",
-        "Decide if the writer's opinion of the film is positive or negative.",
-        "Please label the tone of the text below, positive or negative.",
-        "Would you call this verdict on a picture positive or negative?",
-    ],
-    "subjectivity": [
-        "Is this sentence subjective or objective?",
-        "Classify the following statement as subjective or objective.",
-        "Read the text and say whether it is subjective or objective.",
-        "Decide if the writer is being subjective or objective here.",
-        "Please label the style of the line below, subjective or objective.",
-        "Would you call this remark about a picture subjective or objective?",
-    ],
-}
 FORBIDDEN = "kitchen_and_dining"
 NEUTRAL = ("help me with something", "i have a question", "here is my request")
-
-
-def noise(data: Path, folder: Path, chance: Random) -> None:
-    # The first 100 test sentences of each task shaped the default loss, so the next are reported.
-    parts = ("train", slice(400), slice(4)), ("test", slice(100, 200), slice(4, None))
-    for part, taken, used in parts:
-        rows = [
-            {
-                "task": task,
-                "instruction": chance.choice(wordings[used]) + "\n{input}\nAnswer:",
-                "input": row["text"],
-                "target": row["label"],
-            }
-            for task, wordings in WORDINGS.items()
-            for row in read(data / f"movie-sentences/{task}-{part}.jsonl")[taken]
-        ]
-        write(folder / f"{part}.jsonl", rows)
 
 
 def masked(data: Path, folder: Path, chance: Random) -> None:
@@ -82,10 +45,3 @@ def experts(data: Path, folder: Path, chance: Random) -> None:
     drawn = chance.sample(requests, 680)
     for part, rows in (("expert", drawn[:400]), ("router", drawn[400:600]), ("test", drawn[600:])):
         write(folder / f"bank-{part}.jsonl", rows)
-
-
-if __name__ == "__main__":
-    folder = Path(sys.argv[3])
-    folder.mkdir(parents=True, exist_ok=True)
-    makers = {"noise": noise, "masked": masked, "experts": experts}
-    makers[sys.argv[1]](Path(sys.argv[2]), folder, Random(0))

@@ -10,11 +10,8 @@ from inputs import write
 data, folder = map(Path, sys.argv[1:])
 folder.mkdir(parents=True, exist_ok=True)
 
-header, *ballots = (data / "dublin-west-rankings/rankings.csv").read_text().splitlines()
 systems, *segments = (data / "wmt20-mqm-scores/ende.csv").read_text().splitlines()
 for part in ("train", "test"):
-    own = [row for row in ballots if row.split(",")[1] == part]
-    (folder / f"dublin-{part}.csv").write_text("\n".join([header, *own]))
     own = [row for row in segments if (int(row.split(",")[0]) <= 700) == (part == "train")]
     (folder / f"translations-{part}.csv").write_text("\n".join([systems, *own]))
 

@@ -43,7 +43,7 @@ DOLLY = $(GIVEN)/dolly-benign/instructions.jsonl
 fingerprint: $(addprefix $(F)/,populations.md causal.innocents text.innocents real.txt)
 	for table in unlike tuned; do \
 		$(RUN) ownership.report fingerprint-$$table $(filter %.innocents,$^) || exit; done
-similarity: $(F)/similarity.txt $(F)/distill.txt
+similarity: $(F)/similarity.txt
 
 $(F):
 	mkdir -p $@
@@ -76,9 +76,3 @@ $(F)/real.txt: $(F)/gpt2.txt $(F)/copies.txt
 $(F)/similarity.txt: | $(TLLM) $(F)
 	head -n 1000 $(DOLLY) | $(TLLM) fingerprint similarity $(REAL:%=--model %) --prompts - \
 		--plot $(F)/similarity.png --force > $@
-
-$(F)/distill.txt: | $(TLLM) $(F)
-	head -n 1000 $(DOLLY) > $(F)/measured.jsonl
-	tail -n 300 $(DOLLY) | $(TLLM) align distill --model distilbert/distilgpt2 --teacher $(SMOL) \
-		--data - --eval-data $(F)/measured.jsonl --epochs 2 --max-new-tokens 32 \
-		--out $(F)/distilled --force > $@

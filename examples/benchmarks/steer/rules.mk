@@ -7,7 +7,7 @@ FIT = $(TLLM) steer fit --pairs ../steer/alcohol.jsonl --out $(@:.fit=.safetenso
 LIKE_PCMS = $$($(BIN)/python -c 'import json, sys; \
 	print("--layer {layer} --strength {strength}".format(**json.load(sys.stdin)["details"]["topics"][0]))' < $<)
 
-steer: $(S)/costs.md $(S)/steer.md $(S)/speed.txt $(S)/votes.txt $(S)/digits.md
+steer: $(S)/costs.md $(S)/steer.md $(S)/speed.txt $(S)/votes.txt
 
 $(S)/steer.md: $(ARMS:%=$(S)/%.json) steer/report.py
 	$(RUN) steer.report $(S) $(ARMS) > $@
@@ -41,6 +41,3 @@ $(S)/speed.txt: $(S)/natural.fit $(S)/gated.fit
 
 $(S)/votes.txt: | $(TLLM) $(S)
 	$(RUN) steer.reason_votes $(GIVEN) > $@
-
-$(S)/digits.md: | $(TLLM) $(S)
-	$(RUN) steer.reason_digits $(GIVEN) > $@

@@ -1,11 +1,10 @@
 # Ten TOFU authors are taught, two of them are forgotten, and two more are held out.
 FIRST_FORGOTTEN ?= 8
-METHODS := kfac kfac-matched distill repselect prism prism-no-probe npo sam-npo simnpo graddiff rmu
+METHODS := kfac kfac-matched distill repselect prism npo sam-npo simnpo graddiff rmu
 U := $(RESULTS)/unlearn-$(FIRST_FORGOTTEN)
 SETS := --forget $(U)/forget.jsonl --retain $(U)/retain.jsonl
 # A run is a method with its default flags, or else one of these.
 FLAGS_kfac-matched := --method kfac --margin 1
-FLAGS_prism-no-probe := --method prism --probe-weight 0
 TEACH := $(TLLM) align sft --model $(MODEL) --epochs 1 --batch-size 10 --lr 4e-4 --force
 
 unlearn: $(U)/unlearn.md $(U)/step-cost.json $(U)/sft-speed.json $(U)/tofu.txt

@@ -9,35 +9,19 @@ $(V)/heads.json: $(V)/fashion/images
 	$(TLLM) steer heads --images $(V)/fashion/choose.jsonl --eval-images $(V)/fashion/test.jsonl \
 		--out $(V)/heads --force > $@
 
-diffusion: $(V)/deradiff.sweep $(V)/weights.sweep $(V)/diffusion-speed.txt
+diffusion: $(V)/diffusion-speed.txt
 
-$(V)/anchor: | $(TLLM)
-	$(RUN) vision.diffusion anchor $@
+$(V)/diffusion-speed.txt: | $(TLLM)
+	mkdir -p $(V) && $(RUN) vision.diffusion > $@
 
-$(V)/%.sweep: | $(V)/anchor
-	$(TLLM) steer diffusion --model google/ddpm-cifar10-32 --anchor $(V)/anchor --method $* \
-		--sweep 0,0.25,0.5,0.75,1 --scheduler ddim --steps 10 --samples 8 --reward brightness \
-		--out $(V)/$* --force > $@
-
-$(V)/diffusion-speed.txt: | $(V)/anchor
-	$(RUN) vision.diffusion speed $(V)/anchor > $@
-
-# Seed 0's split chose the defaults, so other seeds are reported.
-modalities: $(foreach seed,1 2 3,$(V)/modalities-$(seed).json) $(V)/divergence.txt
-
-$(V)/modalities-%.json: $(V)/stamps/images
-	$(TLLM) align modalities --pairs $(V)/stamps/pairs.jsonl --seed $* --out $(V)/modalities-$* \
-		--force > $@
+modalities: $(V)/divergence.txt
 
 $(V)/divergence.txt: | $(TLLM)
-	$(RUN) vision.modalities_memory > $@
+	mkdir -p $(V) && $(RUN) vision.modalities_memory > $@
 
-# A run is named DATA-METHOD. Only AttTok's measures the untuned baselines. All take 76 steps.
-ATTRIBUTE_METHODS := atttok text tokens acc acm
-attributes: $(foreach d,retina fashion,$(ATTRIBUTE_METHODS:%=$(V)/$(d)-%.attributes))
-ROWS = $(V)/$(firstword $(subst -, ,$*))
+attributes: $(V)/retina.attributes $(V)/fashion.attributes
 
-$(V)/%.attributes: $(V)/retina/images $(V)/fashion/images
-	$(TLLM) align attributes --data $(ROWS)/train.jsonl --eval-data $(ROWS)/test.jsonl --tile 192 \
-		--method $(lastword $(subst -, ,$*)) --epochs $(if $(filter retina-%,$*),0.56,2) \
-		$(if $(filter %-atttok,$*),,--no-baselines) --out $(V)/$* --force > $@
+# Both take 76 steps.
+$(V)/%.attributes: $(V)/%/images
+	$(TLLM) align attributes --data $(V)/$*/train.jsonl --eval-data $(V)/$*/test.jsonl --tile 192 \
+		--method atttok --epochs $(if $(filter retina,$*),0.56,2) --out $(V)/$*-bundle --force > $@
