@@ -141,13 +141,15 @@ def test_a_long_row_loses_input_and_never_its_target(tiny):
     assert words.encoder.decode(example.labels).strip() == "big"
 
 
-def test_tuning_raises_noisy_accuracy(tiny, tmp_path):
+# The default spends only a quarter of its steps on the KL term.
+@pytest.mark.parametrize(("loss", "kl_left"), [(["--loss", "consistency"], 0.5), ([], 0.75)])
+def test_tuning_raises_noisy_accuracy(tiny, tmp_path, loss, kl_left):
     flags = ["--model", tiny("llama"), "--steps", 30, "--lr", 0.01, "--out", tmp_path / "out"]
     data = write_rows(tmp_path / "d.jsonl", ROWS)
-    result = tllm("align", "noise", "--data", data, "--eval-data", data, *flags).result
+    result = tllm("align", "noise", "--data", data, "--eval-data", data, *flags, *loss).result
     found = result["metrics"]
     assert found["noisy_accuracy"] > 0.85 > found["noisy_accuracy_before"]
-    assert found["kl"] < 0.75 * found["kl_before"]
+    assert found["kl"] < kl_left * found["kl_before"]
     assert {row["noise"] for row in result["details"]["table"]} == {"clean", *KINDS}
 
 
